@@ -1,0 +1,1 @@
+"""The trainer behind `spec.train`: one loop over an engine and a workload."""

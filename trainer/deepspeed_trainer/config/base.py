@@ -1,0 +1,71 @@
+"""What all models of the resource share, and how their errors are put into words."""
+
+import difflib
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+from pydantic_core import PydanticCustomError
+
+# A NUL can't be in a path, an argument or a variable.
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+FilePath = Annotated[Text, Field(min_length=1, max_length=1024)]
+
+
+@dataclass(frozen=True)
+class Cel:
+    """A rule that the API server checks at apply time. A validator repeats it for `dsjob run`."""
+
+    rule: str
+    message: str
+    field: str | None = None
+
+    def broken(self) -> PydanticCustomError:
+        return refusal(self.message, self.field)
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        allow_inf_nan=False,
+        extra="forbid",
+        frozen=True,
+        serialize_by_alias=True,
+        strict=True,
+        use_attribute_docstrings=True,
+    )
+    cel: ClassVar[tuple[Cel, ...]] = ()
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+def refusal(message: str, field: str | None = None) -> PydanticCustomError:
+    """An error of a whole model that points at one of its fields."""
+    return PydanticCustomError("refused", "{text}", {"text": message, "field": field})
+
+
+def explain(error: ValidationError, root: type[BaseModel], prefix: str = "") -> list[str]:
+    """One line an error, starting with the field's path. Values are left out: they may be secret."""
+    lines = []
+    for problem in error.errors():
+        location, message = list(problem["loc"]), problem["msg"]
+        if field := problem.get("ctx", {}).get("field"):
+            location.append(field)
+        if problem["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(str(location[-1]), _fields_at(root, location[:-1]), 1)
+            message = "unknown field" + "".join(f"; did you mean {name}?" for name in close)
+        elif problem["type"] in ("model_type", "dict_type"):
+            message = "Input should be a mapping of fields"
+        path = prefix + "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in location)
+        lines.append(f"{path.lstrip('.') or 'the job'}: {message}")
+    return lines
+
+
+def _fields_at(kind: Any, location: list[int | str]) -> list[str]:
+    if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
+        return [name for inner in get_args(kind) for name in _fields_at(inner, location)]
+    fields = {field.alias or name: field.annotation for name, field in kind.model_fields.items()}
+    names = [part for part in location if isinstance(part, str)]
+    return _fields_at(fields.get(names[0]), list(names[1:])) if names else list(fields)

@@ -1,0 +1,1 @@
+"""Ways to run a step on many ranks."""

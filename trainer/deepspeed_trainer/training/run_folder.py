@@ -1,0 +1,74 @@
+"""A run's folder, and the rule that only the same run may continue in it."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.training import stored
+from dsjob_runtime import failures
+from dsjob_runtime.failures import JobError
+
+# These change when or where the work is done, not what a step computes. Data is compared by its
+# contents, so it may move.
+_FREE_TO_CHANGE = (
+    "checkpoint.",
+    "gpt.data.path",
+    "gpt.sample.",
+    "gpt.tokenizer",
+    "microBatchSize",
+    "parallel.",
+    "stop.",
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.cache = path / ".cache"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.metrics = path / "metrics.jsonl"
+        self.result = path / "result.json"
+        self._identity = path / "run.json"
+
+    def claim(self, config: Train, fingerprints: dict[str, str]) -> None:
+        if not self._holds_work():
+            stored.write(self._identity, {"train": config.as_json(), "data": fingerprints})
+            return
+        if not (earlier := stored.read(self._identity)):
+            raise self.conflict("holds files of another program, or its run.json is damaged")
+        # Through the model, so that a setting newer than the folder compares with its default.
+        changes = list(differences(Train.model_validate(earlier["train"]), config))
+        changes += [
+            f"the contents of train.{setting} differ"
+            for setting in sorted({*fingerprints, *earlier["data"]})
+            if fingerprints.get(setting) != earlier["data"].get(setting)
+        ]
+        if changes:
+            raise self.conflict(f"holds a run with other settings: {'; '.join(changes)}")
+
+    def conflict(self, problem: str) -> JobError:
+        advice = "Nothing was changed. To start a new run, set another spec.output."
+        return JobError(failures.OUTPUT_CONFLICT, f"{self.path} {problem}. {advice}")
+
+    def _holds_work(self) -> bool:
+        stepped = self.metrics.exists() and self.metrics.stat().st_size > 0
+        return stepped or any(path.exists() for path in (self.checkpoints, self.model, self.result))
+
+
+def differences(earlier: Train, now: Train) -> Iterator[str]:
+    before, after = dict(_flatten(earlier.as_json())), dict(_flatten(now.as_json()))
+    for setting in sorted({*before, *after}):
+        was, wanted = json.dumps(before.get(setting)), json.dumps(after.get(setting))
+        if was != wanted and not setting.startswith(_FREE_TO_CHANGE):
+            yield f"train.{setting} was {was} and is now {wanted}"
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,70 @@
+"""The environment of a rank."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from dsjob_runtime import records
+from dsjob_runtime.plan import AgentPlan
+from dsjob_runtime.protocol import Start
+
+_SITE = Path(__file__).parents[1] / "site"
+# True of the shim only. Hydra fills the first two with our made-up host name.
+_NOT_FOR_RANKS = ("MPIR_CVAR_CH3_INTERFACE_HOSTNAME", "MPICH_INTERFACE_HOSTNAME", "PWD")
+
+
+def records_socket(plan: AgentPlan) -> str:
+    return os.path.join(plan.scratch, "records.sock")
+
+
+def rank_environment(
+    plan: AgentPlan, start: Start, rank: int, from_mpi: Mapping[str, str]
+) -> dict[str, str]:
+    defaults = {
+        "OMP_NUM_THREADS": str(
+            max(1, usable_cpus() // (start.ranks_per_worker * plan.workers_on_machine))
+        ),
+        "PYTHONUNBUFFERED": "1",
+        # A container may not read another process's memory, and MPICH aborts when it tries.
+        "MPIR_CVAR_CH4_CMA_ENABLE": "0",
+        "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+        "OMPI_MCA_smsc": "^cma",
+    }
+    ours = {
+        "RANK": rank,
+        "LOCAL_RANK": rank % start.ranks_per_worker,
+        "WORLD_SIZE": start.workers * start.ranks_per_worker,
+        "LOCAL_WORLD_SIZE": start.ranks_per_worker,
+        "MASTER_ADDR": start.master_address,
+        "MASTER_PORT": start.master_port,
+        "DSJOB_ATTEMPT": start.attempt,
+        "DSJOB_OUTPUT_DIR": plan.output_dir,
+        "DSJOB_OUTPUT_SHARED": int(start.shared_output),
+        "DSJOB_GPUS": plan.gpus,
+        records.SOCKET_VARIABLE: records_socket(plan),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
+    }
+    return {
+        **defaults,
+        **{name: value for name, value in from_mpi.items() if name not in _NOT_FOR_RANKS},
+        **os.environ,
+        **{name: str(value) for name, value in ours.items()},
+    }
+
+
+def daemon_environment() -> dict[str, str]:
+    """For MPI's daemon, and so the shim: what finds and tunes MPI, and nothing large or secret."""
+    wanted = ("PATH", "LD_", "HOME", "TMPDIR", "USER", "OMPI_", "OPAL_", "PMIX_", "PRTE_", "HYDRA_")
+    return {name: value for name, value in os.environ.items() if name.startswith(wanted)}
+
+
+def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container sees all of its node's CPUs, whatever its limit."""
+    cpus = len(os.sched_getaffinity(0))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
+        with contextlib.suppress(OSError, ValueError):  # no such version, or "max"
+            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
+            if quota > 0:
+                return min(cpus, max(1, quota // period))
+    return cpus

@@ -1,0 +1,115 @@
+"""The agent's life: dial the launcher, do as it says, and dial again if it goes away."""
+
+import asyncio
+import signal
+import time
+
+from dsjob_runtime import exits
+from dsjob_runtime import protocol as p
+from dsjob_runtime.agent.ranks import Ranks
+from dsjob_runtime.agent.relay import Relay
+from dsjob_runtime.agent.storage import Marker
+from dsjob_runtime.channel import LINE_LIMIT, Channel, tls_context
+from dsjob_runtime.host import say_event, settle_in
+from dsjob_runtime.pages import free_port, serve_pages
+from dsjob_runtime.plan import AgentPlan
+
+
+class Agent:
+    def __init__(self, plan: AgentPlan, command: list[str]) -> None:
+        self._plan = plan
+        self._relay = Relay(plan)
+        self._ranks = Ranks(plan, command, self._relay)
+        self._marker = Marker(plan.output_dir)
+        self._newest = (plan.generation, 0)  # the newest generation and attempt seen
+        self._in_attempt = False
+        self._leaving = False
+
+    async def run(self) -> int:
+        pages = {"/metrics": self._relay.metrics.page, "/healthz": lambda: ("text/plain", b"ok\n")}
+        await serve_pages(self._plan.listen_host, self._plan.metrics_port, pages)
+        serving = asyncio.ensure_future(self._serve_launchers())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave, serving)
+        try:
+            return await serving
+        except asyncio.CancelledError:
+            return exits.INTERRUPTED
+        finally:
+            await self._end_attempt()
+
+    def _leave(self, serving: "asyncio.Future[int]") -> None:
+        """The launcher stops all ranks together, so that they can save. We wait for that."""
+        self._leaving = True
+        self._relay.send(p.Leaving())
+        patience = self._plan.grace_seconds + 2 if self._in_attempt else 0
+        asyncio.get_running_loop().call_later(patience, serving.cancel)
+
+    async def _serve_launchers(self) -> int:
+        while not self._leaving:
+            channel = self._relay.launcher = await self._dial()
+            plan = self._plan
+            channel.send(
+                p.Hello(plan.worker, plan.generation, channel.own_address, self._newest[1])
+            )
+            dismissal = await self._obey(channel)
+            channel.close()
+            if dismissal:
+                return exits.SUCCEEDED if dismissal.succeeded else exits.JOB_FAILED
+            await self._end_attempt()  # ranks with no launcher must not go on writing
+            await asyncio.sleep(0.2)
+        return exits.INTERRUPTED
+
+    async def _dial(self) -> Channel:
+        host, port = self._plan.launcher_host, self._plan.channel_port
+        context = tls_context(self._plan.job_files, server=False)
+        began = complained = time.monotonic()
+        while True:
+            try:
+                connecting = asyncio.open_connection(host, port, ssl=context, limit=LINE_LIMIT)
+                return Channel(*await asyncio.wait_for(connecting, 10))
+            except (OSError, asyncio.TimeoutError) as error:
+                now = time.monotonic()
+                if now - complained > 30:
+                    complained = now
+                    say_event(f"Still waiting for the launcher at {host}:{port}: {error!r}")
+                await asyncio.sleep(min(0.05 + (now - began) / 10, 2))
+
+    async def _obey(self, channel: Channel) -> p.Dismiss | None:
+        """Return when the launcher dismisses us, goes away, or turns out to be a stale one."""
+        while order := await channel.receive(p.ToAgent):
+            match order:
+                case p.Prepare():
+                    if (order.generation, order.attempt) <= self._newest:
+                        return None
+                    self._newest, self._in_attempt = (order.generation, order.attempt), True
+                    failure = await asyncio.to_thread(self._marker.write, order.marker)
+                    channel.send(p.Prepared(free_port(channel.own_address), failure))
+                case p.LookFor():
+                    look = asyncio.to_thread(self._marker.look_for, order.marker, order.seconds)
+                    channel.send(p.Looked(await look))
+                case p.Start():
+                    self._marker.remove()
+                    self._ranks.start(order)
+                case p.RunDaemon():
+                    self._ranks.run_daemon(order.command)
+                case p.Stop():
+                    await self._ranks.stop(order.seconds)
+                    channel.send(p.Done())
+                case p.Reap():
+                    await self._end_attempt()
+                    channel.send(p.Done())
+                case p.Dismiss():
+                    return order
+        return None
+
+    async def _end_attempt(self) -> None:
+        await self._ranks.reap()
+        self._marker.remove()
+        self._in_attempt = False
+
+
+def main(arguments: list[str]) -> int:
+    async def run() -> int:
+        return await Agent(settle_in(AgentPlan), arguments).run()
+
+    return asyncio.run(run())

@@ -1,0 +1,121 @@
+"""This worker's part in an attempt: MPI's daemon and the ranks."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+
+from dsjob_runtime import failures, shim
+from dsjob_runtime import protocol as p
+from dsjob_runtime.agent.environment import daemon_environment, rank_environment
+from dsjob_runtime.agent.rank import Rank, Tail
+from dsjob_runtime.agent.relay import Relay
+from dsjob_runtime.agent.shims import Shim, listen_for_shims
+from dsjob_runtime.failures import Failure
+from dsjob_runtime.host import say, say_event
+from dsjob_runtime.plan import AgentPlan
+from dsjob_runtime.processes import Children
+
+
+class Ranks:
+    def __init__(self, plan: AgentPlan, command: list[str], relay: Relay) -> None:
+        self._plan = plan
+        self._command = command
+        self._relay = relay
+        self._children = Children()
+        self._start: p.Start | None = None  # None once the attempt is being stopped
+        self._shims: list[Shim] = []
+        self._shim_socket = os.path.join(plan.scratch, "shims.sock")
+        listen_for_shims(self._shim_socket, self._start_for_shim)
+
+    def start(self, start: p.Start) -> None:
+        self._start = start
+        if not start.by_mpi:
+            for number in self._own_numbers(start):
+                self._start_rank(start, number, {}, (), lambda code: None)
+
+    def run_daemon(self, command: str) -> None:
+        if not (start := self._start):
+            return
+        tail = Tail()
+
+        def hear(lines: list[str]) -> None:
+            tail.extend(lines)
+            say(*(f"[mpi] {line}" for line in lines))
+
+        def ended(done: "asyncio.Future[int]") -> None:
+            if self._start is start:
+                worker, status = self._plan.worker, done.result()
+                message = f"MPI's daemon on worker {worker} {failures.describe_exit(status)}"
+                failure = Failure(failures.LAUNCH_ERROR, message, worker, log_tail=str(tail))
+                self._relay.send(p.DaemonEnded(failure if status else None))
+
+        environment = {**daemon_environment(), shim.SOCKET_VARIABLE: self._shim_socket}
+        daemon = self._children.start(["/bin/sh", "-c", command], environment, hear)
+        daemon.ended.add_done_callback(ended)
+
+    async def stop(self, seconds: float) -> None:
+        """Ask the ranks to save and end. Not their children: a save may need the data loader."""
+        self._start = None
+        children = [rank.child for rank in self._relay.ranks.values() if rank.child]
+        for child in children:
+            child.signal(signal.SIGTERM)
+        if children:
+            await asyncio.wait([child.ended for child in children], timeout=seconds)
+
+    async def reap(self) -> None:
+        self._start = None
+        await self._children.kill_all()
+        self._relay.ranks.clear()
+        while self._shims:
+            self._shims.pop().close()
+
+    def _own_numbers(self, start: p.Start) -> range:
+        first = self._plan.worker * start.ranks_per_worker
+        return range(first, first + start.ranks_per_worker)
+
+    def _start_for_shim(self, caller: Shim) -> None:
+        if not (start := self._start):
+            caller.close()
+        elif caller.rank not in self._own_numbers(start):
+            message = f"mpiexec put rank {caller.rank} on worker {self._plan.worker}"
+            self._relay.send(p.DaemonEnded(Failure(failures.LAUNCH_ERROR, message)))
+            caller.close()
+        else:
+            # Should the shim be killed, mpiexec has given up, and the launcher will say Reap.
+            self._shims.append(caller)
+            self._start_rank(start, caller.rank, caller.environment, caller.fds, caller.exit_with)
+
+    def _start_rank(
+        self,
+        start: p.Start,
+        number: int,
+        from_mpi: Mapping[str, str],
+        fds: Sequence[int],
+        tell_mpi: Callable[[int], None],
+    ) -> None:
+        rank = self._relay.ranks[number] = Rank(number, self._plan.worker)
+
+        def ended(status: int) -> None:
+            self._relay.rank_ended(rank)
+            # Once we are stopping the ranks, their ends are our doing. Telling mpiexec of one
+            # would make it abort those that are still saving.
+            if self._start is start:
+                if failure := rank.failure(status):
+                    say_event(failure.message)
+                self._relay.send(p.RankEnded(number, failure))
+                tell_mpi(failures.exit_code(status))
+
+        try:
+            rank.child = self._children.start(
+                self._command,
+                rank_environment(self._plan, start, number, from_mpi),
+                lambda lines: self._relay.output(rank, lines),
+                pass_fds=fds,
+            )
+        except OSError as error:
+            message = f"Can't run {self._relay.mask(self._command[0])!r}: {error.strerror}"
+            rank.own_account = Failure(failures.COMMAND_NOT_FOUND, message)
+            ended(127)
+        else:
+            rank.child.ended.add_done_callback(lambda done: ended(done.result()))

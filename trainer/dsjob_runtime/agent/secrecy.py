@@ -1,0 +1,30 @@
+"""Masks the values of a job's Secrets in what its ranks say."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from dsjob_runtime.plan import AgentPlan
+
+_SHORTEST = 8  # "true" or "admin" would mask ordinary words
+
+
+class Mask:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        lines = {line.strip() for secret in secrets for line in secret.splitlines()}
+        self._secrets = sorted((s for s in lines if len(s) >= _SHORTEST), key=len, reverse=True)
+
+    @classmethod
+    def of(cls, plan: AgentPlan) -> "Mask":
+        secrets = [os.environ.get(name, "") for name in plan.secret_variables]
+        for path in map(Path, plan.secret_folders):
+            for file in path.glob("*") if path.is_dir() else [path]:
+                with contextlib.suppress(OSError, UnicodeError):
+                    secrets.append(file.read_text())
+        return cls(secrets)
+
+    def __call__(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text

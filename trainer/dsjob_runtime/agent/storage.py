@@ -1,0 +1,45 @@
+"""The check that all workers can write to one and the same output folder."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from dsjob_runtime.failures import STORAGE_NOT_WRITABLE, Failure
+
+_PREFIX = ".dsjob-check-"
+
+
+class Marker:
+    """A file that this worker leaves for another to find."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        self._written: Path | None = None
+
+    def write(self, name: str) -> Failure | None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._written = self._folder / (_PREFIX + name)
+            self._written.write_text(name)
+        except OSError as error:
+            return Failure(
+                STORAGE_NOT_WRITABLE,
+                f"User {os.getuid()} can't write to the output folder {self._folder}: "
+                f"{error.strerror}. Change the folder's owner or mode, or the job's user.",
+            )
+        return None
+
+    def look_for(self, name: str, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not os.path.exists(self._folder / (_PREFIX + name)):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.2)
+        return True
+
+    def remove(self) -> None:
+        if self._written:
+            with contextlib.suppress(OSError):
+                self._written.unlink()
+            self._written = None

@@ -1,0 +1,1 @@
+"""The launcher: gathers the workers, runs mpiexec, restarts ranks in place and reports."""

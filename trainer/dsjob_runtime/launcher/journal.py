@@ -1,0 +1,47 @@
+"""Keeps the launcher's report up to date, and writes the same news to its log."""
+
+from dsjob_runtime import codec
+from dsjob_runtime.host import say, say_event
+from dsjob_runtime.launcher.progress import combine
+from dsjob_runtime.plan import LauncherPlan
+from dsjob_runtime.protocol import Noted, Output, Stepped
+from dsjob_runtime.records import Notice, Step
+from dsjob_runtime.report import Report, State
+
+
+class Journal:
+    def __init__(self, plan: LauncherPlan) -> None:
+        self.report = Report(
+            plan.generation,
+            attempts=plan.attempts,
+            restarts=plan.restarts,
+            retries_spent=plan.retries_spent,
+        )
+        self._ranks = plan.workers * plan.ranks_per_worker
+        self._latest: dict[int, Step] = {}
+
+    def enter(self, state: State, message: str) -> None:
+        self.report.state, self.report.message = state, message
+        say_event(message)
+
+    def notice(self, notice: Notice) -> None:
+        if notice not in self.report.notices:  # each attempt would say it again
+            self.report.add(notice)
+            say_event(("Warning: " if notice.warning else "") + notice.message)
+
+    def hear(self, news: Output | Stepped | Noted) -> None:
+        if isinstance(news, Output):
+            say(*(f"[rank 0] {line}" for line in news.lines))
+        elif isinstance(news, Stepped):
+            self._latest[news.rank] = news.step
+        elif news.notice:
+            self.notice(news.notice)
+        else:
+            self.report.result = news.result
+
+    def current(self) -> Report:
+        self.report.progress = combine(self._latest, self._ranks)
+        return self.report
+
+    def page(self) -> tuple[str, bytes]:
+        return "application/json", codec.dumps(self.current()).encode()

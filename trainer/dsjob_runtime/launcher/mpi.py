@@ -1,0 +1,103 @@
+"""The image's own mpiexec, MPICH or Open MPI, with our channel as its remote shell."""
+
+import asyncio
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsjob_runtime import shim
+from dsjob_runtime.processes import Child, Children, OnLines
+
+_REMOTE_SHELL = Path(__file__).with_name("remote_shell.py")
+_HOST_PREFIX = "dsjob-worker-"
+
+
+@dataclass(frozen=True)
+class Mpi:
+    path: str
+    family: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.family} {self.version}"
+
+    def options(self, hostfile: Path, remote_shell: Path, address: str) -> list[str]:
+        if self.family == "MPICH":
+            return [
+                *("-f", str(hostfile), "-launcher", "rsh", "-launcher-exec", str(remote_shell)),
+                *("-localhost", address, "-genvnone", "-wdir", "/"),
+            ]
+        old = int(self.version.split(".")[0]) < 5
+        flag, module = ("--mca", "plm_rsh") if old else ("--prtemca", "plm_ssh")
+        return [
+            *("--hostfile", str(hostfile), flag, f"{module}_agent", str(remote_shell)),
+            *(flag, f"{module}_no_tree_spawn", "1"),  # workers have no shell into each other
+            *("--allow-run-as-root", "--bind-to", "none", "--wdir", "/"),
+        ]
+
+    def hostfile(self, workers: int, slots: int) -> str:
+        # Not addresses: mpiexec would start the ranks by itself for one that it took for its own.
+        separator = ":" if self.family == "MPICH" else " slots="
+        return "".join(f"{_HOST_PREFIX}{worker}{separator}{slots}\n" for worker in range(workers))
+
+
+def recognise(path: str, version_text: str) -> Mpi | None:
+    if found := re.search(r"HYDRA build details:\s+Version:\s+(\S+)", version_text):
+        return Mpi(path, "MPICH", found[1])
+    if found := re.search(r"\((?:Open MPI|OpenRTE)\) (\d+\.\S+)", version_text):
+        return Mpi(path, "Open MPI", found[1])
+    return None
+
+
+async def find_mpi(children: Children) -> Mpi | None:
+    if not (path := shutil.which("mpiexec")):
+        return None
+    lines: list[str] = []
+    await children.start([path, "--version"], os.environ, lines.extend).ended
+    return recognise(path, "\n".join(lines))
+
+
+class Mpiexec:
+    """Starts mpiexec, and passes on each command that it wants run on a worker."""
+
+    def __init__(self, mpi: Mpi, children: Children, scratch: str) -> None:
+        self.mpi = mpi
+        self._children = children
+        self._hostfile = Path(scratch, "hostfile")
+        self._remote_shell = Path(scratch, "remote-shell")
+        self._socket = Path(scratch, "shell.sock")
+        self._shells: dict[int, asyncio.StreamWriter] = {}
+
+    async def listen(self, run_on_worker: Callable[[int, str], None]) -> None:
+        async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            if request := await reader.readline():  # else it was killed before it spoke
+                host, command = json.loads(request)
+                worker = int(host.removeprefix(_HOST_PREFIX))
+                self.hang_up(worker)
+                self._shells[worker] = writer
+                run_on_worker(worker, command)
+
+        client = [sys.executable, "-I", "-S", str(_REMOTE_SHELL), str(self._socket)]
+        self._remote_shell.write_text(f'#!/bin/sh\nexec {shlex.join(client)} "$@"\n')
+        self._remote_shell.chmod(0o700)
+        self._server = await asyncio.start_unix_server(relay, self._socket, backlog=4096)
+
+    def hang_up(self, worker: int) -> None:
+        if shell := self._shells.pop(worker, None):
+            shell.close()
+
+    def start(self, workers: int, ranks_per_worker: int, address: str, on_lines: OnLines) -> Child:
+        self._hostfile.write_text(self.mpi.hostfile(workers, ranks_per_worker))
+        command = [
+            self.mpi.path,
+            *self.mpi.options(self._hostfile, self._remote_shell, address),
+            *("-n", str(workers * ranks_per_worker), sys.executable, "-I", "-S", shim.__file__),
+        ]
+        # It would ask DNS about every made-up host name, and wait where no server answers.
+        return self._children.start(command, {**os.environ, "RES_OPTIONS": "attempts:0"}, on_lines)

@@ -1,0 +1,35 @@
+"""A few read-only pages over HTTP, served from the event loop so that they need no locks."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+
+Page = Callable[[], tuple[str, bytes]]  # gives the content type and the body
+
+
+async def serve_pages(host: str | None, port: int, pages: dict[str, Page]) -> asyncio.Server:
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        method, target, *_ = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").split(" ", 2)
+        page = pages.get(target.partition("?")[0]) if method == "GET" else None
+        status = "200 OK" if page else "404 Not Found"
+        content_type, body = page() if page else ("text/plain", b"not found\n")
+        writer.write(
+            f"HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\n"
+            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n".encode()
+            + body
+        )
+        await writer.drain()
+
+    async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        rude = (OSError, EOFError, ValueError, asyncio.LimitOverrunError, asyncio.TimeoutError)
+        with contextlib.closing(writer), contextlib.suppress(*rude):
+            await asyncio.wait_for(answer(reader, writer), 10)
+
+    return await asyncio.start_server(handle, host, port)
+
+
+def free_port(host: str) -> int:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.bind((host, 0))
+        return int(probe.getsockname()[1])

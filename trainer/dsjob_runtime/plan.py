@@ -1,0 +1,49 @@
+"""What the operator, or `dsjob run`, tells a launcher and an agent when it starts them."""
+
+from dataclasses import dataclass, field
+
+from dsjob_runtime.retry import RetryPolicy
+
+PLAN_VARIABLE = "DSJOB_PLAN"  # holds a plan as JSON
+
+
+IDENTITY_FILE = "identity.pem"  # among the job's files, which are its Secret on a cluster
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    generation: int
+    job_files: str
+    scratch: str  # a writable folder of this process's own
+    listen_host: str | None = None  # None: every address
+    channel_port: int
+    grace_seconds: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LauncherPlan(Plan):
+    workers: int
+    ranks_per_worker: int
+    report_port: int
+    last_report_path: str
+    retry: RetryPolicy
+    needs_shared_output: bool
+    # What earlier generations left.
+    attempts: int = 0
+    restarts: int = 0
+    retries_spent: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentPlan(Plan):
+    """It holds no world size, so that a worker can outlive a generation."""
+
+    job: str
+    worker: int
+    launcher_host: str
+    metrics_port: int
+    output_dir: str
+    gpus: int
+    workers_on_machine: int = 1  # that share this process's CPUs
+    secret_variables: list[str] = field(default_factory=list)
+    secret_folders: list[str] = field(default_factory=list)

@@ -1,0 +1,135 @@
+"""Child processes: start them, read their output, reap them, and leave none behind."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_LONGEST_LINE = 1 << 16
+# A carriage return ends a line too, or a progress bar would show nothing until it finished.
+_LINE_END = re.compile(rb"\r\n|[\r\n]")
+
+_prctl = ctypes.CDLL(None).prctl
+
+OnLines = Callable[[list[str]], None]
+
+
+class Child:
+    """A process whose standard output and error arrive together, as lines."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]", output: int, on_lines: OnLines) -> None:
+        self.pid = process.pid
+        self.ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._process = process
+        self._output: int | None = output
+        self._on_lines = on_lines
+        self._unfinished = b""
+        os.set_blocking(output, False)
+        asyncio.get_running_loop().add_reader(output, self._read)
+
+    def signal(self, number: int) -> None:
+        if not self.ended.done():
+            os.kill(self.pid, number)
+
+    def _reaped(self, status: int) -> None:
+        self._process.returncode = status
+        self._read()  # its last words come before the news of its end
+        self._read()
+        self._finish_line()
+        self.ended.set_result(status)
+
+    def _read(self) -> None:
+        if self._output is None:
+            return
+        try:
+            data = os.read(self._output, 1 << 20)
+        except BlockingIOError:
+            return
+        if not data:
+            asyncio.get_running_loop().remove_reader(self._output)
+            os.close(self._output)
+            self._output = None
+        *lines, self._unfinished = _LINE_END.split(self._unfinished + data)
+        self._emit(lines)
+        if not data or len(self._unfinished) > _LONGEST_LINE:
+            self._finish_line()
+
+    def _finish_line(self) -> None:
+        rest, self._unfinished = self._unfinished, b""
+        self._emit([rest] if rest else [])
+
+    def _emit(self, lines: list[bytes]) -> None:
+        if lines:
+            self._on_lines([line.decode(errors="replace") for line in lines])
+
+
+class Children:
+    """All descendants of this process. Make one only: it reaps every child, as PID 1 must."""
+
+    def __init__(self) -> None:
+        self._started: dict[int, Child] = {}
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become ours, whatever our PID
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def start(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        on_lines: OnLines,
+        *,
+        pass_fds: Sequence[int] = (),
+        directory: str | None = None,
+        when_we_die: int = signal.SIGKILL,
+    ) -> Child:
+        output, their_end = os.pipe()
+        try:
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=directory,
+                stdin=subprocess.DEVNULL,
+                stdout=their_end,
+                stderr=their_end,
+                pass_fds=pass_fds,
+                start_new_session=True,  # a terminal's Ctrl-C must reach only us
+                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(when_we_die), 0, 0, 0),
+            )
+        except OSError:
+            os.close(output)
+            raise
+        finally:
+            os.close(their_end)
+        child = self._started[process.pid] = Child(process, output, on_lines)
+        return child
+
+    async def kill_all(self) -> None:
+        """Return when no descendant is left, even one that left its session or process group."""
+        while pids := _own_children():
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+            await asyncio.sleep(0.005)
+            self._reap()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := self._started.pop(found[0], None):
+                    child._reaped(os.waitstatus_to_exitcode(found[1]))
+
+
+def _own_children() -> list[int]:
+    pids = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):
+            parent = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()[1]
+            if int(parent) == os.getpid():
+                pids.append(int(name))
+    return pids

@@ -1,0 +1,60 @@
+"""What a rank tells its agent, and the call that sends it."""
+
+import contextlib
+import os
+import socket
+from dataclasses import dataclass, field
+
+from dsjob_runtime import codec
+from dsjob_runtime.failures import Failure
+
+SOCKET_VARIABLE = "DSJOB_RECORDS_SOCKET"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One finished step. Work is this rank's share, so that a sum over ranks counts it once."""
+
+    step: int
+    seconds: float
+    total_steps: int | None = None
+    loss: float | None = None
+    learning_rate: float | None = None
+    samples: float | None = None
+    tokens: float | None = None
+    flops: float | None = None
+    peak_flops: float | None = None  # a second, of this rank's device
+    memory: dict[str, int] = field(default_factory=dict)  # bytes by kind
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the job's owner should know. It becomes an Event."""
+
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    steps: int
+    loss: float | None = None
+    tflops: float | None = None
+    samples_per_second: float | None = None
+
+
+Record = Step | Notice | Result | Failure
+
+
+def send(record: Record) -> None:
+    """Tell the agent, if there is one. This never raises: watching must not break training."""
+    if path := os.environ.get(SOCKET_VARIABLE):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
+            out.settimeout(1)
+            out.sendto(os.environ.get("RANK", "0").encode() + b" " + codec.tagged(record), path)
+
+
+def parse(datagram: bytes) -> tuple[int, Record]:
+    rank, _, line = datagram.partition(b" ")
+    return int(rank), codec.untagged(Record, line)
