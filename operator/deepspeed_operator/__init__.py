@@ -1,0 +1,1 @@
+"""The DeepSpeedJob resource, its operator, and the `dsjob` command."""

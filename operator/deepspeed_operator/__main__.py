@@ -1,0 +1,3 @@
+from deepspeed_operator.cli.main import app
+
+app(prog_name="dsjob")

@@ -1,0 +1,1 @@
+"""The DeepSpeedJob models. The CRD is generated from them."""

@@ -1,0 +1,120 @@
+"""`spec`: what the user asks for."""
+
+import json
+from typing import Annotated, Any, Self
+
+import hjson
+from pydantic import Field, model_validator
+
+from deepspeed_operator.api.pod import Opaque, PodTemplate, Resources, Storage, Variable
+from deepspeed_operator.api.policy import RunPolicy, Scheduling
+from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, refusal
+from deepspeed_trainer.config.train import Train
+
+MAX_WORKERS = 2048
+MAX_CONFIG_CHARACTERS = 65536
+
+_ONE_PROGRAM = Cel("has(self.train) != has(self.command)", "give exactly one of train and command")
+_ARGS_FOLLOW = Cel("!has(self.args) || has(self.command)", "needs command", "args")
+_ONE_CONFIG = Cel(
+    "!(has(self.deepspeed) && has(self.deepspeedText))",
+    "give only one of deepspeed and deepspeedText",
+)
+_CONFIG_IS_READ = Cel(
+    "!has(self.train) || !(has(self.deepspeed) || has(self.deepspeedText))",
+    "deepspeed and deepspeedText are for a command; train makes its own config",
+)
+_A_GPU_EACH = Cel(
+    "!has(self.train) || !has(self.ranksPerWorker) || !has(self.gpusPerWorker)"
+    " || self.gpusPerWorker == 0 || self.ranksPerWorker <= self.gpusPerWorker",
+    "must not be more than gpusPerWorker, as each rank of train takes a GPU",
+    "ranksPerWorker",
+)
+
+
+class Spec(Model):
+    """What to run, and on how many workers. Once applied, only runPolicy can be edited."""
+
+    cel = (_ONE_PROGRAM, _ARGS_FOLLOW, _ONE_CONFIG, _CONFIG_IS_READ, _A_GPU_EACH)
+
+    workers: int = Field(1, ge=1, le=MAX_WORKERS)
+    """Worker pods."""
+    gpus_per_worker: int = Field(0, ge=0, le=128)
+    """GPUs that each worker requests. 0 trains on the CPU."""
+    ranks_per_worker: int | None = Field(None, ge=1, le=128)
+    """Processes in each worker. By default one for each GPU, or one if it has none."""
+    storage: Storage | None = None
+    output: FilePath | None = None
+    """The run's folder; a relative path starts at the storage root. By default, the job's name."""
+
+    train: Train | None = None
+    command: list[Text] | None = Field(None, min_length=1)
+    """Your own program, run once for each rank. As in a pod, no shell reads it."""
+    args: list[Text] | None = None
+    """Added to the command."""
+    deepspeed: Opaque | None = None
+    """A DeepSpeed config for the command, which finds its file in DSJOB_DEEPSPEED_CONFIG."""
+    deepspeed_text: str | None = Field(None, max_length=MAX_CONFIG_CHARACTERS)
+    """The same, as JSON text."""
+
+    image: Annotated[str, Field(pattern=r"^\S+$", max_length=512)] | None = None
+    """It needs Python 3.10 or later as python3. By default, the chart's trainer image."""
+    working_dir: FilePath | None = None
+    """As in a pod."""
+    env: list[Variable] | None = None
+    """As in a pod."""
+    env_from: list[Opaque] | None = None
+    """As in a pod."""
+    resources: Resources | None = None
+    volumes: list[Opaque] | None = None
+    """As in a pod. Only workers get them."""
+    volume_mounts: list[Opaque] | None = None
+    """As in a pod."""
+    worker_template: PodTemplate | None = None
+    launcher_template: PodTemplate | None = None
+
+    scheduling: Scheduling = Scheduling()
+    run_policy: RunPolicy = RunPolicy()
+
+    @property
+    def ranks_on_a_worker(self) -> int:
+        return self.ranks_per_worker or self.gpus_per_worker or 1
+
+    def deepspeed_config(self) -> str | None:
+        """As plain JSON. The text is read as DeepSpeed reads a file, comments and all."""
+        if self.deepspeed_text is None:
+            return None if self.deepspeed is None else json.dumps(self.deepspeed, indent=1)
+        try:
+            text = self.deepspeed_text.removeprefix("\ufeff")
+            config = hjson.loads(text, object_pairs_hook=_without_repeats)
+        except (ValueError, IndexError, RecursionError) as error:
+            raise refusal(f"is not valid JSON: {error}", "deepspeedText") from error
+        if not isinstance(config, dict) or not config:
+            raise refusal("must be a JSON object with settings in it", "deepspeedText")
+        return json.dumps(config, indent=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        has_config = [self.deepspeed is not None, self.deepspeed_text is not None]
+        for rule, broken in (
+            (_ONE_PROGRAM, bool(self.train) == bool(self.command)),
+            (_ARGS_FOLLOW, self.args is not None and not self.command),
+            (_ONE_CONFIG, all(has_config)),
+            (_CONFIG_IS_READ, self.train and any(has_config)),
+            (_A_GPU_EACH, self.train and 0 < self.gpus_per_worker < self.ranks_on_a_worker),
+        ):
+            if broken:
+                raise rule.broken()
+        if len(json.dumps(self.deepspeed, separators=(",", ":"))) > MAX_CONFIG_CHARACTERS:
+            raise refusal(f"must be at most {MAX_CONFIG_CHARACTERS} characters", "deepspeed")
+        self.deepspeed_config()
+        return self
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in settings:
+            raise ValueError(f"the key {key!r} appears twice")
+        settings[key] = value
+    return settings

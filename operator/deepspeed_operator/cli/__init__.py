@@ -1,0 +1,1 @@
+"""The `dsjob` command, one file a verb."""

@@ -1,0 +1,86 @@
+"""A local run in the terminal: its output, a progress bar, and a closing summary."""
+
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.text import Text
+
+from dsjob_runtime.host import say
+from dsjob_runtime.report import Report
+
+
+class Display:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._began = time.monotonic()
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            with contextlib.suppress(OSError):  # the terminal was closed
+                self._bar.stop()
+
+    def lines(self, lines: list[str]) -> None:
+        if not self._console.is_terminal:
+            say(*lines)
+        elif lines:
+            with contextlib.suppress(OSError):
+                self._console.print(Text.from_ansi("\n".join(lines)))
+
+    def report(self, report: Report) -> None:
+        if not (now := report.progress):
+            self._bar.update(self._task, description=report.state)
+            return
+        step = f"step {now.step}" + (f"/{now.total_steps}" if now.total_steps else "")
+        words = "  ".join([step, *_figures(now.loss, now.tflops, now.samples_per_second)])
+        self._bar.update(self._task, description=words, completed=now.step, total=now.total_steps)
+
+    def summary(self, report: Report, output: Path) -> None:
+        show = self._console.print
+        restarts = f", after {report.restarts} restart(s)" if report.restarts else ""
+        headline = (
+            f"{self._name} {report.state} in {time.monotonic() - self._began:.0f} s{restarts}"
+        )
+        show("\n" + headline, style="bold green" if report.state == "succeeded" else "bold red")
+        if report.state == "failed" and (failure := report.failure):
+            show(f"{failure.reason}: {failure.message}")
+            if failure.log_tail and not failure.log_tail.endswith(failure.message):
+                show(_indented(failure.log_tail))
+            return
+        if result := report.result:
+            figures = _figures(result.loss, result.tflops, result.samples_per_second)
+            show(", ".join([f"{result.steps} steps", *figures]))
+            if sample := json.loads((output / "result.json").read_bytes()).get("sample"):
+                show("The model writes:")
+                show(_indented(sample))
+        show(f"Output: {output}")
+
+
+def _figures(loss: float | None, tflops: float | None, samples: float | None) -> list[str]:
+    forms = ((loss, "loss {:.4f}"), (tflops, "{:.3g} TFLOPS"), (samples, "{:.1f} samples/s"))
+    return [form.format(value) for value, form in forms if value is not None]
+
+
+def _indented(text: str) -> Text:
+    lines = ["    " + "".join(filter(str.isprintable, line)) for line in text.splitlines()]
+    return Text("\n".join(lines), style="dim")

@@ -1,0 +1,1 @@
+"""The operator. Kopf fills a cache, a queue picks a job, and a pure function decides."""

@@ -1,0 +1,58 @@
+"""The files that a job's launcher and agents read: its identity and its configs."""
+
+import json
+from datetime import UTC, datetime
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from deepspeed_operator.api.spec import Spec
+from dsjob_runtime.plan import IDENTITY_FILE
+
+STORAGE_DIR = "/storage"  # in a worker pod
+_DEEPSPEED_FILE = "deepspeed.json"
+_TRAIN_FILE = "train.json"
+
+
+def job_files(spec: Spec) -> dict[str, str]:
+    files = {IDENTITY_FILE: new_identity()}
+    if spec.train:
+        # Only what the user gave: the image's trainer, which may be older, has its own defaults.
+        files[_TRAIN_FILE] = json.dumps(spec.train.model_dump(mode="json", exclude_unset=True))
+    if config := spec.deepspeed_config():
+        files[_DEEPSPEED_FILE] = config
+    return files
+
+
+def rank_command(spec: Spec, python: str, folder: str) -> list[str]:
+    if spec.command:
+        return [*spec.command, *(spec.args or ())]
+    return [python, "-m", "deepspeed_trainer", f"{folder}/{_TRAIN_FILE}"]
+
+
+def file_variables(spec: Spec, folder: str, storage: str, output: str) -> dict[str, str]:
+    """Set before the user's own variables, so that those and the command can say $(NAME)."""
+    variables = {"DSJOB_STORAGE_DIR": storage, "DSJOB_OUTPUT_DIR": output}
+    if spec.deepspeed is not None or spec.deepspeed_text is not None:
+        variables["DSJOB_DEEPSPEED_CONFIG"] = f"{folder}/{_DEEPSPEED_FILE}"
+    return variables
+
+
+def new_identity() -> str:
+    """A key and its self-signed certificate. They end with the job, so they need no expiry."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "dsjob")])
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(datetime(2000, 1, 1, tzinfo=UTC))  # a node's clock may be behind
+        .not_valid_after(datetime(9999, 12, 31, tzinfo=UTC))
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return (secret + certificate.public_bytes(pem)).decode()

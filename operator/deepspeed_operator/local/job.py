@@ -1,0 +1,165 @@
+"""Starts the launcher and the agents, and sees that none of them outlives the run."""
+
+import asyncio
+import contextlib
+import dataclasses
+import importlib.util
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import dsjob_runtime
+from deepspeed_operator.api.resource import DeepSpeedJob
+from deepspeed_operator.job_files import STORAGE_DIR, file_variables, job_files, rank_command
+from deepspeed_operator.local import environment
+from deepspeed_operator.local.environment import CannotRunHere
+from dsjob_runtime import codec, exits, failures
+from dsjob_runtime.failures import Failure
+from dsjob_runtime.pages import free_port
+from dsjob_runtime.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan, Plan
+from dsjob_runtime.processes import Child, Children, OnLines
+from dsjob_runtime.report import Report
+
+_HOST = "127.0.0.1"
+_RUNTIME = [sys.executable, "-I", os.path.dirname(dsjob_runtime.__file__)]
+_LONGEST_TEMP_PATH = 60  # sockets go in it, and their paths may have 107 bytes
+
+
+class LocalJob:
+    def __init__(self, job: DeepSpeedJob, storage: Path) -> None:
+        self._name, self._spec = job.metadata.name, job.spec
+        self._storage = storage.resolve()
+        self.output = self._storage / (job.spec.output or self._name)
+        self._channel_port, self._report_port = free_port(_HOST), free_port(_HOST)
+        self._directory = _working_directory(job.spec.working_dir, self._storage)
+        gpus = environment.visible_gpus() if job.spec.gpus_per_worker else []
+        self._gpus = environment.share_gpus(job.spec, gpus)
+        if job.spec.train and not importlib.util.find_spec("deepspeed"):
+            raise CannotRunHere("spec.train needs the extra `trainer`: pip install '.[trainer]'")
+
+    async def run(self, on_lines: OnLines, on_report: Callable[[Report], None]) -> Report:
+        """The first SIGINT or SIGTERM lets the ranks save. The second kills them."""
+        self._children = Children()
+        self._signals = 0
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        parent = "/tmp" if len(tempfile.gettempdir()) > _LONGEST_TEMP_PATH else None
+        with tempfile.TemporaryDirectory(prefix="dsjob-", dir=parent) as scratch:
+            try:
+                return await self._supervise(Path(scratch), on_lines, on_report)
+            finally:
+                await self._children.kill_all()
+
+    async def _supervise(
+        self, scratch: Path, on_lines: OnLines, on_report: Callable[[Report], None]
+    ) -> Report:
+        for name, text in job_files(self._spec).items():
+            (scratch / name).write_text(text)
+        last_report = scratch / "report.json"
+
+        def without_the_copy_of_rank_0(lines: list[str]) -> None:
+            on_lines([line for line in lines if not line.startswith("[rank 0] ")])
+
+        self._launcher = self._start_launcher(scratch, last_report, without_the_copy_of_rank_0)
+        agents = [self._start_agent(scratch, n, on_lines) for n in range(self._spec.workers)]
+        report = Report(generation=1)
+        while not self._launcher.ended.done():
+            for worker, agent in enumerate(agents):
+                status = agent.ended.result() if agent.ended.done() else exits.SUCCEEDED
+                if status not in (exits.SUCCEEDED, exits.JOB_FAILED):
+                    return _failed(report, f"The agent of worker {worker}", status)
+            await asyncio.wait([self._launcher.ended], timeout=0.2)
+            on_report(report := await self._fetch_report() or report)
+        if last_report.exists():
+            return codec.loads(Report, last_report.read_text())
+        if self._signals:
+            return dataclasses.replace(report, state="interrupted")
+        return _failed(report, "The launcher", self._launcher.ended.result())
+
+    def _on_signal(self) -> None:
+        self._signals += 1
+        self._launcher.signal(signal.SIGTERM if self._signals == 1 else signal.SIGKILL)
+
+    def _start_launcher(self, scratch: Path, last_report: Path, on_lines: OnLines) -> Child:
+        plan = LauncherPlan(
+            **self._common_plan(scratch, "launcher"),
+            workers=self._spec.workers,
+            ranks_per_worker=self._spec.ranks_on_a_worker,
+            report_port=self._report_port,
+            last_report_path=str(last_report),
+            retry=self._spec.run_policy.retry_policy(),
+            needs_shared_output=True,
+        )
+        return self._start(["launcher"], plan, environment.job_variables(self._spec, {}), on_lines)
+
+    def _start_agent(self, scratch: Path, worker: int, on_lines: OnLines) -> Child:
+        spec = self._spec
+        plan = AgentPlan(
+            **self._common_plan(scratch, f"worker-{worker}"),
+            job=self._name,
+            worker=worker,
+            launcher_host=_HOST,
+            metrics_port=0,
+            output_dir=str(self.output),
+            gpus=spec.gpus_per_worker,
+            workers_on_machine=spec.workers,
+            secret_variables=[
+                v.name for v in spec.env or () if "secretKeyRef" in (v.value_from or {})
+            ],
+        )
+        ours = file_variables(spec, str(scratch), str(self._storage), str(self.output))
+        variables = environment.job_variables(spec, ours)
+        command = rank_command(spec, sys.executable, str(scratch))
+        words = [environment.expand(word, variables) for word in command]
+        variables["CUDA_VISIBLE_DEVICES"] = self._gpus[worker]
+        return self._start(["agent", *words], plan, variables, on_lines)
+
+    def _common_plan(self, scratch: Path, name: str) -> dict[str, Any]:
+        (scratch / name).mkdir()
+        return {
+            "generation": 1,
+            "job_files": str(scratch),
+            "scratch": str(scratch / name),
+            "listen_host": _HOST,
+            "channel_port": self._channel_port,
+            "grace_seconds": self._spec.run_policy.grace_period_seconds,
+        }
+
+    def _start(
+        self, arguments: list[str], plan: Plan, variables: dict[str, str], on_lines: OnLines
+    ) -> Child:
+        return self._children.start(
+            [*_RUNTIME, *arguments],
+            {**environment.machine_variables(), **variables, PLAN_VARIABLE: codec.dumps(plan)},
+            on_lines,
+            directory=self._directory,
+            when_we_die=signal.SIGTERM,
+        )
+
+    async def _fetch_report(self) -> Report | None:
+        with contextlib.suppress(OSError, ValueError):  # it has not begun yet, or has just ended
+            reader, writer = await asyncio.open_connection(_HOST, self._report_port)
+            with contextlib.closing(writer):
+                writer.write(b"GET /report HTTP/1.1\r\n\r\n")
+                return codec.loads(Report, (await reader.read()).partition(b"\r\n\r\n")[2])
+        return None
+
+
+def _working_directory(wanted: str | None, storage: Path) -> str | None:
+    if wanted is None:
+        return None
+    path = Path(wanted)
+    if path.is_relative_to(STORAGE_DIR):
+        path = storage / path.relative_to(STORAGE_DIR)
+    if not path.is_dir():
+        raise CannotRunHere(f"spec.workingDir: {path} is not a folder on this machine")
+    return str(path)
+
+
+def _failed(report: Report, who: str, status: int) -> Report:
+    failure = Failure(failures.LAUNCH_ERROR, f"{who} {failures.describe_exit(status)}")
+    return dataclasses.replace(report, state="failed", failure=failure)
