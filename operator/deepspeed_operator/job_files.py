@@ -1,6 +1,7 @@
 """The files that a job's launcher and agents read: its identity and its configs."""
 
 import json
+import posixpath
 from datetime import UTC, datetime
 
 from cryptography import x509
@@ -23,6 +24,10 @@ def job_files(spec: Spec) -> dict[str, str]:
     if config := spec.deepspeed_config():
         files[_DEEPSPEED_FILE] = config
     return files
+
+
+def output_dir(spec: Spec, job_name: str, storage: str) -> str:
+    return posixpath.join(storage, spec.output or job_name)
 
 
 def rank_command(spec: Spec, python: str, folder: str) -> list[str]:

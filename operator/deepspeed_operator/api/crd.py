@@ -93,13 +93,14 @@ def _fixed_once_finished() -> Iterator[Cel]:
     for name in _EDITABLE_WHILE_RUNNING:
         path = f"spec.runPolicy.{name}"
         yield Cel(
-            f"{unfinished} || {_unchanged(path)}", "can't be changed: the job has finished", path
+            f"{unfinished} || ({_unchanged(path)})", "can't be changed: the job has finished", path
         )
 
 
 def _unchanged(path: str) -> str:
-    optional = path.replace(".", ".?")
-    return f"self.?{optional} == oldSelf.?{optional}"
+    """Comparing the optional values would be shorter, but the API server can't bound its cost."""
+    has = ".?" + path.replace(".", ".?") + ".hasValue()"
+    return f"self{has} == oldSelf{has} && (!self{has} || self.{path} == oldSelf.{path})"
 
 
 def as_yaml() -> str:

@@ -33,7 +33,8 @@ def operator(
         raise typer.BadParameter("; ".join(problems), param_hint="--settings") from error
     log_as_json(chosen.log_level)
     try:
-        raise typer.Exit(asyncio.run(serve(chosen, context)))
+        code = asyncio.run(serve(chosen, context))
     except LoginError as error:
         typer.echo(f"Can't find a cluster to use: {error}", err=True)
-        raise typer.Exit(1) from error
+        code = 1
+    raise typer.Exit(code)

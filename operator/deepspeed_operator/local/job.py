@@ -14,7 +14,13 @@ from typing import Any
 
 import dsjob_runtime
 from deepspeed_operator.api.resource import DeepSpeedJob
-from deepspeed_operator.job_files import STORAGE_DIR, file_variables, job_files, rank_command
+from deepspeed_operator.job_files import (
+    STORAGE_DIR,
+    file_variables,
+    job_files,
+    output_dir,
+    rank_command,
+)
 from deepspeed_operator.local import environment
 from deepspeed_operator.local.environment import CannotRunHere
 from dsjob_runtime import codec, exits, failures
@@ -33,7 +39,7 @@ class LocalJob:
     def __init__(self, job: DeepSpeedJob, storage: Path) -> None:
         self._name, self._spec = job.metadata.name, job.spec
         self._storage = storage.resolve()
-        self.output = self._storage / (job.spec.output or self._name)
+        self.output = Path(output_dir(job.spec, self._name, str(self._storage)))
         self._channel_port, self._report_port = free_port(_HOST), free_port(_HOST)
         self._directory = _working_directory(job.spec.working_dir, self._storage)
         gpus = environment.visible_gpus() if job.spec.gpus_per_worker else []

@@ -47,7 +47,7 @@ def refusal(message: str, field: str | None = None) -> PydanticCustomError:
 
 
 def explain(error: ValidationError, root: type[BaseModel], prefix: str = "") -> list[str]:
-    """One line an error, starting with the field's path. Values are left out: they may be secret."""
+    """One line an error, with the field's path first. Values are left out: they may be secret."""
     lines = []
     for problem in error.errors():
         location, message = list(problem["loc"]), problem["msg"]

@@ -151,8 +151,9 @@ def _adamw(model: torch.nn.Module, config: Optimizer) -> torch.optim.Optimizer:
     """PyTorch's own fused kernel, which unlike DeepSpeed's needs no compiler."""
     matrices = [p for p in model.parameters() if len(_shape(p)) > 1]
     vectors = [p for p in model.parameters() if len(_shape(p)) <= 1]
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     return torch.optim.AdamW(
-        [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],
+        groups,
         lr=config.lr,
         betas=(config.betas[0], config.betas[1]),
         eps=config.eps,

@@ -30,6 +30,6 @@ def read(path: Path) -> dict[str, Any] | None:
     if version > FORMAT_VERSION:
         raise JobError(
             failures.OUTPUT_CONFLICT,
-            f"{path} has format {version}, and this dsjob reads up to {FORMAT_VERSION}. Upgrade it.",
+            f"{path} has format {version}, and this dsjob knows {FORMAT_VERSION}. Upgrade it.",
         )
     return contents

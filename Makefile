@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+CRD := crds/deepspeedjobs.yaml
+
+.PHONY: demo test lint generate cluster-demo cluster-down bench
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dsjob needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[trainer,dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	rm -rf runs/demo
+	mkdir -p runs
+	$(BIN)/python examples/corpus.py >runs/corpus.txt
+	$(BIN)/dsjob run examples/demo.yaml --storage runs
+
+# For example: make test PYTEST_ARGS='tests/unit -k retry'
+test: $(INSTALLED)
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: $(INSTALLED)
+	$(BIN)/python -m deepspeed_operator.api.crd >$(CRD)
+	cp $(CRD) charts/dsjob/files/
+
+cluster-demo: $(INSTALLED)
+	$(BIN)/python -m tests.cluster.demo
+
+cluster-down: $(INSTALLED)
+	$(BIN)/python -m tests.cluster.demo --down
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.operator_speed

@@ -1,0 +1,908 @@
+# Generated from deepspeed_operator.api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: deepspeedjobs.dsjob.io
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+spec:
+  group: dsjob.io
+  scope: Namespaced
+  names:
+    kind: DeepSpeedJob
+    plural: deepspeedjobs
+    singular: deepspeedjob
+    shortNames:
+    - dsjob
+    - dsjobs
+    categories:
+    - all
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Workers
+      type: integer
+      jsonPath: .status.workers
+    - name: Step
+      type: integer
+      jsonPath: .status.progress.step
+    - name: Loss
+      type: number
+      jsonPath: .status.progress.loss
+    - name: TFLOPS
+      type: number
+      jsonPath: .status.progress.tflops
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: Trains a model with DeepSpeed on a launcher pod and worker pods.
+        type: object
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What to run, and on how many workers. Once applied, only runPolicy can be edited.
+            properties:
+              workers:
+                description: 'Worker pods. Default: 1.'
+                maximum: 2048
+                minimum: 1
+                type: integer
+              gpusPerWorker:
+                description: 'GPUs that each worker requests. 0 trains on the CPU. Default: 0.'
+                maximum: 128
+                minimum: 0
+                type: integer
+              ranksPerWorker:
+                maximum: 128
+                minimum: 1
+                type: integer
+                description: Processes in each worker. By default one for each GPU, or one if it has none.
+              storage:
+                description: The volume that holds data and results. It is mounted at /storage on every
+                  worker.
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim. Workers on several nodes need one that is ReadWriteMany.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - claimName
+                type: object
+              output:
+                maxLength: 1024
+                minLength: 1
+                pattern: ^[^\x00]*$
+                type: string
+                description: The run's folder; a relative path starts at the storage root. By default,
+                  the job's name.
+              train:
+                description: A built-in workload, and how to train it.
+                properties:
+                  gpt:
+                    description: A causal language model.
+                    properties:
+                      model:
+                        description: The sizes of a Llama-style decoder, trained from random weights.
+                        properties:
+                          layers:
+                            description: Transformer blocks.
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                          hidden:
+                            description: The width of the model.
+                            maximum: 65536
+                            minimum: 2
+                            type: integer
+                          heads:
+                            description: Attention heads.
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                        required:
+                        - layers
+                        - hidden
+                        - heads
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .hidden
+                          message: must be a multiple of twice the heads, as rotary positions turn pairs
+                            of a head's values
+                          rule: self.hidden % (2 * self.heads) == 0
+                      data:
+                        description: The text to learn.
+                        properties:
+                          path:
+                            description: A text file, plain or gzipped. A relative path starts at the
+                              storage root.
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                          sequenceLength:
+                            description: 'Tokens in a sample. Default: 1024.'
+                            maximum: 16777216
+                            minimum: 1
+                            type: integer
+                        required:
+                        - path
+                        type: object
+                      tokenizer:
+                        maxLength: 1024
+                        minLength: 1
+                        pattern: ^[^\x00]*$
+                        type: string
+                        description: A folder, or a model on the Hugging Face hub. Without one, each byte
+                          is a token.
+                      sample:
+                        description: Text that the trained model writes into result.json.
+                        properties:
+                          prompt:
+                            description: The text that it continues.
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                          tokens:
+                            description: 'How many tokens it adds. Default: 100.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
+                        required:
+                        - prompt
+                        type: object
+                    required:
+                    - model
+                    - data
+                    type: object
+                  engine:
+                    description: 'What runs a step. Default: "deepspeed".'
+                    type: string
+                    enum:
+                    - deepspeed
+                  seed:
+                    description: 'Decides the first weights and the order of the samples. Default: 0.'
+                    maximum: 4294967295
+                    minimum: 0
+                    type: integer
+                  globalBatchSize:
+                    description: Samples in a step, over all ranks. The ranks need not divide it.
+                    maximum: 16777216
+                    minimum: 1
+                    type: integer
+                  microBatchSize:
+                    minimum: 1
+                    type: integer
+                    description: The most samples that a rank takes at once. By default, its whole share
+                      of a step.
+                  precision:
+                    description: 'auto is bf16 on a GPU that has it, fp16 on an older one, and fp32 on
+                      a CPU. Default: "auto".'
+                    enum:
+                    - auto
+                    - fp32
+                    - bf16
+                    - fp16
+                    type: string
+                  optimizer:
+                    description: How the weights are updated.
+                    properties:
+                      name:
+                        description: 'The algorithm. Default: "adamw".'
+                        type: string
+                        enum:
+                        - adamw
+                      lr:
+                        description: 'The learning rate. Default: 0.0003.'
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                      betas:
+                        description: 'The decay rates of Adam''s two averages. Default: [0.9, 0.999].'
+                        items:
+                          exclusiveMaximum: true
+                          minimum: 0
+                          type: number
+                          maximum: 1
+                        maxItems: 2
+                        minItems: 2
+                        type: array
+                      eps:
+                        description: 'Added to Adam''s denominator. Default: 1e-08.'
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                      weightDecay:
+                        description: 'Decay of all weights but biases and norms. Default: 0.01.'
+                        minimum: 0
+                        type: number
+                      gradientClipping:
+                        description: 'The largest norm of the whole gradient. 0 turns clipping off. Default:
+                          1.0.'
+                        minimum: 0
+                        type: number
+                    type: object
+                  stop:
+                    description: 'When training ends: steps, epochs or time, whichever comes first.'
+                    properties:
+                      steps:
+                        minimum: 1
+                        type: integer
+                        description: Optimizer steps.
+                      epochs:
+                        minimum: 1
+                        type: integer
+                        description: Passes over the data.
+                      time:
+                        maxLength: 32
+                        pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                        type: string
+                        description: Time spent training, such as 90m or 1h30m. Time between attempts
+                          does not count.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: give steps, epochs or time
+                      rule: has(self.steps) || has(self.epochs) || has(self.time)
+                  parallel:
+                    description: How the work is shared among the ranks.
+                    properties:
+                      zero:
+                        description: 'The ZeRO stage: 1 shards the optimizer''s state, 2 the gradients
+                          too, 3 the weights too. Default: 2.'
+                        maximum: 3
+                        minimum: 0
+                        type: integer
+                    type: object
+                  checkpoint:
+                    description: When the run is saved. It is also saved at its end, and when it is asked
+                      to stop.
+                    properties:
+                      every:
+                        description: Steps, epochs or time, whichever comes first. By default, 15 minutes.
+                        properties:
+                          steps:
+                            minimum: 1
+                            type: integer
+                            description: Optimizer steps.
+                          epochs:
+                            minimum: 1
+                            type: integer
+                            description: Passes over the data.
+                          time:
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                            type: string
+                            description: Time spent training, such as 90m or 1h30m. Time between attempts
+                              does not count.
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give steps, epochs or time
+                          rule: has(self.steps) || has(self.epochs) || has(self.time)
+                      keep:
+                        description: 'How many of the newest checkpoints stay. Default: 2.'
+                        minimum: 1
+                        type: integer
+                    type: object
+                required:
+                - gpt
+                - globalBatchSize
+                - stop
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .microBatchSize
+                  message: must not be larger than globalBatchSize
+                  rule: '!has(self.microBatchSize) || self.microBatchSize <= self.globalBatchSize'
+              command:
+                items:
+                  pattern: ^[^\x00]*$
+                  type: string
+                minItems: 1
+                type: array
+                description: Your own program, run once for each rank. As in a pod, no shell reads it.
+              args:
+                items:
+                  pattern: ^[^\x00]*$
+                  type: string
+                type: array
+                description: Added to the command.
+              deepspeed:
+                type: object
+                description: A DeepSpeed config for the command, which finds its file in DSJOB_DEEPSPEED_CONFIG.
+                x-kubernetes-preserve-unknown-fields: true
+              deepspeedText:
+                maxLength: 65536
+                type: string
+                description: The same, as JSON text.
+              image:
+                maxLength: 512
+                pattern: ^\S+$
+                type: string
+                description: It needs Python 3.10 or later as python3. By default, the chart's trainer
+                  image.
+              workingDir:
+                maxLength: 1024
+                minLength: 1
+                pattern: ^[^\x00]*$
+                type: string
+                description: As in a pod.
+              env:
+                items:
+                  description: An environment variable, as in a pod.
+                  properties:
+                    name:
+                      description: Its name.
+                      pattern: ^[ -<>-~]+$
+                      type: string
+                    value:
+                      pattern: ^[^\x00]*$
+                      type: string
+                      description: Its value. $(NAME) stands for an earlier variable, and $$ for a dollar
+                        sign.
+                    valueFrom:
+                      type: object
+                      description: Where its value comes from, as in a pod.
+                      x-kubernetes-preserve-unknown-fields: true
+                  required:
+                  - name
+                  type: object
+                type: array
+                description: As in a pod.
+              envFrom:
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+                description: As in a pod.
+              resources:
+                description: What each worker asks for, beside its GPUs.
+                properties:
+                  requests:
+                    type: object
+                    description: As in a pod.
+                    x-kubernetes-preserve-unknown-fields: true
+                  limits:
+                    type: object
+                    description: As in a pod.
+                    x-kubernetes-preserve-unknown-fields: true
+                  claims:
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                    description: As in a pod. The claims themselves go in workerTemplate.spec.resourceClaims.
+                type: object
+              volumes:
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+                description: As in a pod. Only workers get them.
+              volumeMounts:
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+                description: As in a pod.
+              workerTemplate:
+                description: Merged over the pod that the operator makes, whose container is named main.
+                properties:
+                  metadata:
+                    description: Added to the pod's own.
+                    properties:
+                      labels:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: The pod's labels.
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: The pod's annotations.
+                    type: object
+                  spec:
+                    type: object
+                    description: Any fields of a pod's spec.
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+              launcherTemplate:
+                description: Merged over the pod that the operator makes, whose container is named main.
+                properties:
+                  metadata:
+                    description: Added to the pod's own.
+                    properties:
+                      labels:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: The pod's labels.
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: The pod's annotations.
+                    type: object
+                  spec:
+                    type: object
+                    description: Any fields of a pod's spec.
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+              scheduling:
+                description: How the job's pods are admitted.
+                properties:
+                  provider:
+                    enum:
+                    - volcano
+                    - coscheduling
+                    - kueue
+                    type: string
+                    description: What admits all pods together. Kueue's queue-name label on the job implies
+                      kueue.
+                  queue:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                    description: Volcano's Queue, or Kueue's LocalQueue.
+                  priorityClassName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                    description: The PriorityClass of all the job's pods.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .queue
+                  message: needs the provider volcano or kueue
+                  rule: '!has(self.queue) || (has(self.provider) && self.provider != ''coscheduling'')'
+              runPolicy:
+                description: The job's life cycle.
+                properties:
+                  suspend:
+                    description: 'Stop the ranks gracefully and remove the pods. Set it back to false
+                      to go on. Default: false.'
+                    type: boolean
+                  backoffLimit:
+                    description: 'How many failed attempts are tried again. Evictions don''t count. Default:
+                      3.'
+                    maximum: 1000000
+                    minimum: 0
+                    type: integer
+                  failureRules:
+                    description: The first rule that matches a failure decides what follows it.
+                    items:
+                      description: What to do about a failure that has one of these reasons and one of
+                        these exit codes.
+                      properties:
+                        action:
+                          description: Retry counts against backoffLimit, and RetryUncounted does not.
+                          enum:
+                          - Fail
+                          - Retry
+                          - RetryUncounted
+                          type: string
+                        reasons:
+                          items:
+                            enum:
+                            - CommandNotFound
+                            - Diverged
+                            - Evicted
+                            - HostOutOfMemory
+                            - InvalidData
+                            - InvalidSpec
+                            - LaunchError
+                            - OutputConflict
+                            - PodFailed
+                            - ProgramError
+                            - StorageNotShared
+                            - StorageNotWritable
+                            - UnusableImage
+                            type: string
+                          maxItems: 32
+                          minItems: 1
+                          type: array
+                          description: As in status.lastFailure.reason. By default, any.
+                        exitCodes:
+                          items:
+                            maximum: 255
+                            minimum: 1
+                            type: integer
+                          maxItems: 255
+                          minItems: 1
+                          type: array
+                          description: Of the rank or pod that failed; a signal gives 128 plus its number.
+                            By default, any.
+                      required:
+                      - action
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give reasons or exitCodes
+                        rule: has(self.reasons) || has(self.exitCodes)
+                    maxItems: 32
+                    type: array
+                  activeDeadlineSeconds:
+                    maximum: 315360000
+                    minimum: 1
+                    type: integer
+                    description: The job fails after this long in all, not counting time Queued or Suspended.
+                  startDeadlineSeconds:
+                    maximum: 315360000
+                    minimum: 1
+                    type: integer
+                    description: The job fails if a start or restart takes this long, not counting time
+                      Queued.
+                  gracePeriodSeconds:
+                    description: 'How long the ranks get to save and end after SIGTERM. Default: 30.'
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                  ttlSecondsAfterFinished:
+                    maximum: 315360000
+                    minimum: 0
+                    type: integer
+                    description: The job is deleted this long after it finished.
+                  cleanPodPolicy:
+                    description: 'Which pods go when the job finishes. Pods that have ended hold logs,
+                      and no GPU. Default: "Running".'
+                    enum:
+                    - Running
+                    - All
+                    type: string
+                type: object
+            type: object
+            x-kubernetes-validations:
+            - message: give exactly one of train and command
+              rule: has(self.train) != has(self.command)
+            - fieldPath: .args
+              message: needs command
+              rule: '!has(self.args) || has(self.command)'
+            - message: give only one of deepspeed and deepspeedText
+              rule: '!(has(self.deepspeed) && has(self.deepspeedText))'
+            - message: deepspeed and deepspeedText are for a command; train makes its own config
+              rule: '!has(self.train) || !(has(self.deepspeed) || has(self.deepspeedText))'
+            - fieldPath: .ranksPerWorker
+              message: must not be more than gpusPerWorker, as each rank of train takes a GPU
+              rule: '!has(self.train) || !has(self.ranksPerWorker) || !has(self.gpusPerWorker) || self.gpusPerWorker
+                == 0 || self.ranksPerWorker <= self.gpusPerWorker'
+            - rule: self.?workers.hasValue() == oldSelf.?workers.hasValue() && (!self.?workers.hasValue()
+                || self.workers == oldSelf.workers)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .workers
+            - rule: self.?gpusPerWorker.hasValue() == oldSelf.?gpusPerWorker.hasValue() && (!self.?gpusPerWorker.hasValue()
+                || self.gpusPerWorker == oldSelf.gpusPerWorker)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .gpusPerWorker
+            - rule: self.?ranksPerWorker.hasValue() == oldSelf.?ranksPerWorker.hasValue() && (!self.?ranksPerWorker.hasValue()
+                || self.ranksPerWorker == oldSelf.ranksPerWorker)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .ranksPerWorker
+            - rule: self.?storage.hasValue() == oldSelf.?storage.hasValue() && (!self.?storage.hasValue()
+                || self.storage == oldSelf.storage)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .storage
+            - rule: self.?output.hasValue() == oldSelf.?output.hasValue() && (!self.?output.hasValue()
+                || self.output == oldSelf.output)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .output
+            - rule: self.?train.hasValue() == oldSelf.?train.hasValue() && (!self.?train.hasValue() ||
+                self.train == oldSelf.train)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .train
+            - rule: self.?command.hasValue() == oldSelf.?command.hasValue() && (!self.?command.hasValue()
+                || self.command == oldSelf.command)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .command
+            - rule: self.?args.hasValue() == oldSelf.?args.hasValue() && (!self.?args.hasValue() || self.args
+                == oldSelf.args)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .args
+            - rule: self.?deepspeed.hasValue() == oldSelf.?deepspeed.hasValue() && (!self.?deepspeed.hasValue()
+                || self.deepspeed == oldSelf.deepspeed)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .deepspeed
+            - rule: self.?deepspeedText.hasValue() == oldSelf.?deepspeedText.hasValue() && (!self.?deepspeedText.hasValue()
+                || self.deepspeedText == oldSelf.deepspeedText)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .deepspeedText
+            - rule: self.?image.hasValue() == oldSelf.?image.hasValue() && (!self.?image.hasValue() ||
+                self.image == oldSelf.image)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .image
+            - rule: self.?workingDir.hasValue() == oldSelf.?workingDir.hasValue() && (!self.?workingDir.hasValue()
+                || self.workingDir == oldSelf.workingDir)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .workingDir
+            - rule: self.?env.hasValue() == oldSelf.?env.hasValue() && (!self.?env.hasValue() || self.env
+                == oldSelf.env)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .env
+            - rule: self.?envFrom.hasValue() == oldSelf.?envFrom.hasValue() && (!self.?envFrom.hasValue()
+                || self.envFrom == oldSelf.envFrom)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .envFrom
+            - rule: self.?resources.hasValue() == oldSelf.?resources.hasValue() && (!self.?resources.hasValue()
+                || self.resources == oldSelf.resources)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .resources
+            - rule: self.?volumes.hasValue() == oldSelf.?volumes.hasValue() && (!self.?volumes.hasValue()
+                || self.volumes == oldSelf.volumes)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .volumes
+            - rule: self.?volumeMounts.hasValue() == oldSelf.?volumeMounts.hasValue() && (!self.?volumeMounts.hasValue()
+                || self.volumeMounts == oldSelf.volumeMounts)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .volumeMounts
+            - rule: self.?workerTemplate.hasValue() == oldSelf.?workerTemplate.hasValue() && (!self.?workerTemplate.hasValue()
+                || self.workerTemplate == oldSelf.workerTemplate)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .workerTemplate
+            - rule: self.?launcherTemplate.hasValue() == oldSelf.?launcherTemplate.hasValue() && (!self.?launcherTemplate.hasValue()
+                || self.launcherTemplate == oldSelf.launcherTemplate)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .launcherTemplate
+            - rule: self.?scheduling.hasValue() == oldSelf.?scheduling.hasValue() && (!self.?scheduling.hasValue()
+                || self.scheduling == oldSelf.scheduling)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .scheduling
+            - rule: self.?runPolicy.?backoffLimit.hasValue() == oldSelf.?runPolicy.?backoffLimit.hasValue()
+                && (!self.?runPolicy.?backoffLimit.hasValue() || self.runPolicy.backoffLimit == oldSelf.runPolicy.backoffLimit)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .runPolicy.backoffLimit
+            - rule: self.?runPolicy.?failureRules.hasValue() == oldSelf.?runPolicy.?failureRules.hasValue()
+                && (!self.?runPolicy.?failureRules.hasValue() || self.runPolicy.failureRules == oldSelf.runPolicy.failureRules)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .runPolicy.failureRules
+            - rule: self.?runPolicy.?gracePeriodSeconds.hasValue() == oldSelf.?runPolicy.?gracePeriodSeconds.hasValue()
+                && (!self.?runPolicy.?gracePeriodSeconds.hasValue() || self.runPolicy.gracePeriodSeconds
+                == oldSelf.runPolicy.gracePeriodSeconds)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .runPolicy.gracePeriodSeconds
+          status:
+            description: What has become of the job.
+            properties:
+              phase:
+                enum:
+                - Queued
+                - Pending
+                - Starting
+                - Running
+                - Restarting
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+                description: Where the job is in its life. Succeeded and Failed are final.
+              reason:
+                description: Why it is in this phase, in a word.
+                type: string
+              message:
+                description: Why it is in this phase, in a sentence.
+                type: string
+              conditions:
+                description: For `kubectl wait --for=condition=Succeeded`.
+                items:
+                  description: A standard Kubernetes condition.
+                  properties:
+                    type:
+                      description: Running, Suspended, Succeeded or Failed.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: Why, in a word.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When its status last changed.
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      type: integer
+                      description: The metadata.generation that it speaks of.
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                type: integer
+                description: The metadata.generation that this status speaks of.
+              workers:
+                description: Workers that are running now.
+                type: integer
+              progress:
+                description: The latest step, a few seconds late.
+                properties:
+                  loss:
+                    type: number
+                    description: The last step's loss.
+                  tflops:
+                    type: number
+                    description: Model TFLOPS, summed over the ranks.
+                  samplesPerSecond:
+                    type: number
+                    description: Throughput, summed over the ranks.
+                  step:
+                    description: Steps finished.
+                    type: integer
+                  totalSteps:
+                    type: integer
+                    description: The step at which the job stops, where that is known.
+                required:
+                - step
+                type: object
+              restarts:
+                description: Times that the ranks were started again after a fault.
+                type: integer
+              lastFailure:
+                description: The latest failure, whether it was tried again or not.
+                properties:
+                  reason:
+                    description: The cause, in a word.
+                    type: string
+                  message:
+                    description: The cause, in a sentence.
+                    type: string
+                  rank:
+                    type: integer
+                    description: The rank that failed.
+                  exitCode:
+                    type: integer
+                    description: Its exit code, or its pod's.
+                  pod:
+                    type: string
+                    description: Where it ran.
+                  node:
+                    type: string
+                    description: Where that pod ran.
+                  logTail:
+                    type: string
+                    description: Its last lines of output.
+                required:
+                - reason
+                - message
+                type: object
+              result:
+                description: What a job that succeeded has left. Its rates are medians over the steps.
+                properties:
+                  loss:
+                    type: number
+                    description: The last step's loss.
+                  tflops:
+                    type: number
+                    description: Model TFLOPS, summed over the ranks.
+                  samplesPerSecond:
+                    type: number
+                    description: Throughput, summed over the ranks.
+                  output:
+                    description: The run's folder, as the workers saw it.
+                    type: string
+                  steps:
+                    type: integer
+                    description: Steps finished.
+                required:
+                - output
+                type: object
+              startTime:
+                format: date-time
+                type: string
+                description: When the ranks first ran.
+              completionTime:
+                format: date-time
+                type: string
+                description: When the job succeeded or failed.
+              run:
+                description: The operator's own bookkeeping. Programs should not rely on it.
+                properties:
+                  generation:
+                    description: Each generation has a launcher of its own.
+                    type: integer
+                  oldestGeneration:
+                    description: Workers made before this generation are no longer wanted.
+                    type: integer
+                  podsStarted:
+                    description: Every pod of this generation has run, so one that is missing now is lost.
+                    type: boolean
+                  images:
+                    description: Pinned at the first start, so that an upgrade never mixes versions inside
+                      a job.
+                    properties:
+                      job:
+                        description: What the launcher and the workers run.
+                        type: string
+                      runtime:
+                        description: What brings them the launcher's and the agent's code.
+                        type: string
+                    required:
+                    - job
+                    - runtime
+                    type: object
+                  attempts:
+                    description: Attempts begun.
+                    type: integer
+                  retriesSpent:
+                    description: Failures counted against backoffLimit.
+                    type: integer
+                  noticesSeen:
+                    description: This launcher's notices that have become Events.
+                    type: integer
+                  setbacks:
+                    description: Generations given up since the job last ran.
+                    type: integer
+                  notBefore:
+                    format: date-time
+                    type: string
+                    description: No pod is made until this time.
+                  holdingSince:
+                    format: date-time
+                    type: string
+                    description: Since when the job has had room for only some of its workers.
+                  waitingSince:
+                    format: date-time
+                    type: string
+                    description: Since when the start deadline has been running.
+                  activeSince:
+                    format: date-time
+                    type: string
+                    description: Since when the active deadline has been running.
+                  activeSeconds:
+                    description: What it had counted before that.
+                    type: integer
+                  released:
+                    description: The job's Service, Secret, NetworkPolicy and PodGroup are gone.
+                    type: boolean
+                type: object
+            type: object
+        x-kubernetes-validations:
+        - rule: '!(oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'']) || (self.?spec.?runPolicy.?suspend.hasValue()
+            == oldSelf.?spec.?runPolicy.?suspend.hasValue() && (!self.?spec.?runPolicy.?suspend.hasValue()
+            || self.spec.runPolicy.suspend == oldSelf.spec.runPolicy.suspend))'
+          message: 'can''t be changed: the job has finished'
+          fieldPath: .spec.runPolicy.suspend
+        - rule: '!(oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'']) || (self.?spec.?runPolicy.?activeDeadlineSeconds.hasValue()
+            == oldSelf.?spec.?runPolicy.?activeDeadlineSeconds.hasValue() && (!self.?spec.?runPolicy.?activeDeadlineSeconds.hasValue()
+            || self.spec.runPolicy.activeDeadlineSeconds == oldSelf.spec.runPolicy.activeDeadlineSeconds))'
+          message: 'can''t be changed: the job has finished'
+          fieldPath: .spec.runPolicy.activeDeadlineSeconds
+        - rule: '!(oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'']) || (self.?spec.?runPolicy.?startDeadlineSeconds.hasValue()
+            == oldSelf.?spec.?runPolicy.?startDeadlineSeconds.hasValue() && (!self.?spec.?runPolicy.?startDeadlineSeconds.hasValue()
+            || self.spec.runPolicy.startDeadlineSeconds == oldSelf.spec.runPolicy.startDeadlineSeconds))'
+          message: 'can''t be changed: the job has finished'
+          fieldPath: .spec.runPolicy.startDeadlineSeconds

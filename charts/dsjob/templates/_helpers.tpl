@@ -1,0 +1,49 @@
+{{- define "dsjob.name" -}}
+{{- if contains "dsjob" .Release.Name }}{{ .Release.Name }}{{ else }}{{ .Release.Name }}-dsjob{{ end }}
+{{- end }}
+
+{{- define "dsjob.selector" -}}
+app.kubernetes.io/name: dsjob
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "dsjob.labels" -}}
+{{ include "dsjob.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "dsjob.subjects" -}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "dsjob.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
+{{- end }}
+
+{{/* What `dsjob operator --settings` reads. */}}
+{{- define "dsjob.settings" -}}
+namespaces: {{ toJson .Values.namespaces }}
+lease:
+  namespace: {{ .Release.Namespace | quote }}
+  name: {{ include "dsjob.name" . }}
+port: 8080
+logLevel: {{ .Values.operator.logLevel }}
+resyncSeconds: {{ int .Values.operator.resyncSeconds }}
+jobs:
+  runtimeImage: {{ .Values.operator.image | quote }}
+  {{- with .Values.jobs }}
+  image: {{ .image | quote }}
+  gpuResourceName: {{ .gpuResourceName | quote }}
+  runAsUser: {{ toJson .runAsUser }}
+  holdSeconds: {{ int .holdSeconds }}
+  podTemplate: {{ toJson (.podTemplate | default dict) }}
+  networkPolicy:
+    enabled: {{ .networkPolicy.enabled }}
+    scrapers: {{ toJson .networkPolicy.scrapers }}
+  {{- end }}
+    operator:
+      - namespaceSelector:
+          matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
+        podSelector:
+          matchLabels: {{- include "dsjob.selector" . | nindent 12 }}
+{{- end }}

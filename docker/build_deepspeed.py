@@ -1,0 +1,32 @@
+"""Build a DeepSpeed wheel with the ops that ordinary configs load, so that no job compiles any.
+
+Run in DeepSpeed's unpacked source, with the device (cpu or cuda) as the argument.
+"""
+
+import os
+import platform
+import runpy
+import sys
+
+OPS = {
+    "cpu": ["FUSED_ADAM", "CPU_ADAM", "SHM_COMM"],
+    "cuda": ["FUSED_ADAM", "CPU_ADAM", "FUSED_LAMB"],
+}
+
+device = sys.argv[1]
+os.environ["DS_ACCELERATOR"] = device
+os.environ.update({f"DS_BUILD_{op}": "1" for op in OPS[device]})
+sys.path.insert(0, os.getcwd())
+
+from op_builder.builder import OpBuilder  # noqa: E402
+
+# DeepSpeed compiles for the builder's own processor, and an image runs on others.
+if platform.machine() == "x86_64":
+    OpBuilder.cpu_arch = lambda self: "-march=x86-64-v3"
+    OpBuilder.simd_width = lambda self: "-D__AVX256__"
+elif platform.machine() == "aarch64":
+    OpBuilder.cpu_arch = lambda self: "-march=armv8.2-a"
+    OpBuilder.simd_width = lambda self: "-D__NEON__"
+
+sys.argv = ["setup.py", "build_ext", f"--parallel={os.cpu_count()}", "bdist_wheel"]
+runpy.run_path("setup.py", run_name="__main__")

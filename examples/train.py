@@ -1,0 +1,18 @@
+"""An ordinary DeepSpeed script, which knows nothing of dsjob. It learns to add eight numbers."""
+
+import argparse
+
+import deepspeed
+import torch
+
+arguments = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args()
+model = torch.nn.Linear(8, 1)
+engine, optimizer, _, _ = deepspeed.initialize(
+    args=arguments, model=model, model_parameters=model.parameters()
+)
+for _ in range(200):
+    numbers = torch.randn(engine.train_micro_batch_size_per_gpu(), 8, device=engine.device)
+    loss = torch.nn.functional.mse_loss(engine(numbers), numbers.sum(1, keepdim=True))
+    engine.backward(loss)
+    engine.step()
+print(f"final loss {loss.item():.6f} with {type(engine.basic_optimizer).__name__}")

@@ -1,0 +1,33 @@
+"""What all of a job's objects have in common."""
+
+from deepspeed_operator.api import resource
+from deepspeed_operator.api.pod import Opaque
+from deepspeed_operator.controller import names
+from deepspeed_operator.controller.job import Job
+
+# Below the range that the kernel hands out, as a pod on the host's network shares it with all.
+CHANNEL_PORT = 29410
+REPORT_PORT = 29411
+METRICS_PORT = 29412
+
+
+def metadata(job: Job, name: str) -> Opaque:
+    owner = {
+        "apiVersion": resource.API_VERSION,
+        "kind": resource.KIND,
+        "name": job.name,
+        "uid": job.uid,
+        "controller": True,
+        "blockOwnerDeletion": True,
+    }
+    return {
+        "name": name,
+        "namespace": job.namespace,
+        "labels": {names.JOB_LABEL: names.job_label(job.name), names.UID_LABEL: job.uid},
+        "ownerReferences": [owner],
+    }
+
+
+def support_name(job: Job) -> str:
+    """That of its Service, Secret, NetworkPolicy and PodGroup."""
+    return names.child_name(job.name, job.uid)

@@ -1,0 +1,82 @@
+"""What Volcano, scheduler-plugins and Kueue each need in order to admit all pods or none."""
+
+from collections import Counter
+from decimal import Decimal
+
+from kubernetes.utils import parse_quantity
+
+from deepspeed_operator.api.pod import Opaque
+from deepspeed_operator.controller import names
+from deepspeed_operator.controller.children import common
+from deepspeed_operator.controller.job import KUEUE_QUEUE_LABEL, Job
+
+POD_GROUP_VERSIONS = {
+    "volcano": "scheduling.volcano.sh/v1beta1",
+    "coscheduling": "scheduling.x-k8s.io/v1alpha1",
+}
+# As their own charts name them. A pod template can name another.
+_SCHEDULERS = {"volcano": "volcano", "coscheduling": "scheduler-plugins-scheduler"}
+
+
+def pod_patch(job: Job) -> Opaque:
+    spec = {
+        "schedulerName": _SCHEDULERS.get(job.scheduling.provider or ""),
+        "priorityClassName": job.scheduling.priority_class_name,
+    }
+    return {"spec": {field: value for field, value in spec.items() if value}}
+
+
+def membership(job: Job, generation: int) -> Opaque:
+    """The labels and annotations that put a pod in its group."""
+    scheduling = job.scheduling
+    match scheduling.provider:
+        case "volcano":
+            return {"annotations": {"scheduling.k8s.io/group-name": common.support_name(job)}}
+        case "coscheduling":
+            return {"labels": {"scheduling.x-k8s.io/pod-group": common.support_name(job)}}
+        case "kueue":
+            # A group for each generation, and none retriable. Kueue then releases the quota and
+            # its finalizers once the pods end, however they end, and even with the operator down.
+            group = names.group_name(job.name, job.uid, generation)
+            return {
+                "labels": {
+                    KUEUE_QUEUE_LABEL: scheduling.queue or "default",
+                    "kueue.x-k8s.io/pod-group-name": group,
+                },
+                "annotations": {
+                    "kueue.x-k8s.io/pod-group-total-count": str(job.spec.workers + 1),
+                    "kueue.x-k8s.io/retriable-in-group": "false",
+                },
+            }
+    return {}
+
+
+def pod_group(job: Job, launcher: Opaque, worker: Opaque) -> Opaque | None:
+    scheduling = job.scheduling
+    if scheduling.provider not in POD_GROUP_VERSIONS:
+        return None
+    total: Counter[str] = Counter()
+    for template, count in ((launcher, 1), (worker, job.spec.workers)):
+        for container in template["spec"]["containers"]:
+            resources = container.get("resources", {})
+            for name, amount in (
+                resources.get("limits", {}) | resources.get("requests", {})
+            ).items():
+                total[name] += int(parse_quantity(amount) * Decimal(1000)) * count
+    spec = {
+        "minMember": job.spec.workers + 1,
+        "minResources": {name: _from_thousandths(amount) for name, amount in total.items()},
+    }
+    if scheduling.provider == "volcano":
+        extras = {"queue": scheduling.queue, "priorityClassName": scheduling.priority_class_name}
+        spec |= {field: value for field, value in extras.items() if value}
+    return {
+        "apiVersion": POD_GROUP_VERSIONS[scheduling.provider],
+        "kind": "PodGroup",
+        "metadata": common.metadata(job, common.support_name(job)),
+        "spec": spec,
+    }
+
+
+def _from_thousandths(amount: int) -> str:
+    return f"{amount}m" if amount % 1000 else str(amount // 1000)

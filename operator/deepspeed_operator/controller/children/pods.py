@@ -1,0 +1,85 @@
+"""A generation's pods: a template, with a name, labels and a plan."""
+
+from typing import Any
+
+from deepspeed_operator.api.pod import Opaque
+from deepspeed_operator.api.status import Status
+from deepspeed_operator.controller import names
+from deepspeed_operator.controller.children import common, gangs, templates
+from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.secrets import secret_sources
+from deepspeed_operator.controller.children.templates import main_container
+from deepspeed_operator.controller.job import Job
+from deepspeed_operator.controller.observed import Slot
+from deepspeed_operator.controller.settings import JobSettings
+from deepspeed_operator.job_files import STORAGE_DIR, output_dir
+from dsjob_runtime import codec
+from dsjob_runtime.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan
+
+
+class Pods:
+    def __init__(self, job: Job, status: Status, settings: JobSettings) -> None:
+        assert status.run.images, "they are pinned before any pod is made"
+        self._job, self._status = job, status
+        self.launcher = templates.launcher_template(job, status.run.images, settings)
+        worker = templates.worker_template(job, status.run.images, settings)
+        self._secrets = secret_sources(worker["spec"], main_container(worker))
+        self.worker: Opaque = merge(worker, self._secrets.patch)
+
+    def manifest(self, slot: Slot) -> Opaque:
+        job, generation = self._job, self._status.run.generation
+        template = self.launcher if slot is None else self.worker
+        own = common.metadata(job, names.pod_name(job.name, job.uid, slot, generation))
+        own["labels"] |= {
+            names.ROLE_LABEL: "launcher" if slot is None else "worker",
+            names.GENERATION_LABEL: str(generation),
+            **({} if slot is None else {names.WORKER_LABEL: str(slot)}),
+        }
+        metadata = merge(merge(template["metadata"], gangs.membership(job, generation)), own)
+
+        plan = self._launcher_plan() if slot is None else self._agent_plan(slot)
+        # Spelt so, a dollar sign in a path is not the kubelet's to expand.
+        variable = {"name": PLAN_VARIABLE, "value": codec.dumps(plan).replace("$", "\\u0024")}
+        main, *sidecars = template["spec"]["containers"]
+        main = {**main, "env": [*main.get("env", ()), variable]}
+        spec = {**template["spec"], "containers": [main, *sidecars]}
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+    def _launcher_plan(self) -> LauncherPlan:
+        spec, status = self._job.spec, self._status
+        path = main_container(self.launcher).get("terminationMessagePath", "/dev/termination-log")
+        return LauncherPlan(
+            **self._common_plan(),
+            workers=spec.workers,
+            ranks_per_worker=spec.ranks_on_a_worker,
+            report_port=common.REPORT_PORT,
+            last_report_path=path,
+            retry=spec.run_policy.retry_policy(),
+            needs_shared_output=spec.storage is not None,
+            attempts=status.run.attempts,
+            restarts=status.restarts,
+            retries_spent=status.run.retries_spent,
+        )
+
+    def _agent_plan(self, worker: int) -> AgentPlan:
+        job = self._job
+        return AgentPlan(
+            **self._common_plan(),
+            job=job.name,
+            worker=worker,
+            launcher_host=f"{common.support_name(job)}.{job.namespace}.svc",
+            metrics_port=common.METRICS_PORT,
+            output_dir=output_dir(job.spec, job.name, STORAGE_DIR),
+            gpus=job.spec.gpus_per_worker,
+            secret_variables=self._secrets.variables,
+            secret_folders=self._secrets.folders,
+        )
+
+    def _common_plan(self) -> dict[str, Any]:
+        return {
+            "generation": self._status.run.generation,
+            "job_files": templates.JOB_FILES_DIR,
+            "scratch": templates.SCRATCH_DIR,
+            "channel_port": common.CHANNEL_PORT,
+            "grace_seconds": self._job.policy.grace_period_seconds,
+        }

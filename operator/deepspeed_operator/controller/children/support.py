@@ -1,0 +1,58 @@
+"""What a job's pods need around them: a Secret, a Service, a NetworkPolicy, perhaps a PodGroup."""
+
+from deepspeed_operator.api.pod import Opaque
+from deepspeed_operator.controller import names
+from deepspeed_operator.controller.children import common, gangs
+from deepspeed_operator.controller.children.pods import Pods
+from deepspeed_operator.controller.job import Job
+from deepspeed_operator.controller.settings import NetworkPolicySettings
+from deepspeed_operator.job_files import job_files
+
+_NETWORKING = "networking.k8s.io/v1"
+
+
+def support_objects(job: Job, pods: Pods, network: NetworkPolicySettings) -> list[Opaque]:
+    own_pods = {names.UID_LABEL: job.uid}
+    secret = {"immutable": True, "stringData": job_files(job.spec)}
+    # With an address of its own, the name resolves before the launcher exists and stays true when
+    # it is replaced, so no cached DNS answer can delay a start.
+    service = {
+        "selector": {**own_pods, names.ROLE_LABEL: "launcher"},
+        "ports": [{"name": "tcp-channel", "port": common.CHANNEL_PORT}],
+        "publishNotReadyAddresses": True,
+    }
+    objects = [
+        _object(job, "v1", "Secret") | secret,
+        _object(job, "v1", "Service") | {"spec": service},
+    ]
+    # A pod on the host's network has its node's address, which no pod selector matches.
+    on_the_host = any(t["spec"].get("hostNetwork") for t in (pods.launcher, pods.worker))
+    if network.enabled and not on_the_host:
+        rules: list[Opaque] = [
+            {"from": [{"podSelector": {"matchLabels": own_pods}}]},
+            {"from": network.operator, "ports": [{"port": common.REPORT_PORT}]},
+        ]
+        if network.scrapers:  # an empty list would admit everyone
+            rules.append({"from": network.scrapers, "ports": [{"port": common.METRICS_PORT}]})
+        policy = {
+            "podSelector": {"matchLabels": own_pods},
+            "policyTypes": ["Ingress"],
+            "ingress": rules,
+        }
+        objects.append(_object(job, _NETWORKING, "NetworkPolicy") | {"spec": policy})
+    if group := gangs.pod_group(job, pods.launcher, pods.worker):
+        objects.append(group)
+    return objects
+
+
+def support_references(job: Job) -> list[Opaque]:
+    """Enough of each object that the job may have to delete it."""
+    kinds = [("v1", "Secret"), ("v1", "Service"), (_NETWORKING, "NetworkPolicy")]
+    if version := gangs.POD_GROUP_VERSIONS.get(job.scheduling.provider or ""):
+        kinds.append((version, "PodGroup"))
+    return [_object(job, *kind) for kind in kinds]
+
+
+def _object(job: Job, version: str, kind: str) -> Opaque:
+    metadata = common.metadata(job, common.support_name(job))
+    return {"apiVersion": version, "kind": kind, "metadata": metadata}

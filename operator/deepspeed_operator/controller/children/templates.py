@@ -1,0 +1,187 @@
+"""The launcher's and the workers' pod templates: ours, then the chart's, the job's, the role's."""
+
+import contextlib
+from functools import reduce
+from typing import Any
+
+from kubernetes.utils import parse_quantity
+
+from deepspeed_operator.api.pod import MAIN_CONTAINER, Opaque, PodTemplate
+from deepspeed_operator.api.status import Images
+from deepspeed_operator.controller.children import common, gangs
+from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.job import Job
+from deepspeed_operator.controller.settings import JobSettings
+from deepspeed_operator.job_files import STORAGE_DIR, file_variables, output_dir, rank_command
+
+RUNTIME_DIR = "/dsjob/runtime"
+JOB_FILES_DIR = "/dsjob/job"
+SCRATCH_DIR = "/dsjob/scratch"
+
+_RUNTIME = ["python3", "-I", f"{RUNTIME_DIR}/dsjob_runtime"]
+_INIT_CONTAINER = "dsjob-runtime"
+_CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_EXTRA_GRACE_SECONDS = 5  # for the agent and the launcher to end after their ranks
+
+
+def launcher_template(job: Job, images: Images, settings: JobSettings) -> Opaque:
+    container = {
+        "command": [*_RUNTIME, "launcher"],
+        "ports": [{"name": "report", "containerPort": common.REPORT_PORT}],
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+    }
+    # It runs the same image as the workers, so it needs what they need to pull it.
+    workers = job.spec.worker_template.spec if job.spec.worker_template else None
+    spec = {"imagePullSecrets": (workers or {}).get("imagePullSecrets")}
+    own = {name: value for name, value in spec.items() if value}
+    return _template(
+        job, images, settings, _patch(container, **own), {}, job.spec.launcher_template
+    )
+
+
+def worker_template(job: Job, images: Images, settings: JobSettings) -> Opaque:
+    spec = job.spec
+    output = output_dir(spec, job.name, STORAGE_DIR).replace("$", "$$")
+    variables = file_variables(spec, JOB_FILES_DIR, STORAGE_DIR, output)
+    container = {
+        # The kubelet expands $(NAME) in the user's words here, as it would in a plain pod.
+        "command": [*_RUNTIME, "agent", *rank_command(spec, "python3", JOB_FILES_DIR)],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "ports": [{"name": "metrics", "containerPort": common.METRICS_PORT}],
+        "readinessProbe": {"httpGet": {"path": "/healthz", "port": "metrics"}, "timeoutSeconds": 5},
+        "volumeMounts": [
+            {"name": "dsjob-shm", "mountPath": "/dev/shm"},
+            {"name": "dsjob-storage", "mountPath": STORAGE_DIR},
+        ],
+    }
+    claim = spec.storage and {"persistentVolumeClaim": {"claimName": spec.storage.claim_name}}
+    volumes = [
+        {"name": "dsjob-shm", "emptyDir": {"medium": "Memory", **_shm_limit(job)}},
+        {"name": "dsjob-storage", **(claim or {"emptyDir": {}})},
+    ]
+    ours = _patch(container, volumes=volumes)
+    scrape = {"prometheus.io/scrape": "true", "prometheus.io/port": str(common.METRICS_PORT)}
+    ours["metadata"] = {"annotations": scrape}
+
+    gpus = {settings.gpu_resource_name: spec.gpus_per_worker} if spec.gpus_per_worker else None
+    resources = merge(spec.resources.as_json() if spec.resources else {}, {"limits": gpus or {}})
+    asked = {"resources": resources, "volumeMounts": spec.volume_mounts or []}
+    if spec.working_dir:
+        asked["workingDir"] = spec.working_dir
+    theirs = _patch(asked, volumes=spec.volumes or [])
+    return _template(job, images, settings, ours, theirs, spec.worker_template)
+
+
+def main_container(template: Opaque) -> Opaque:
+    container: Opaque = template["spec"]["containers"][0]
+    return container
+
+
+def _template(
+    job: Job,
+    images: Images,
+    settings: JobSettings,
+    ours: Opaque,
+    theirs: Opaque,
+    template: PodTemplate | None,
+) -> Opaque:
+    spec = job.spec
+    environment = {"env": [v.as_json() for v in spec.env or ()], "envFrom": spec.env_from or []}
+    layers = [
+        ours,
+        settings.pod_template.as_patch(),
+        gangs.pod_patch(job),
+        _patch(environment),
+        theirs,
+        template.as_patch() if template else {},
+    ]
+    merged: Opaque = reduce(merge, layers, _base(job, images, settings))
+    return reduce(merge, _consequences(merged), merged)
+
+
+def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
+    runtime = {"name": "dsjob-runtime", "mountPath": RUNTIME_DIR}
+    container = {
+        "image": images.job,
+        "securityContext": _CONFINED,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [
+            {**runtime, "readOnly": True},
+            {"name": "dsjob-job", "mountPath": JOB_FILES_DIR, "readOnly": True},
+            {"name": "dsjob-scratch", "mountPath": SCRATCH_DIR},
+        ],
+    }
+    installer = {
+        "name": _INIT_CONTAINER,
+        "image": images.runtime,
+        "command": ["python3", "-m", "dsjob_runtime", "install", RUNTIME_DIR],
+        "securityContext": _CONFINED,
+        "volumeMounts": [runtime],
+    }
+    security: Opaque = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    if (user := settings.run_as_user) is not None:
+        security |= {"runAsUser": user, "runAsGroup": user, "fsGroup": user}
+        security["fsGroupChangePolicy"] = "OnRootMismatch"  # or each start walks the whole claim
+    pod = _patch(
+        container,
+        initContainers=[installer],
+        restartPolicy="Never",
+        automountServiceAccountToken=False,
+        enableServiceLinks=False,
+        securityContext=security,
+        terminationGracePeriodSeconds=job.policy.grace_period_seconds + _EXTRA_GRACE_SECONDS,
+        volumes=[
+            {"name": "dsjob-runtime", "emptyDir": {}},
+            {"name": "dsjob-job", "secret": {"secretName": common.support_name(job)}},
+            {"name": "dsjob-scratch", "emptyDir": {}},
+        ],
+    )
+    pod["metadata"] = {
+        # A mesh's proxy starts late, and blocks the pod addresses that MPI and NCCL use.
+        "labels": {"sidecar.istio.io/inject": "false"},
+        "annotations": {
+            "linkerd.io/inject": "disabled",
+            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+            "karpenter.sh/do-not-disrupt": "true",
+        },
+    }
+    return pod
+
+
+def _consequences(merged: Opaque) -> list[Opaque]:
+    """What a user who set one thing would expect to follow from it."""
+    spec, main = merged["spec"], main_container(merged)
+    resources = _mapping(main.get("resources"))
+    amounts = {kind: _mapping(resources.get(kind)) for kind in ("requests", "limits")}
+    # With the same amounts, the init container changes neither the pod's class nor its quota.
+    same = {k: {n: a[n] for n in ("cpu", "memory") if n in a} for k, a in amounts.items()}
+    installer = next(c for c in spec["initContainers"] if c["name"] == _INIT_CONTAINER)
+    patches: list[Opaque] = [{"spec": {"initContainers": [{"resources": same, **installer}]}}]
+
+    if 0 in (_mapping(part.get("securityContext")).get("runAsUser") for part in (spec, main)):
+        patches.append({"spec": {"securityContext": {"runAsNonRoot": None}}})
+    if _mapping(main.get("securityContext")).get("privileged"):
+        patches.append(_patch({"securityContext": dict.fromkeys(_CONFINED)}))
+    if spec.get("hostNetwork") and "dnsPolicy" not in spec:
+        patches.append({"spec": {"dnsPolicy": "ClusterFirstWithHostNet"}})
+    if not resources.get("claims") and not any("/" in name for name in amounts["limits"]):
+        # NVIDIA's images would otherwise be given every GPU of the node, unasked.
+        hidden = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+        patches.append(_patch({"env": merge(hidden, main.get("env", []), "env")}))
+    return patches
+
+
+def _shm_limit(job: Job) -> Opaque:
+    """It counts as the container's memory. With a limit, filling it is an error and not a kill."""
+    limits = job.spec.resources.limits if job.spec.resources else None
+    with contextlib.suppress(KeyError, ValueError, TypeError):  # the API server names a bad one
+        return {"sizeLimit": str(int(parse_quantity((limits or {})["memory"]) / 2))}
+    return {}
+
+
+def _patch(container: Opaque, **spec: Any) -> Opaque:
+    return {"spec": {"containers": [{"name": MAIN_CONTAINER, **container}], **spec}}
+
+
+def _mapping(value: object) -> Opaque:
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,133 @@
+"""The operator's process: probes, the Lease, then watches and workers until one of them ends."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+import aiohttp
+import prometheus_client
+from aiohttp import web
+from pythonjsonlogger.json import JsonFormatter
+
+from deepspeed_operator.controller import metrics
+from deepspeed_operator.controller.api import Api, ApiError
+from deepspeed_operator.controller.lease import Lease, LeaseLost
+from deepspeed_operator.controller.settings import Settings
+from deepspeed_operator.controller.watching import resync, watch
+from deepspeed_operator.controller.worker import Reconciler
+
+logger = logging.getLogger(__name__)
+
+_WORKERS = 32
+_MISSED_RESYNCS = 5  # until the liveness probe fails
+
+
+def log_as_json(level: str) -> None:
+    handler = logging.StreamHandler()
+    fields = {"levelname": "level", "name": "logger"}
+    handler.setFormatter(
+        JsonFormatter(["levelname", "name", "message"], rename_fields=fields, timestamp=True)
+    )
+    logging.basicConfig(level=level.upper(), handlers=[handler])
+    logging.captureWarnings(True)
+    # Kopf logs each event that it handles, and at debug level the objects themselves.
+    logging.getLogger("kopf").setLevel(max(logging.WARNING, logging.root.level))
+
+
+class Operator:
+    def __init__(self, api: Api, http: aiohttp.ClientSession, settings: Settings) -> None:
+        self._api = api
+        self._settings = settings
+        self._reconciler = Reconciler(api, http, settings.jobs)
+        self._last_resync: float | None = None  # None until we lead
+
+    async def run(self) -> int:
+        """Any task's end is the process's: a restart is the one recovery that always works."""
+        lease = self._settings.lease and Lease(self._api, self._settings.lease)
+        try:
+            if lease:
+                await lease.acquire()
+            metrics.LEADER.set(1)
+            metrics.QUEUE_DEPTH.set_function(lambda: len(self._reconciler.queue))
+            prometheus_client.REGISTRY.register(metrics.JobsByPhase(self._reconciler.cache))
+            self._last_resync = time.monotonic()
+            await _until_one_ends(self._lead(), *([lease.keep()] if lease else []))
+        except asyncio.CancelledError:
+            pass
+        except Exception as error:
+            logger.error(
+                "Stopping: %s", error, exc_info=not isinstance(error, ApiError | LeaseLost)
+            )
+            return 1
+        finally:
+            if lease:
+                await lease.release()
+        return 0
+
+    async def serve_probes(self, port: int) -> web.AppRunner:
+        async def health(_: web.Request) -> web.Response:
+            age = time.monotonic() - (self._last_resync or time.monotonic())
+            stuck = age > _MISSED_RESYNCS * max(self._settings.resync_seconds, 60)
+            return web.Response(status=503 if stuck else 200, text=f"last list: {age:.0f} s ago\n")
+
+        async def figures(_: web.Request) -> web.Response:
+            return web.Response(body=prometheus_client.generate_latest(), content_type="text/plain")
+
+        application = web.Application()
+        application.add_routes([web.get("/healthz", health), web.get("/metrics", figures)])
+        runner = web.AppRunner(application, access_log=None)
+        await runner.setup()
+        await web.TCPSite(runner, port=port).start()
+        return runner
+
+    async def _lead(self) -> None:
+        reconciler, namespaces = self._reconciler, self._settings.namespaces
+        await resync(self._api, reconciler.cache, namespaces)
+        logger.info("Watching %s", ", ".join(namespaces) or "all namespaces")
+        await _until_one_ends(
+            watch(self._api, reconciler.cache, namespaces),
+            self._keep_resyncing(),
+            reconciler.events.keep_posting(),
+            *(reconciler.keep_working() for _ in range(_WORKERS)),
+        )
+
+    async def _keep_resyncing(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.resync_seconds)
+            try:
+                await resync(self._api, self._reconciler.cache, self._settings.namespaces)
+                self._last_resync = time.monotonic()
+            except ApiError as error:
+                metrics.ERRORS.inc()
+                logger.error("Can't list jobs and pods: %s", error)
+
+
+async def _until_one_ends(*work: Coroutine[Any, Any, None]) -> None:
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=5)
+
+
+async def serve(settings: Settings, context: str | None) -> int:
+    async with (
+        Api(context) as api,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
+        contextlib.AsyncExitStack() as stack,
+    ):
+        operator = Operator(api, http, settings)
+        if settings.port:
+            stack.push_async_callback((await operator.serve_probes(settings.port)).cleanup)
+        running = asyncio.create_task(operator.run())
+        # Kopf takes these signals over once it runs, and then ends, which ends the rest.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+        return await running

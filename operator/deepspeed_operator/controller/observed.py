@@ -1,0 +1,44 @@
+"""All that a decision may depend on, beside the job, the settings and the time."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from deepspeed_operator.api.status import Run
+from deepspeed_operator.controller.pod import Cause, Pod
+from dsjob_runtime.report import Report
+
+Slot = int | None  # a worker's number, or None for the launcher
+
+
+@dataclass(frozen=True)
+class Observed:
+    pods: tuple[Pod, ...] = ()
+    report: Report | None = None  # the latest polled
+    report_problem: str | None = None
+    refusal: Cause | None = None  # why the API server last refused to make one of its objects
+    pod_warning: Cause | None = None  # the latest Event of a pod that does not start
+    claim_modes: tuple[str, ...] | None = None
+    rival: Literal["older", "younger"] | None = None  # another job that waits for room
+    supported: int | None = None  # the generation whose Service and so on we made; 0: removed
+
+
+class Crew:
+    """The job's pods, by the place that each holds in the stored generation."""
+
+    def __init__(self, pods: tuple[Pod, ...], workers: int, run: Run) -> None:
+        self.slots: dict[Slot, Pod | None] = dict.fromkeys([*range(workers), None])
+        for pod in sorted(pods, key=lambda pod: pod.generation):
+            oldest = run.generation if pod.worker is None else run.oldest_generation
+            # An earlier generation's dead worker was what ended that one, or died in between.
+            dealt_with = not pod.alive and pod.generation < run.generation and not run.pods_started
+            if pod.worker in self.slots and pod.generation >= oldest and not dealt_with:
+                self.slots[pod.worker] = pod
+        self.members = [pod for pod in self.slots.values() if pod]
+        self.workers = [pod for pod in self.members if pod.worker is not None]
+        self.launcher = self.slots[None]
+        self.vacant = [slot for slot, pod in self.slots.items() if not pod]
+        self.strangers = [pod for pod in pods if self.slots.get(pod.worker) is not pod]
+
+    @property
+    def all_running(self) -> bool:
+        return not self.vacant and all(pod.running and pod.alive for pod in self.members)

@@ -1,0 +1,41 @@
+"""Conditions and Events. Both follow from the status, so neither can contradict it."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from deepspeed_operator.api.status import Condition, Status
+from dsjob_runtime.records import Notice
+from dsjob_runtime.report import Report
+
+_UNREMARKABLE = ("Creating", "Queued", "Connecting", "Running", "Suspended", "Succeeded")
+
+
+def conditions(status: Status, now: datetime) -> list[Condition]:
+    """Running is always there, and says why not. The others appear once they have been true."""
+    earlier = {condition.type: condition for condition in status.conditions}
+    listed = []
+    for kind in ("Running", "Suspended", "Succeeded", "Failed"):
+        holds, before = status.phase == kind, earlier.get(kind)
+        if not (holds or before or kind == "Running"):
+            continue
+        same = before if before and (before.status == "True") == holds else None
+        resumed = kind == "Suspended" and not holds
+        listed.append(
+            Condition(
+                type=kind,
+                status="True" if holds else "False",
+                reason="Resumed" if resumed else status.reason,
+                message="The job was resumed" if resumed else status.message,
+                lastTransitionTime=same.last_transition_time if same else now,
+                observedGeneration=status.observed_generation,
+            )
+        )
+    return listed
+
+
+def events(before: Status, after: Status, report: Report | None) -> Iterator[Notice]:
+    if report and (unseen := report.notice_count - before.run.notices_seen) > 0:
+        yield from report.notices[-unseen:]
+    changed = (before.phase, before.reason) != (after.phase, after.reason)
+    if changed and after.reason != "RestartingInPlace":  # the launcher's notice says more
+        yield Notice(after.reason, after.message, warning=after.reason not in _UNREMARKABLE)

@@ -1,0 +1,83 @@
+"""A pod is lost: name the cause, and begin a new generation or give up."""
+
+from datetime import datetime, timedelta
+
+from deepspeed_operator.api.status import Status
+from deepspeed_operator.controller.job import Job
+from deepspeed_operator.controller.observed import Crew, Slot
+from deepspeed_operator.controller.pod import Pod
+from deepspeed_operator.controller.policies.outcome import DISMISSED, failed
+from deepspeed_operator.controller.policies.reports import locate
+from deepspeed_operator.controller.report import printable
+from dsjob_runtime import exits, failures
+from dsjob_runtime.failures import Failure
+from dsjob_runtime.retry import pause_after
+
+# The kubelet's verdicts that are the pod's own fault, unless it also marked a disruption.
+_OWN_FAULTS = ("Evicted", "DeadlineExceeded", "InitFailed")
+
+
+def after_a_loss(job: Job, status: Status, crew: Crew, now: datetime) -> Status | None:
+    if any(pod.exit and pod.exit.code in DISMISSED for pod in crew.workers):
+        return None  # the launcher is about to give its verdict
+    lost = [
+        (pod, _diagnose(slot, pod))
+        for slot, pod in crew.slots.items()
+        if (not pod.alive if pod else status.run.pods_started)
+    ]
+    if not lost:
+        return None
+    # One fault is one retry, however many pods it took. The cluster's fault explains the others.
+    pod, failure = min(lost, key=lambda loss: loss[1].reason not in failures.BLAMELESS)
+    verdict = job.policy.retry_policy().judge(failure, status.run.retries_spent)
+    last_failure = locate(failure, crew, pod)
+    if not verdict.retry:
+        return failed(status, last_failure)
+    setbacks = status.run.setbacks + 1
+    pause = pause_after(setbacks)
+    return (
+        next_generation(status, keep_workers=job.scheduling.provider != "kueue")
+        .but(last_failure=last_failure, restarts=status.restarts + 1)
+        .in_phase("Restarting", failure.reason, failure.message)
+        .with_run(
+            retries_spent=verdict.retries_spent,
+            setbacks=setbacks,
+            not_before=now + timedelta(seconds=pause) if pause else None,
+        )
+    )
+
+
+def next_generation(status: Status, *, keep_workers: bool) -> Status:
+    generation = status.run.generation + 1
+    return status.with_run(
+        generation=generation,
+        oldest_generation=status.run.oldest_generation if keep_workers else generation,
+        pods_started=False,
+        notices_seen=0,
+        holding_since=None,
+    )
+
+
+def _diagnose(slot: Slot, pod: Pod | None) -> Failure:
+    who = "The launcher" if slot is None else f"Worker {slot}"
+    if pod and pod.disruption:
+        return Failure(failures.EVICTED, f"{who} was evicted: {pod.disruption.message}")
+    if not pod or pod.deleted_by:
+        return Failure(failures.EVICTED, f"{who} lost its pod, which was deleted")
+    if pod.verdict:
+        reason = failures.POD_FAILED if pod.verdict.reason in _OWN_FAULTS else failures.EVICTED
+        return Failure(reason, f"{who} failed on its node: {pod.verdict.message}")
+    if not pod.exit or pod.exit.code == exits.INTERRUPTED:
+        return Failure(failures.EVICTED, f"{who} was shut down")
+
+    code, words = pod.exit.code, printable(pod.exit.message).strip()[-2000:]
+    if pod.exit.reason == "OOMKilled":
+        reason, what = failures.HOST_OUT_OF_MEMORY, "ran out of memory. Raise its memory limit."
+    elif code == exits.UNUSABLE_IMAGE or (pod.exit.reason == "StartError" and "python3" in words):
+        reason, what = (
+            failures.UNUSABLE_IMAGE,
+            "can't start: the image needs python3, 3.10 or later",
+        )
+    else:
+        reason, what = failures.POD_FAILED, failures.describe_exit(code)
+    return Failure(reason, f"{who} {what}", exit_code=code, log_tail=words)

@@ -1,0 +1,147 @@
+"""The one decision: from a job and what is known of it, its next status and what to do.
+
+It is pure, and the caller stores the status before it acts. So a crash at any point, or a second
+leader, can only repeat a step.
+"""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from deepspeed_operator.api.status import Images, Status
+from deepspeed_operator.controller.job import Job
+from deepspeed_operator.controller.observed import Crew, Observed, Slot
+from deepspeed_operator.controller.pod import Pod
+from deepspeed_operator.controller.policies import announcing, cleanup, deadlines
+from deepspeed_operator.controller.policies.losses import after_a_loss, next_generation
+from deepspeed_operator.controller.policies.outcome import failed_for, launchers_verdict
+from deepspeed_operator.controller.policies.reports import current_report, take_reports
+from deepspeed_operator.controller.policies.storage import storage_warning
+from deepspeed_operator.controller.policies.validity import invalidity
+from deepspeed_operator.controller.policies.waiting import standing
+from deepspeed_operator.controller.policies.yielding import let_go_if_due
+from deepspeed_operator.controller.settings import JobSettings
+from dsjob_runtime import failures
+from dsjob_runtime.records import Notice
+from dsjob_runtime.report import Report
+
+# What a waiting job depends on has no watch: quota, claims, its pods' Events, other jobs.
+LOOK_AGAIN = timedelta(seconds=10)
+
+
+@dataclass
+class Decision:
+    status: Status
+    events: list[Notice] = field(default_factory=list)
+    delete_pods: list[Pod] = field(default_factory=list)
+    create_support: bool = False
+    create_pods: list[Slot] = field(default_factory=list)
+    remove_support: bool = False
+    delete_job: bool = False
+    wake_at: datetime | None = None
+
+
+def reconcile(job: Job, seen: Observed, settings: JobSettings, now: datetime) -> Decision:
+    if job.deleting:  # its objects follow it by their owner references
+        return Decision(job.status)
+
+    status, report = job.status, None
+    if not status.finished:
+        crew = Crew(seen.pods, job.spec.workers, status.run)
+        report = current_report(status, crew, seen)
+        status = take_reports(status, crew, report)
+        status = _advance(job, status, crew, seen, report, settings, now)
+        status = deadlines.keep_clocks(status, now)
+        unheard = crew.all_running and not report
+        status = deadlines.enforce_deadlines(job.policy, status, now, unheard=unheard)
+
+    decision = Decision(_complete(job, status, seen, now))
+    decision.events += announcing.events(job.status, decision.status, report)
+    first_start = decision.status.run.images and not job.status.run.images
+    if first_start and (warning := storage_warning(job.spec, seen.claim_modes)):
+        decision.events.append(Notice(*warning, warning=True))
+    _add_actions(decision, job, seen, now)
+    decision.wake_at = _next_wake(job, decision.status, seen, now)
+    return decision
+
+
+def _advance(
+    job: Job,
+    status: Status,
+    crew: Crew,
+    seen: Observed,
+    report: Report | None,
+    settings: JobSettings,
+    now: datetime,
+) -> Status:
+    if ended := launchers_verdict(job, status, crew, report):
+        return ended
+    if problem := invalidity(job, seen, settings):
+        return failed_for(status, failures.INVALID_SPEC, problem)
+    if job.policy.suspend:
+        if status.phase not in (None, "Suspended"):
+            status = next_generation(status, keep_workers=False).with_run(not_before=None)
+        return status.in_phase("Suspended", "Suspended", "spec.runPolicy.suspend is true")
+    if not status.run.images:
+        images = Images(job=job.spec.image or settings.image, runtime=settings.runtime_image)
+        status = status.with_run(images=images)
+    if status.run.not_before:
+        if now < status.run.not_before:
+            return status
+        status = status.with_run(not_before=None)
+    if recovering := after_a_loss(job, status, crew, now):
+        return recovering
+    status = standing(job, status, crew, seen, report)
+    return let_go_if_due(job, status, crew, seen, settings.hold_seconds, now)
+
+
+def _complete(job: Job, status: Status, seen: Observed, now: datetime) -> Status:
+    """Fill in all that follows from the phase."""
+    crew = Crew(seen.pods, job.spec.workers, status.run)
+    running = sum(pod.running and pod.alive for pod in crew.workers)
+    has_no_support = status.run.released or seen.supported == 0 or not status.run.images
+    status = status.but(
+        observed_generation=job.generation,
+        workers=0 if status.finished else running,
+        start_time=status.start_time or (now if status.run.attempts else None),
+        completion_time=status.completion_time or (now if status.finished else None),
+    ).with_run(released=_is_idle(status) and has_no_support)
+    return status.but(conditions=announcing.conditions(status, now))
+
+
+def _add_actions(decision: Decision, job: Job, seen: Observed, now: datetime) -> None:
+    status = decision.status
+    crew = Crew(seen.pods, job.spec.workers, status.run)
+    if status.finished:
+        unwanted = cleanup.pods_to_remove(job.policy, status, seen.pods, now)
+        decision.delete_job = bool((due := cleanup.expiry(job.policy, status)) and due <= now)
+    else:
+        unwanted = list(seen.pods) if _is_idle(status) else crew.strangers
+    decision.delete_pods = [pod for pod in unwanted if not pod.deleted_by]
+
+    if _is_idle(status):
+        # The NetworkPolicy guards the ranks for as long as they are saving.
+        quiet = not any(pod.may_have_ranks(now) for pod in seen.pods)
+        decision.remove_support = quiet and not status.run.released
+    elif not (status.run.not_before or status.run.pods_started):
+        # New ranks must not look for a checkpoint while the old ones are still writing it.
+        quiet = not any(pod.may_have_ranks(now) for pod in crew.strangers)
+        decision.create_pods = crew.vacant if quiet else []
+        supported = seen.supported == status.run.generation
+        decision.create_support = bool(decision.create_pods) and not supported
+
+
+def _is_idle(status: Status) -> bool:
+    return status.finished or status.phase == "Suspended"
+
+
+def _next_wake(job: Job, status: Status, seen: Observed, now: datetime) -> datetime | None:
+    times = [
+        deadlines.active_deadline(job.policy, status),
+        deadlines.start_deadline(job.policy, status),
+        status.run.not_before,
+        cleanup.parting_time(status),
+        cleanup.expiry(job.policy, status),
+        now + LOOK_AGAIN if status.run.waiting_since else None,
+        *(pod.deleted_by for pod in seen.pods),
+    ]
+    return min((time for time in times if time and time > now), default=None)

@@ -1,0 +1,47 @@
+"""Reading a launcher's report. It comes from the user's image, so nothing in it is trusted."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from dsjob_runtime.report import NOTICES_KEPT, Report
+
+MAX_BYTES = 256 << 10
+_LONGEST_TEXT = 2000
+_LARGEST_COUNT = 1 << 53
+_WORD = re.compile(r"[A-Z][A-Za-z0-9]{0,63}")
+
+_adapter = TypeAdapter(Report | None, config=ConfigDict(strict=True))
+
+
+def parse_report(text: str | bytes) -> Report | None:
+    try:
+        report = _adapter.validate_json(text) if len(text) <= MAX_BYTES else None
+        return report and _bounded(report, "")
+    except (ValidationError, ValueError):
+        return None
+
+
+def _bounded(value: Any, field: str) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {name: _bounded(inner, name) for name, inner in vars(value).items()}
+        return dataclasses.replace(value, **fields)
+    if isinstance(value, list):
+        return [_bounded(inner, field) for inner in value[-NOTICES_KEPT:]]
+    if isinstance(value, float):
+        return float(f"{value:.4g}") if math.isfinite(value) else None
+    if isinstance(value, int) and not 0 <= value < _LARGEST_COUNT:
+        raise ValueError(f"{field} is out of range")
+    if isinstance(value, str):
+        if field == "reason" and not _WORD.fullmatch(value):
+            raise ValueError("a reason is one word")
+        return printable(value[-_LONGEST_TEXT:] if field == "log_tail" else value[:_LONGEST_TEXT])
+    return value
+
+
+def printable(text: str) -> str:
+    """Without colours or other control codes, which `kubectl describe` might hand to a terminal."""
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

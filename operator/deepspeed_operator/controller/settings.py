@@ -1,0 +1,43 @@
+"""The operator's settings. The chart writes them from its values."""
+
+from importlib.metadata import version
+from typing import Literal
+
+from pydantic import Field
+
+from deepspeed_operator.api.pod import Opaque, PodTemplate
+from deepspeed_trainer.config.base import Model
+
+_VERSION = version("dsjob")
+_ANY_POD_OF_THE_CLUSTER: Opaque = {"namespaceSelector": {}}
+
+
+class NetworkPolicySettings(Model):
+    enabled: bool = True
+    scrapers: list[Opaque] = Field([_ANY_POD_OF_THE_CLUSTER])
+    operator: list[Opaque] = Field([])  # empty: outside the cluster, from an address unknown
+
+
+class JobSettings(Model):
+    image: str = f"localhost/dsjob-trainer:{_VERSION}"
+    runtime_image: str = f"localhost/dsjob-operator:{_VERSION}"
+    gpu_resource_name: str = "nvidia.com/gpu"
+    run_as_user: int | None = 1000
+    hold_seconds: int = Field(60, ge=1)
+    pod_template: PodTemplate = PodTemplate()
+    network_policy: NetworkPolicySettings = NetworkPolicySettings()
+
+
+class LeaseSettings(Model):
+    namespace: str
+    name: str
+    seconds: int = Field(15, ge=5)
+
+
+class Settings(Model):
+    namespaces: list[str] = Field([])  # empty: all
+    lease: LeaseSettings | None = None
+    port: int | None = None  # of the probes and /metrics
+    resync_seconds: int = Field(60, ge=1)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    jobs: JobSettings = JobSettings()
