@@ -28,6 +28,7 @@ def run(settings: Path) -> int:
     folder = RunFolder(Path(os.environ["DSJOB_OUTPUT_DIR"]))
     workload = GptWorkload(config.gpt, config.seed, Path(os.environ["DSJOB_STORAGE_DIR"]))
     # Bad data and a conflicting folder are refused before the costly start of an engine.
+    world.once(lambda: folder.check_settings(config))
     world.once_a_folder(lambda: workload.prepare(folder.cache))
     workload.open(folder.cache)
     world.once(lambda: folder.claim(config, workload.fingerprints()))

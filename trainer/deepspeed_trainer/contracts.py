@@ -71,7 +71,8 @@ class Engine(Protocol):
     parameter_count: int
 
     def train_step(self, micro_batches: Sequence[Batch], weight: float, lr: float) -> float:
-        """Update the weights. `weight` is the global batch's, and so is the loss returned."""
+        """Update the weights. `weight` is the global batch's, and so is the loss returned, which
+        is NaN if the gradient was not finite."""
 
     def evaluate(self, micro_batches: Sequence[Batch]) -> float:
         """The summed loss over all ranks' batches. Nothing is learnt."""

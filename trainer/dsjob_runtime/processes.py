@@ -35,7 +35,7 @@ class Child:
         asyncio.get_running_loop().add_reader(output, self._read)
 
     def signal(self, number: int) -> None:
-        if not self.ended.done():
+        if self._process.returncode is None:
             os.kill(self.pid, number)
 
     def _reaped(self, status: int) -> None:

@@ -64,6 +64,12 @@ def reconcile(job: Job, seen: Observed, settings: JobSettings, now: datetime) ->
     return decision
 
 
+def is_drastic(before: Status, after: Status) -> bool:
+    """Such a step is not taken on the cache's word: the caller lists the pods and decides again."""
+    failing = after.phase == "Failed" and before.phase not in (None, "Failed")
+    return failing or after.run.generation != before.run.generation
+
+
 def _advance(
     job: Job,
     status: Status,

@@ -1,7 +1,7 @@
 """Filling the cache: Kopf's watches, and lists that mend what a watch missed."""
 
 import logging
-from typing import Any
+from typing import Any, cast
 
 import kopf
 
@@ -57,6 +57,7 @@ async def watch(api: Api, cache: Cache, namespaces: list[str]) -> None:
         registry=registry,
         settings=settings,
         standalone=True,
+        identity=cast(Any, "dsjob"),  # else it looks up our user id, which may have no name
         clusterwide=not namespaces,
         namespaces=namespaces,
     )

@@ -21,7 +21,7 @@ from deepspeed_operator.controller.observed import Crew, Observed
 from deepspeed_operator.controller.pod import Cause, Pod
 from deepspeed_operator.controller.polling import Polling
 from deepspeed_operator.controller.queue import WorkQueue
-from deepspeed_operator.controller.reconcile import LOOK_AGAIN, Decision, reconcile
+from deepspeed_operator.controller.reconcile import LOOK_AGAIN, Decision, is_drastic, reconcile
 from deepspeed_operator.controller.settings import JobSettings
 from deepspeed_operator.controller.watching import refresh_pods
 
@@ -60,7 +60,12 @@ class Reconciler:
                 # A conflict only means that our copy of the job was behind.
                 if not (isinstance(error, ApiError) and error.code in (404, 409)):
                     metrics.ERRORS.inc()
-                    logger.error("Can't reconcile %s: %s", uid, error, exc_info=_is_a_bug(error))
+                    logger.error(
+                        "Can't reconcile %s: %s",
+                        uid,
+                        error,
+                        exc_info=not isinstance(error, ApiError),
+                    )
             wake_in = (wake_at - datetime.now(UTC)).total_seconds() if wake_at else None
             self.queue.done(uid, wake_in=wake_in, failed=failed)
 
@@ -74,7 +79,7 @@ class Reconciler:
         await self._inquire(job, memo)
 
         decision, now = self._decide(job, memo)
-        if _is_drastic(job.status, decision.status):
+        if is_drastic(job.status, decision.status):
             await refresh_pods(self._api, self.cache, job)
             decision, now = self._decide(job, memo)
         if decision.status != job.status:
@@ -168,16 +173,6 @@ class Reconciler:
         else:
             memo.refusal = None
         return memo.refusal is not None
-
-
-def _is_drastic(before: Status, after: Status) -> bool:
-    """Nothing is called lost or failed on the cache's word alone."""
-    failing = after.phase == "Failed" and before.phase not in (None, "Failed")
-    return failing or after.run.generation != before.run.generation
-
-
-def _is_a_bug(error: Exception) -> bool:
-    return not isinstance(error, ApiError)
 
 
 def _job_path(job: Job) -> str:

@@ -67,11 +67,14 @@ class LocalJob:
             (scratch / name).write_text(text)
         last_report = scratch / "report.json"
 
-        def without_the_copy_of_rank_0(lines: list[str]) -> None:
-            on_lines([line for line in lines if not line.startswith("[rank 0] ")])
+        def without(prefix: str) -> OnLines:
+            return lambda lines: on_lines([line for line in lines if not line.startswith(prefix)])
 
-        self._launcher = self._start_launcher(scratch, last_report, without_the_copy_of_rank_0)
-        agents = [self._start_agent(scratch, n, on_lines) for n in range(self._spec.workers)]
+        # Each pod's log tells its whole story. In one terminal that would be told twice.
+        self._launcher = self._start_launcher(scratch, last_report, without("[rank 0] "))
+        agents = [
+            self._start_agent(scratch, n, without("[dsjob] ")) for n in range(self._spec.workers)
+        ]
         report = Report(generation=1)
         while not self._launcher.ended.done():
             for worker, agent in enumerate(agents):

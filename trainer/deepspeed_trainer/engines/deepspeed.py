@@ -68,6 +68,9 @@ class DeepSpeedEngine:
             self._engine.backward(loss * scale)
             self._engine.step()
             total += loss.detach()
+        # ZeRO passes over a gradient that is not finite. Only fp16's loss scaling expects one.
+        if self.precision != "fp16" and not self._engine.was_step_applied():
+            return math.nan
         return _sum_over_ranks(total) / weight
 
     def evaluate(self, micro_batches: Sequence[Batch]) -> float:

@@ -65,7 +65,8 @@ def train(
         seconds, stopping, *coming_work = agreement()
         if not math.isfinite(loss):
             advice = "Try a lower train.optimizer.lr, or a wider train.precision."
-            raise JobError(failures.DIVERGED, f"The loss is {loss} at step {step}. {advice}")
+            problem = f"The loss or its gradient is not finite at step {step}."
+            raise JobError(failures.DIVERGED, f"{problem} {advice}")
 
         own = total_work(batches)
         record = records.Step(

@@ -33,29 +33,34 @@ class RunFolder:
         self.result = path / "result.json"
         self._identity = path / "run.json"
 
+    def check_settings(self, config: Train) -> None:
+        """This needs no data, so it comes before the work of preparing any."""
+        if earlier := self._earlier_run():
+            # Through the model, so that a setting newer than the folder compares with its default.
+            changes = "; ".join(differences(Train.model_validate(earlier["train"]), config))
+            if changes:
+                raise self.conflict(f"holds a run with other settings: {changes}")
+
     def claim(self, config: Train, fingerprints: dict[str, str]) -> None:
-        if not self._holds_work():
+        if not (earlier := self._earlier_run()):
             stored.write(self._identity, {"train": config.as_json(), "data": fingerprints})
             return
-        if not (earlier := stored.read(self._identity)):
-            raise self.conflict("holds files of another program, or its run.json is damaged")
-        # Through the model, so that a setting newer than the folder compares with its default.
-        changes = list(differences(Train.model_validate(earlier["train"]), config))
-        changes += [
-            f"the contents of train.{setting} differ"
-            for setting in sorted({*fingerprints, *earlier["data"]})
-            if fingerprints.get(setting) != earlier["data"].get(setting)
-        ]
-        if changes:
-            raise self.conflict(f"holds a run with other settings: {'; '.join(changes)}")
+        for setting, digest in earlier["data"].items():
+            if fingerprints.get(setting) != digest:
+                raise self.conflict(f"holds a run on other data: the contents of train.{setting} differ")
 
     def conflict(self, problem: str) -> JobError:
         advice = "Nothing was changed. To start a new run, set another spec.output."
         return JobError(failures.OUTPUT_CONFLICT, f"{self.path} {problem}. {advice}")
 
-    def _holds_work(self) -> bool:
+    def _earlier_run(self) -> dict[str, Any] | None:
+        """None if the folder holds no work to lose."""
         stepped = self.metrics.exists() and self.metrics.stat().st_size > 0
-        return stepped or any(path.exists() for path in (self.checkpoints, self.model, self.result))
+        if not (stepped or any(p.exists() for p in (self.checkpoints, self.model, self.result))):
+            return None
+        if not (earlier := stored.read(self._identity)):
+            raise self.conflict("holds files of another program, or its run.json is damaged")
+        return earlier
 
 
 def differences(earlier: Train, now: Train) -> Iterator[str]:

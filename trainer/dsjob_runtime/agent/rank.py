@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import re
+import signal
 from collections.abc import Iterable
 
 from dsjob_runtime import failures
@@ -10,6 +12,7 @@ from dsjob_runtime.processes import Child
 
 _TAIL_LINES = 20
 _TAIL_CHARACTERS = 2000
+_MPICH_ABORT = re.compile(r"Abort\((-?\d+)\) on node \d+ .*application called MPI_Abort")
 
 
 class Tail:
@@ -30,9 +33,18 @@ class Rank:
     child: Child | None = None
     tail: Tail = dataclasses.field(default_factory=Tail)
     own_account: Failure | None = None  # what it said was wrong before it ended
+    abort_code: int | None = None
     ended: bool = False
 
+    def hear(self, lines: list[str]) -> None:
+        self.tail.extend(lines)
+        # MPICH's MPI_Abort returns, trusting mpiexec to kill the rank. That reaches only the shim.
+        if self.child and (abort := next(filter(None, map(_MPICH_ABORT.match, lines)), None)):
+            self.abort_code = int(abort[1]) & 0xFF or 1
+            self.child.signal(signal.SIGKILL)
+
     def failure(self, status: int) -> Failure | None:
+        status = self.abort_code or status
         if status == 0:
             return None
         plain = f"Rank {self.number} on worker {self.worker} {failures.describe_exit(status)}"

@@ -38,7 +38,7 @@ class Relay:
 
     def output(self, rank: Rank, lines: list[str]) -> None:
         lines = [self.mask(line) for line in lines]
-        rank.tail.extend(lines)
+        rank.hear(lines)
         say(*(f"[rank {rank.number}] {line}" for line in lines))
         # A flood is left to this worker's own log.
         if rank.number == 0 and self.launcher and not self.launcher.congested:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 # Network file systems may show another machine's new file late.
 _VISIBILITY_SECONDS = 10
-# A rank that calls MPI_Abort ends mpiexec before itself, and its own exit code says more.
+# A rank that calls MPI_Abort may end mpiexec before itself, and its own exit says more.
 _ABORT_SECONDS = 2
 
 
@@ -49,7 +49,8 @@ class Attempt:
             return await self._watch()
         except JobError as error:
             return error.failure
-        except Interrupted:
+        except Interrupted as interruption:
+            self._journal.enter("restarting", str(interruption))
             if self._connected == set(self._crew):  # else they can't agree on a checkpoint
                 await self._tell_all(p.Stop(self._plan.grace_seconds))
             raise

@@ -62,9 +62,8 @@ class Launcher:
             began = time.monotonic()
             try:
                 failure = await Attempt(self._plan, self._members, journal, mpiexec).run()
-            except Interrupted as interruption:
+            except Interrupted:
                 # If a pod is lost, the operator knows why, and it will replace this launcher.
-                journal.enter("restarting", str(interruption))
                 continue
             finally:
                 await self._children.kill_all()

@@ -1,33 +1,33 @@
 """Runs at the start of every Python process of a rank: the agent puts this folder on PYTHONPATH.
 
 mpi4py calls MPI_Finalize at exit, which waits for all other ranks. So a rank that fails while its
-peers wait for it would hang for ever, with its exit code unseen. We make it abort instead.
+peers wait for it would hang for ever, with its exit code unseen. We make it leave without that.
+MPI_Abort would not do: MPICH's returns, and the rank then ends with some other code.
 """
 
 import atexit
+import contextlib
+import gc
 import importlib.machinery
 import importlib.util
+import io
 import os
 import sys
 import threading
 from typing import Any, NoReturn
 
+_WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _plain_exit = sys.exit
 
 
-def _abort_mpi_at_exit(status: object) -> None:
-    if "mpi4py.MPI" in sys.modules:
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(status if isinstance(status, int) else 1)
-
-
 class _FailingExit(SystemExit):
+    uncaught = 0
+
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
         # With no caller in Python it is the interpreter that asks: nothing caught this exit.
         if name == "code" and sys._getframe().f_back is None:
-            _abort_mpi_at_exit(value)
+            _FailingExit.uncaught = value & 0xFF if isinstance(value, int) else 1
         return value
 
 
@@ -38,11 +38,17 @@ def _exit(status: Any = None, /) -> NoReturn:
     _plain_exit(status)
 
 
-def _after_an_uncaught_exception() -> None:
-    # The interpreter sets last_traceback for one, and so does pytest for a failure that it caught.
+def _leave_at_once_if_failed() -> None:
+    """The last of the exit handlers, as it was the first to be registered."""
+    # The interpreter sets last_traceback for an uncaught exception, and pytest for a caught one.
     traceback = getattr(sys, "last_traceback", None)
-    if traceback and traceback.tb_frame.f_back is None:
-        _abort_mpi_at_exit(1)
+    status = 1 if traceback and traceback.tb_frame.f_back is None else _FailingExit.uncaught
+    if status and "mpi4py.MPI" in sys.modules:
+        for thing in gc.get_objects():
+            if issubclass(type(thing), _WRITERS):
+                with contextlib.suppress(OSError, ValueError):
+                    thing.flush()
+        os._exit(status)
 
 
 def _run_the_images_own() -> None:
@@ -54,5 +60,5 @@ def _run_the_images_own() -> None:
 
 
 sys.exit = _exit
-atexit.register(_after_an_uncaught_exception)
+atexit.register(_leave_at_once_if_failed)
 _run_the_images_own()

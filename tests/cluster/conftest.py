@@ -1,0 +1,80 @@
+"""One cluster for all tests here, with dsjob installed by Helm and a new namespace for each test.
+
+DSJOB_TEST_CONTEXT names a cluster to use in place of our own, and DSJOB_KEEP_CLUSTER=1 keeps our own
+for the next run.
+"""
+
+import functools
+import os
+
+import pytest
+
+from tests.cluster import images
+from tests.cluster.clusters import NamedCluster, OwnCluster, find_tool
+from tests.cluster.deployment import Deployment, Space
+from tests.cluster.jobs import VALUES
+from tests.helpers import eventually
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("DSJOB_REQUIRE_CLUSTER") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if context := os.environ.get("DSJOB_TEST_CONTEXT"):
+        yield NamedCluster(context, os.environ.get("DSJOB_TEST_LOAD"))
+        return
+    if obstacle := OwnCluster.obstacle():
+        unavailable(f"No test cluster: {obstacle}. DSJOB_TEST_CONTEXT can name one of yours.")
+    own, keep = OwnCluster("tests"), bool(os.environ.get("DSJOB_KEEP_CLUSTER"))
+    try:
+        own.up(reuse=keep)
+        yield own
+    finally:
+        if not keep:
+            own.down()
+
+
+@pytest.fixture(scope="session")
+def own_cluster(cluster):
+    if not isinstance(cluster, OwnCluster):
+        unavailable("It changes the cluster itself, so it runs only on our own")
+    return cluster
+
+
+@pytest.fixture(scope="session")
+def deployment(cluster):
+    deployed = Deployment(cluster)
+    deployed.install(**VALUES)
+    yield deployed
+    if isinstance(cluster, NamedCluster):
+        deployed.remove()
+
+
+@pytest.fixture(scope="session")
+def image(cluster):
+    """Gives an image's tag, having built and loaded it on first use."""
+
+    @functools.cache
+    def provided(name):
+        if name == "prometheus" and not find_tool(name):
+            unavailable("prometheus is not on the PATH")
+        images.provide(cluster, name)
+        return images.tag(name)
+
+    return provided
+
+
+@pytest.fixture
+def space(deployment):
+    made = Space(deployment)
+    yield made
+    made.remove()
+
+
+@pytest.fixture
+def gpus(own_cluster, deployment):
+    """Each of our two nodes offers two made-up GPUs. Waits until earlier tests have left them."""
+    busy = ["pods", "-A", "-l", "dsjob.io/job", "--field-selector", "status.phase=Running"]
+    eventually(lambda: not own_cluster.get(*busy)["items"])

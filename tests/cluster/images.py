@@ -1,0 +1,73 @@
+"""Builds the images, with buildah where we are root and otherwise with Docker or Podman."""
+
+import os
+import shutil
+import ssl
+import tempfile
+from pathlib import Path
+
+from tests.cluster.clusters import CACHE, CommandFailed, find_tool, run
+from tests.helpers import ROOT
+
+_STORE = CACHE / "images"
+_BUILDAH = ["unshare", "--mount", "buildah", "--root", _STORE / "root", "--runroot", _STORE / "run"]
+_BASE = "localhost/dsjob-base:bookworm"
+
+
+def tag(name):
+    return f"localhost/dsjob-{name}:test"
+
+
+def provide(cluster, name):
+    """Build the image of that name and load it on every node. Returns its id."""
+    dockerfile = ROOT / "docker" / f"{name}.Dockerfile"
+    if not dockerfile.exists():
+        dockerfile = Path(__file__).parent / "images" / dockerfile.name
+    build, save = _buildah() if not os.geteuid() and shutil.which("mmdebstrap") else _engine()
+    _STORE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=_STORE) as scratch:
+        context, id_file, archive = ROOT, Path(scratch, "id"), Path(scratch, "image.tar")
+        if name == "prometheus":
+            context = Path(shutil.copy(find_tool(name), scratch)).parent
+        arguments = ["--build-arg", "DEVICE=cpu", "--build-arg", "PIP_EXTRA_INDEX_URL"]
+        run(*build, *arguments, "--iidfile", id_file, "-f", dockerfile, "-t", tag(name), context)
+        image_id = id_file.read_text().rpartition(":")[2]
+        if not cluster.has(image_id):
+            run(*save(tag(name), archive))
+            cluster.load(archive, image_id)
+    return image_id
+
+
+def _engine():
+    if not (engine := shutil.which("docker") or shutil.which("podman")):
+        raise CommandFailed("Building images needs Docker or Podman, or root with buildah")
+    return [engine, "build"], lambda image, archive: [engine, "save", "-o", archive, image]
+
+
+def _buildah():
+    """It needs no daemon and no registry: the base comes from Debian's packages."""
+    if _BASE not in run(*_BUILDAH, "images", "--format", "{{.Name}}:{{.Tag}}"):
+        with tempfile.TemporaryDirectory(dir=_STORE) as scratch:
+            files = Path(scratch, "base.tar")
+            run("mmdebstrap", "--variant=apt", "--include=ca-certificates", "bookworm", files)
+            container = run(*_BUILDAH, "from", "scratch").strip()
+            run(*_BUILDAH, "add", container, files, "/")
+            run(*_BUILDAH, "commit", "--rm", container, _BASE)
+
+    build = [*_BUILDAH, "bud", "--layers", "--isolation", "chroot", "--pull-never"]
+    build += ["--build-arg", f"BASE_IMAGE={_BASE}"]
+    # The build trusts what this machine trusts, and sees its wheels, such as a CPU build of torch.
+    lent = {
+        "PIP_CERT": os.environ.get("PIP_CERT") or ssl.get_default_verify_paths().cafile,
+        "PIP_FIND_LINKS": os.environ.get("PIP_FIND_LINKS"),
+    }
+    for variable, source in lent.items():
+        if source and Path(source).exists():
+            target = f"/run/{variable.lower()}"
+            build += ["--volume", f"{source}:{target}:ro", "--build-arg", f"{variable}={target}"]
+    return build, lambda image, archive: [
+        *_BUILDAH,
+        "push",
+        image,
+        f"docker-archive:{archive}:{image}",
+    ]

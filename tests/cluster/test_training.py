@@ -1,0 +1,126 @@
+"""From `kubectl apply` to a trained model."""
+
+import json
+import re
+import urllib.parse
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.jobs import ONE_A_NODE
+from tests.helpers import CORPUS, ROOT, eventually, example, job, script
+
+
+def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
+    image("trainer"), image("prometheus")
+    space.write("corpus.txt", CORPUS)
+    space.kubectl("apply", "-f", Path(__file__).with_name("prometheus.yaml"))
+    space.kubectl("wait", "--for=condition=Ready", "pod/prometheus", "--timeout=60s")
+
+    space.kubectl("apply", "-f", ROOT / "examples" / "tiny-gpt.yaml")
+    space.wait("tiny-gpt", lambda status: "tflops" in status.get("progress", {}), workers=2)
+    header, row = map(str.split, space.kubectl("get", "dsjob").splitlines())
+    assert header == ["NAME", "PHASE", "WORKERS", "STEP", "LOSS", "TFLOPS", "AGE"]
+    assert row[:3] == ["tiny-gpt", "Running", "2"]
+    assert all(float(figure) > 0 for figure in row[3:6])
+    space.kubectl("wait", "--for=condition=Succeeded", "dsjob/tiny-gpt", "--timeout=300s")
+
+    status = space.status("tiny-gpt")
+    assert (status["phase"], status["restarts"], status["progress"]["step"]) == (
+        "Succeeded",
+        0,
+        200,
+    )
+    assert status["result"]["output"] == "/storage/tiny-gpt"
+    nodes = {pod["spec"]["nodeName"] for pod in space.pods("tiny-gpt", "worker")}
+    assert len(nodes) == 2
+
+    lines = [json.loads(line) for line in space.read("tiny-gpt/metrics.jsonl").splitlines()]
+    assert [line["step"] for line in lines] == list(range(1, 201))
+    assert lines[0]["loss"] > 5 > 2.6 > lines[-1]["loss"]
+    assert status["result"]["loss"] == pytest.approx(lines[-1]["loss"], abs=1e-3)
+    assert json.loads(space.read("tiny-gpt/result.json"))["steps"] == 200
+    assert json.loads(space.read("tiny-gpt/model/config.json"))["hidden_size"] == 128
+
+    (launcher,) = space.logs("tiny-gpt", "launcher")
+    assert "[dsjob] Attempt 1: 2 rank(s) on 2 worker(s), with MPICH" in launcher
+    assert "[rank 0] step 200  loss" in launcher
+    assert {"Running", "Succeeded"} <= dict(space.events("tiny-gpt")).keys()
+
+    def highest(metric):
+        query = urllib.parse.quote(
+            f'max by (node, rank) (max_over_time({metric}{{dsjob="tiny-gpt"}}[1h]))'
+        )
+        url = (
+            f"/api/v1/namespaces/{space.name}/pods/prometheus:9090/proxy/api/v1/query?query={query}"
+        )
+        series = json.loads(space.kubectl("get", "--raw", url))["data"]["result"]
+        return {(s["metric"]["node"], s["metric"]["rank"]): float(s["value"][1]) for s in series}
+
+    for metric in ("dsjob_tflops", "dsjob_samples_per_second", "dsjob_memory_bytes"):
+        scraped = highest(metric)
+        assert {node for node, _ in scraped} == nodes, metric
+        assert all(value > 0 for value in scraped.values()), metric
+    assert [rank for _, rank in highest("dsjob_loss")] == ["0"]
+    assert highest("dsjob_mfu_ratio") == {}  # a CPU's peak is not known
+
+    space.kubectl("delete", "dsjob", "tiny-gpt")
+    eventually(lambda: not space.owned("tiny-gpt"), 90)
+
+
+def test_a_script_with_an_ordinary_config_needs_no_compiler(space, image):
+    image("trainer")
+    space.write("train.py", (ROOT / "examples" / "train.py").read_text())
+    manifest = example("own-script.yaml")
+    # Any user id will do, and the image need not be writable.
+    security = {"runAsUser": 1000620000, "readOnlyRootFilesystem": True}
+    manifest["spec"]["workerTemplate"] = manifest["spec"]["launcherTemplate"] = {
+        "spec": {"containers": [{"name": "main", "securityContext": security}]}
+    }
+    space.apply(manifest)
+    space.wait("own-script", phase="Succeeded", restarts=0, seconds=180)
+    for log in space.logs("own-script", "worker"):
+        assert float(re.search(r"final loss (\S+) with FusedAdam", log)[1]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("image_name", "folder", "version"),
+    [
+        ("trainer", "/opt/dsjob/bin", "MPICH 5"),
+        ("openmpi", "/usr/bin", "Open MPI 4"),
+        ("openmpi", "/opt/openmpi5/bin", "Open MPI 5"),
+    ],
+)
+def test_mpi_spans_the_pods_and_a_failing_rank_is_named(space, image, image_name, folder, version):
+    common = {
+        "workers": 2,
+        "image": image(image_name),
+        "env": [{"name": "PATH", "value": f"{folder}:/usr/bin:/bin"}],
+        "workerTemplate": ONE_A_NODE,
+        "runPolicy": {"backoffLimit": 0},
+    }
+    space.apply(
+        job("sum", ranksPerWorker=3, command=script("allreduce.py"), **common),
+        job("fails", command=script("rank_1_fails.py", "exit"), **common),
+    )
+
+    space.wait("sum", phase="Succeeded")
+    (launcher,) = space.logs("sum", "launcher")
+    assert f"with {version}" in launcher
+    assert re.findall(r"\[rank (\d)\] sum 21", launcher) == ["0"]
+    vendor = version[:-2]
+    for worker, log in enumerate(space.logs("sum", "worker")):
+        assert sorted(line for line in log.splitlines() if " sum " in line) == [
+            f"[rank {3 * worker + local}] sum 21 hosts 2 local {local} {vendor}"
+            for local in range(3)
+        ]
+
+    failure = space.wait("fails", phase="Failed", reason="ProgramError")["lastFailure"]
+    worker = space.pods("fails", "worker")[1]
+    assert (failure["rank"], failure["exitCode"]) == (1, 3)
+    assert failure["message"] == "Rank 1 on worker 1 exited with code 3"
+    assert (failure["pod"], failure["node"]) == (
+        worker["metadata"]["name"],
+        worker["spec"]["nodeName"],
+    )
+    assert "last words of rank 1" in failure["logTail"]

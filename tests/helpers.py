@@ -1,0 +1,44 @@
+"""What tests of every kind share."""
+
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import yaml
+
+ROOT = Path(__file__).parents[1]
+SCRIPTS = ROOT / "tests" / "scripts"
+SAMPLES = ROOT.parent / "shared" / "samples"  # other people's files; tests skip without them
+CORPUS = "\n".join(topics.values())
+
+
+def job(name="job", **spec):
+    return {
+        "apiVersion": "dsjob.io/v1",
+        "kind": "DeepSpeedJob",
+        "metadata": {"name": name},
+        "spec": spec,
+    }
+
+
+def example(name):
+    return yaml.safe_load((ROOT / "examples" / name).read_text())
+
+
+def python(code, *arguments):
+    return ["python3", "-c", code, *arguments]
+
+
+def script(name, *arguments):
+    """As a command that needs no file, so that it runs in any image."""
+    return python((SCRIPTS / name).read_text(), *arguments)
+
+
+def eventually(check, seconds=60, what=None):
+    """The first true value of `check()`. `what` gives words for the failure."""
+    deadline = time.monotonic() + seconds
+    while not (value := check()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"not within {seconds} s: {what() if what else check}")
+        time.sleep(0.3)
+    return value

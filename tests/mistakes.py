@@ -1,0 +1,59 @@
+"""Mistakes in a job, each with the path that its refusal must name, here and on a cluster."""
+
+from deepspeed_operator.controller.children.merging import merge
+from tests.helpers import example
+
+COMMAND = {"train": None, "command": ["true"]}
+
+
+def train(**change):
+    return {"train": change}
+
+
+MISTAKES = {
+    "misspelt": ({"wrokers": 2}, "spec.wrokers"),
+    "misspelt-deep": (train(optimizer={"learningRate": 1}), "spec.train.optimizer.learningRate"),
+    "no-workers": ({"workers": 0}, "spec.workers"),
+    "too-many-workers": ({"workers": 2049}, "spec.workers"),
+    "text-for-a-number": ({"workers": "2"}, "spec.workers"),
+    "no-learning": (train(optimizer={"lr": 0}), "spec.train.optimizer.lr"),
+    "stage-4": (train(parallel={"zero": 4}), "spec.train.parallel.zero"),
+    "precision": (train(precision="int8"), "spec.train.precision"),
+    "heads": (train(gpt={"model": {"heads": 3}}), "spec.train.gpt.model.hidden"),
+    "micro-batch": (train(microBatchSize=17), "spec.train.microBatchSize"),
+    "no-stop": (train(stop={"steps": None}), "spec.train.stop"),
+    "time-without-unit": (train(stop={"time": "90"}), "spec.train.stop.time"),
+    "no-time": (train(stop={"time": "0m"}), "spec.train.stop.time"),
+    "two-programs": ({"command": ["true"]}, "spec"),
+    "no-program": ({"train": None}, "spec"),
+    "args-alone": ({"args": ["x"]}, "spec.args"),
+    "shared-gpu": ({"gpusPerWorker": 1, "ranksPerWorker": 2}, "spec.ranksPerWorker"),
+    "config-for-train": ({"deepspeed": {"a": 1}}, "spec"),
+    "two-configs": (COMMAND | {"deepspeed": {"a": 1}, "deepspeedText": "{}"}, "spec"),
+    "broken-config": (COMMAND | {"deepspeedText": '{"a": [1'}, "spec.deepspeedText"),
+    "repeated-key": (COMMAND | {"deepspeedText": '{"a": 1, "a": 2}'}, "spec.deepspeedText"),
+    "huge-config": (COMMAND | {"deepspeed": {"a": "x" * 70_000}}, "spec.deepspeed"),
+    "huge-config-text": (COMMAND | {"deepspeedText": " " * 70_000}, "spec.deepspeedText"),
+    "variable": ({"env": [{"name": "A", "valu": "1"}]}, "spec.env[0].valu"),
+    "queue-alone": ({"scheduling": {"queue": "q"}}, "spec.scheduling.queue"),
+    "rule-for-nothing": (
+        {"runPolicy": {"failureRules": [{"action": "Fail"}]}},
+        "spec.runPolicy.failureRules[0]",
+    ),
+    "unknown-reason": (
+        {"runPolicy": {"failureRules": [{"action": "Fail", "reasons": ["Gremlins"]}]}},
+        "spec.runPolicy.failureRules[0].reasons",
+    ),
+    "restart-policy": (
+        {"workerTemplate": {"spec": {"restartPolicy": "OnFailure"}}},
+        "spec.workerTemplate.spec.restartPolicy",
+    ),
+    "container-name": (
+        {"workerTemplate": {"spec": {"containers": [{"name": "worker", "tty": True}]}}},
+        "spec.workerTemplate.spec.containers[0]",
+    ),
+}
+
+
+def with_mistake(change, name="job"):
+    return merge(example("tiny-gpt.yaml"), {"metadata": {"name": name}, "spec": change})

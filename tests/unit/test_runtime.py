@@ -1,0 +1,156 @@
+"""The runtime's pure parts."""
+
+import ast
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
+
+from deepspeed_operator.api.spec import Spec
+from deepspeed_operator.local.environment import CannotRunHere, expand, share_gpus
+from dsjob_runtime import codec
+from dsjob_runtime.agent import environment
+from dsjob_runtime.agent.metrics import RankMetrics
+from dsjob_runtime.agent.secrecy import Mask
+from dsjob_runtime.failures import Failure
+from dsjob_runtime.launcher.progress import combine
+from dsjob_runtime.records import Notice, Step
+from dsjob_runtime.report import LAST_REPORT_BYTES, Report
+from dsjob_runtime.retry import RetryPolicy, Rule, Verdict, pause_after
+from tests.helpers import ROOT
+
+RULES = [
+    Rule("RetryUncounted", exit_codes=[75]),
+    Rule("Fail", reasons=["ProgramError"], exit_codes=[3, 75]),
+    Rule("Retry", reasons=["InvalidData"]),
+]
+
+
+@pytest.mark.parametrize(
+    ("reason", "code", "spent", "verdict"),
+    [
+        ("ProgramError", 1, 0, Verdict(True, 1)),
+        ("ProgramError", 1, 2, Verdict(False, 2)),
+        ("Evicted", None, 2, Verdict(True, 2)),
+        ("OutputConflict", 1, 0, Verdict(False, 0)),
+        ("ProgramError", 3, 0, Verdict(False, 0)),
+        ("PodFailed", 3, 0, Verdict(True, 1)),  # a rule needs both its parts
+        ("ProgramError", 75, 2, Verdict(True, 2)),  # the first rule wins
+        ("InvalidData", 1, 0, Verdict(True, 1)),
+    ],
+)
+def test_retry_policy(reason, code, spent, verdict):
+    assert RetryPolicy(2, RULES).judge(Failure(reason, "", exit_code=code), spent) == verdict
+
+
+def test_pauses_grow_to_a_minute():
+    assert [pause_after(n) for n in (1, 2, 3, 4, 8, 10**6)] == [0, 1, 2, 4, 60, 60]
+
+
+LONG_TEXT = st.builds(lambda text, times: text * times, st.text(max_size=5), st.integers(0, 400))
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(LONG_TEXT, LONG_TEXT, st.lists(LONG_TEXT, max_size=20))
+def test_the_last_report_always_fits_and_keeps_its_cause(message, tail, notices):
+    failure = Failure("ProgramError", message, rank=1, exit_code=3, log_tail=tail)
+    report = Report(
+        1, "failed", message, failure=failure, notices=[Notice("A", n) for n in notices]
+    )
+    text = report.abridged()
+    kept = codec.loads(Report, text).failure
+    assert len(text.encode()) <= LAST_REPORT_BYTES
+    assert (kept.reason, kept.rank, kept.exit_code) == ("ProgramError", 1, 3)
+    assert tail.endswith(kept.log_tail)
+    assert message.startswith(kept.message)
+
+
+def step(**fields):
+    return Step(7, 0.5, loss=2.0, learning_rate=0.1, samples=4, tokens=64, flops=1e12, **fields)
+
+
+def scrape(metrics):
+    families = text_string_to_metric_families(metrics.page()[1].decode())
+    samples = [sample for family in families for sample in family.samples]
+    assert all(sample.labels.pop("dsjob") == 'odd "name"' for sample in samples)
+    return {(s.name, *sorted(s.labels.values())): s.value for s in samples}
+
+
+def test_metrics_by_rank():
+    metrics = RankMetrics('odd "name"')
+    for _ in range(2):
+        metrics.observe(0, step(peak_flops=8e12, memory={"host_resident": 9}))
+    metrics.observe(1, Step(7, 0.25))
+    totals = {
+        ("dsjob_flops_total", "0"): 2e12,
+        ("dsjob_samples_total", "0"): 8,
+        ("dsjob_tokens_total", "0"): 128,
+    }
+    assert scrape(metrics) == {
+        **totals,
+        ("dsjob_tflops", "0"): 2,
+        ("dsjob_samples_per_second", "0"): 8,
+        ("dsjob_mfu_ratio", "0"): 0.25,
+        ("dsjob_memory_bytes", "0", "host_resident"): 9,
+        ("dsjob_step_seconds", "0"): 0.5,
+        ("dsjob_step_seconds", "1"): 0.25,  # and nothing that rank 1 did not tell
+        ("dsjob_step", "0"): 7,
+        ("dsjob_loss", "0"): 2,
+        ("dsjob_learning_rate", "0"): 0.1,
+    }
+    metrics.forget(0), metrics.forget(1)
+    assert scrape(metrics) == totals
+
+
+def test_a_sum_over_some_ranks_is_not_the_jobs():
+    assert combine({0: step()}, 2).tflops is None
+    assert combine({0: step(), 1: step()}, 2).tflops == 4
+
+
+def test_secrets_are_masked_line_by_line():
+    mask = Mask(["hunter2hunter2", "true", "-----KEY-----\nabcdefghij\n"])
+    assert mask("true hunter2hunter2 abcdefghij") == "true *** ***"
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu.max": "450000 100000"}, 4),
+        ({"cpu.max": "10000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "800000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+    ],
+)
+def test_threads_follow_the_cpu_limit(tmp_path, monkeypatch, files, cpus):
+    monkeypatch.setattr(environment.os, "sched_getaffinity", lambda _: range(64))
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert environment.usable_cpus(tmp_path) == cpus
+
+
+def test_variables_expand_as_in_a_pod():
+    assert expand("$(A) $$(A) $(B) $A $$ $( `x`", {"A": "$(A)1"}) == "$(A)1 $(A) $(B) $A $ $( `x`"
+
+
+def test_local_workers_share_the_machines_gpus():
+    spec = Spec(command=["x"], workers=2, gpusPerWorker=2)
+    assert share_gpus(spec, list("abcde")) == ["a,b", "c,d"]
+    with pytest.raises(CannotRunHere, match=r"needs 4 GPU\(s\), and this machine has 3"):
+        share_gpus(spec, list("abc"))
+
+
+def test_the_runtime_needs_only_the_standard_library():
+    imported = set()
+    for path in (ROOT / "trainer" / "dsjob_runtime").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 10))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+    # It brings its own prometheus_client, and touches mpi4py only where a rank has loaded it.
+    assert imported - sys.stdlib_module_names == {"dsjob_runtime", "prometheus_client", "mpi4py"}
