@@ -885,8 +885,12 @@ spec:
                   activeSeconds:
                     description: What it had counted before that.
                     type: integer
+                  supported:
+                    description: An earlier generation left the job's Service, Secret, NetworkPolicy and
+                      PodGroup.
+                    type: boolean
                   released:
-                    description: The job's Service, Secret, NetworkPolicy and PodGroup are gone.
+                    description: They are gone.
                     type: boolean
                 type: object
             type: object

@@ -31,6 +31,7 @@ MISTAKES = {
     "config-for-train": ({"deepspeed": {"a": 1}}, "spec"),
     "two-configs": (COMMAND | {"deepspeed": {"a": 1}, "deepspeedText": "{}"}, "spec"),
     "broken-config": (COMMAND | {"deepspeedText": '{"a": [1'}, "spec.deepspeedText"),
+    "infinite": (COMMAND | {"deepspeedText": '{"a": 1e999}'}, "spec.deepspeedText"),
     "repeated-key": (COMMAND | {"deepspeedText": '{"a": 1, "a": 2}'}, "spec.deepspeedText"),
     "huge-config": (COMMAND | {"deepspeed": {"a": "x" * 70_000}}, "spec.deepspeed"),
     "huge-config-text": (COMMAND | {"deepspeedText": " " * 70_000}, "spec.deepspeedText"),

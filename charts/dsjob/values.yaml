@@ -36,8 +36,8 @@ jobs:
   gpuResourceName: nvidia.com/gpu
   # The user, group and fsGroup of jobs' pods. null leaves them to the image or to OpenShift.
   runAsUser: 1000
-  # With no gang scheduler: how long a job keeps room for only some of its workers while an older
-  # job waits for room. The oldest keeps it four times as long.
+  # How long a job keeps nodes for only some of its workers before it may let go of them for
+  # another job. docs/scheduling.md has the rules.
   holdSeconds: 60
   # Merged into all jobs' pods, below each job's own templates. For example:
   #   spec: {runtimeClassName: nvidia, imagePullSecrets: [{name: registry}]}

@@ -47,8 +47,8 @@ class Cluster:
         return json.loads(self.kubectl("get", *arguments, "-o", "json"))
 
     def apply(self, *manifests, flags=()):
-        listed = {"apiVersion": "v1", "kind": "List", "items": manifests}
-        return self.kubectl("apply", *flags, "-f", "-", stdin=json.dumps(listed))
+        documents = "\n".join(map(json.dumps, manifests))
+        return self.kubectl("apply", *flags, "-f", "-", stdin=documents)
 
     def has(self, image_id):
         return False

@@ -1,7 +1,7 @@
 """One cluster for all tests here, with dsjob installed by Helm and a new namespace for each test.
 
-DSJOB_TEST_CONTEXT names a cluster to use in place of our own, and DSJOB_KEEP_CLUSTER=1 keeps our own
-for the next run.
+DSJOB_TEST_CONTEXT names a cluster to use in place of our own, and DSJOB_KEEP_CLUSTER=1 keeps
+our own for the next run.
 """
 
 import functools

@@ -44,9 +44,7 @@ def main():
     subprocess.run([*kubectl, "logs", "-f", "-c", "main", "-l", "dsjob.io/role=launcher"])
     status = space.wait("tiny-gpt", lambda status: status["phase"] in FINISHED, seconds=600)
     subprocess.run([*kubectl, "get", "dsjob,pods"])
-    print(
-        f"\nThe cluster stays up until `make cluster-down`. Its kubectl is:\n  {shlex.join(kubectl)}"
-    )
+    print(f"\nIt stays up until `make cluster-down`. Its kubectl is:\n  {shlex.join(kubectl)}")
     return status["phase"] != "Succeeded"
 
 

@@ -44,7 +44,7 @@ class Deployment:
         cluster.apply(manifest("Pod", "files", spec=spec), flags=["-n", _FILES])
         cluster.kubectl("-n", _FILES, "wait", "--for=condition=Ready", "pod/files")
 
-    def install(self, **values):
+    def install(self, chart=CHART, **values):
         """Install the chart, or upgrade it to these values, and wait until it alone leads."""
         values = {
             "operator.image": images.tag("operator"),
@@ -53,7 +53,7 @@ class Deployment:
             **values,
         }
         flags = [f"--set-json={name}={json.dumps(value)}" for name, value in values.items()]
-        self.cluster.helm("upgrade", "--install", "dsjob", CHART, "-n", SYSTEM, *flags)
+        self.cluster.helm("upgrade", "--install", "dsjob", chart, "-n", SYSTEM, *flags)
         self.cluster.kubectl("-n", SYSTEM, "rollout", "status", "deployment/dsjob", "--timeout=2m")
         eventually(lambda: self.leader() in self.replicas(), what=self.logs)
 

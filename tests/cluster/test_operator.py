@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -69,7 +70,9 @@ def test_it_has_metrics_and_json_logs_and_is_quiet_at_rest(space, deployment):
     assert space.items("dsjob") == [before]
 
 
-def test_training_goes_on_while_it_is_killed_cut_off_and_upgraded(space, restored, own_cluster):
+def test_training_goes_on_while_it_is_killed_cut_off_and_upgraded(
+    space, restored, own_cluster, tmp_path
+):
     space.apply(*(small_job(name, TICKER) for name in ("steady", "ends", "loses")))
     for name in ("steady", "ends", "loses"):
         space.wait(name, phase="Running")
@@ -105,14 +108,12 @@ def test_training_goes_on_while_it_is_killed_cut_off_and_upgraded(space, restore
     space.wait("loses", phase="Running", restarts=1)
     eventually(lambda: len(space.pods("loses")) == 3)
 
-    # Upgraded: and the CRD with it, as if the one installed had been an older one.
-    edit = [{"op": "remove", "path": "/spec/versions/0/additionalPrinterColumns/4"}]
-    crd = ["crd", "deepspeedjobs.dsjob.io"]
-    own_cluster.kubectl(
-        "patch", *crd, "--type=json", "--field-manager=helm", "-p", json.dumps(edit)
-    )
-    restored.install(**VALUES, **{"jobs.image": "localhost/newer:1"})
-    assert "TFLOPS" in space.kubectl("get", "dsjob")
+    # Upgraded, and the CRD with it.
+    newer = shutil.copytree(CHART, tmp_path / "chart")
+    crd = newer / "files" / "deepspeedjobs.yaml"
+    crd.write_text(crd.read_text().replace("name: TFLOPS", "name: NEWER"))
+    restored.install(newer, **VALUES, **{"jobs.image": "localhost/newer:1"})
+    assert "NEWER" in space.kubectl("get", "dsjob")
 
     assert space.pod_names("steady") == steady
     assert len(space.read("steady/notes").splitlines()) == 2  # each rank started once
@@ -137,8 +138,6 @@ def test_uninstalling_keeps_jobs_and_roles_alone_can_serve_them(space, restored,
     command = [
         *own_cluster.script,
         "exec",
-        "timeout",
-        "120",
         sys.executable,
         "-m",
         "deepspeed_operator",

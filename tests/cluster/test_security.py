@@ -102,11 +102,10 @@ def test_no_secret_reaches_a_status_an_event_or_a_log(space, deployment):
     space.apply(
         *(manifest("Secret", name, stringData={"KEY": text}) for name, text in secrets.items())
     )
-    code = "import os, sys; sys.exit(f\"{os.environ['ONE']} {os.environ['KEY']} {open('/s/KEY').read()}\")"
     space.apply(
         small_job(
             "j",
-            python(code),
+            ["sh", "-c", 'echo "$ONE $KEY `cat /s/KEY`"; exit 1'],
             env=[{"name": "ONE", "valueFrom": {"secretKeyRef": {"name": "one", "key": "KEY"}}}],
             envFrom=[{"secretRef": {"name": "all"}}],
             volumes=[{"name": "s", "secret": {"secretName": "file"}}],

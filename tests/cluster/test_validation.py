@@ -22,8 +22,14 @@ def test_a_mistake_is_refused_with_its_path_before_any_pod_exists(space):
         assert any(path + end in message for end in (":", '"', "[")), (name, message)
     # All that the schema can express is refused by `kubectl apply` itself.
     assert left_to_the_operator == [
-        "no-time", "broken-config", "repeated-key", "huge-config", "restart-policy", "container-name",
-    ]  # fmt: skip
+        "no-time",
+        "broken-config",
+        "infinite",
+        "repeated-key",
+        "huge-config",
+        "restart-policy",
+        "container-name",
+    ]
     assert not space.items("pods,services,secrets")
 
 

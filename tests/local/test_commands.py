@@ -61,8 +61,34 @@ def test_the_failing_rank_is_named_while_its_peers_wait(run, how, code):
     assert "last words of rank 1" in summary
 
 
+def test_a_rank_is_blamed_before_the_peers_that_fail_of_it(run):
+    code = """
+import os, time, torch.distributed as ranks
+
+class SlowToGo:
+    def __del__(self, sleep=time.sleep, close=os.closerange):
+        close(3, 1000)
+        sleep(5)
+
+ranks.init_process_group("gloo")
+if ranks.get_rank() == 1:
+    lingering = SlowToGo()
+    log = open(os.environ["DSJOB_OUTPUT_DIR"] + "/log", "w")
+    log.write("never closed")
+    raise ValueError("the first fault")
+try:
+    ranks.barrier()
+finally:
+    os._exit(2)
+"""
+    output = run(job(workers=2, command=python(code), runPolicy=NO_RETRY), code=1)
+    assert "ProgramError: Rank 1 on worker 1 exited with code 1" in output
+    assert output.rstrip().endswith("ValueError: the first fault")
+    assert (run.storage / "job" / "log").read_text() == "never closed"
+
+
 def test_a_caught_exit_is_no_failure(run):
-    code = "import sys; from mpi4py import MPI\ntry: sys.exit(3)\nexcept SystemExit as e: print(e.code)"
+    code = "import sys, mpi4py.MPI\ntry: sys.exit(3)\nexcept SystemExit as e: print(e.code)"
     assert "[rank 1] 3" in run(job(workers=2, command=python(code)))
 
 
@@ -77,6 +103,24 @@ def test_a_late_failure_fails_the_job(run):
     code = "import os, time\nif os.environ['RANK'] == '1': time.sleep(1); os.kill(os.getpid(), 9)"
     output = run(job(workers=2, command=python(code), runPolicy=NO_RETRY), code=1)
     assert "Rank 1 on worker 1 was killed by SIGKILL" in output
+
+
+def test_a_rank_that_fails_for_a_lost_worker_is_not_blamed(run):
+    """Rank 0 fails first. The launcher learns only while clearing up that worker 1 has gone."""
+    code = """
+import os, signal, sys, time
+marker = os.environ["DSJOB_OUTPUT_DIR"] + "/frozen"
+if os.environ["RANK"] == "1":
+    os.kill(os.getppid(), signal.SIGSTOP)
+    open(marker, "w").close()
+    time.sleep(2)
+    os.kill(os.getppid(), signal.SIGKILL)
+while not os.path.exists(marker):
+    time.sleep(0.01)
+sys.exit(1)
+"""
+    output = run(job(workers=2, command=python(code), runPolicy=NO_RETRY), code=1)
+    assert "LaunchError: The agent of worker 1 was killed by SIGKILL" in output
 
 
 def test_what_cannot_work_is_not_tried_again(run):
@@ -98,7 +142,8 @@ def test_a_mistake_is_refused_before_anything_starts(run):
 STUBBORN = """
 import os, signal, subprocess, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-subprocess.run("setsid sleep 1000 & echo $! >$RANK.pid", shell=True, cwd=os.environ["DSJOB_OUTPUT_DIR"])
+os.chdir(os.environ["DSJOB_OUTPUT_DIR"])
+subprocess.run("setsid sleep 1000 & echo $! >$RANK.pid", shell=True)
 time.sleep(1000)
 """
 

@@ -116,9 +116,13 @@ def test_two_ranks_match_plain_pytorch_and_only_the_same_run_resumes(run):
     folder = run.storage / "job"
     run(training(stop={"epochs": 1}, checkpoint={"every": {"steps": 4}}))
     assert_same_as_plain_pytorch(run, 10)
-    assert (
-        sorted(os.listdir(folder)) == "checkpoints metrics.jsonl model result.json run.json".split()
-    )
+    assert sorted(os.listdir(folder)) == [
+        "checkpoints",
+        "metrics.jsonl",
+        "model",
+        "result.json",
+        "run.json",
+    ]
     older, newest = sorted((folder / "checkpoints").iterdir())
     assert (older.name[:14], newest.name[:14]) == ("step-000000008", "step-000000010")
 

@@ -1,6 +1,7 @@
 """The queue, the cache, bounded creation, and the reading of reports."""
 
 import asyncio
+import dataclasses
 import json
 
 import pytest
@@ -8,9 +9,10 @@ import pytest
 from deepspeed_operator.controller.cache import Cache
 from deepspeed_operator.controller.children.pods import Pods
 from deepspeed_operator.controller.creating import each
+from deepspeed_operator.controller.policies.yielding import rival_of
 from deepspeed_operator.controller.queue import WorkQueue
 from deepspeed_operator.controller.report import parse_report
-from tests.unit.facts import SETTINGS, job_body, make_job, status
+from tests.unit.facts import NOW, SETTINGS, job_body, make_job, status
 
 
 def test_a_key_is_queued_once_and_never_taken_twice():
@@ -47,6 +49,26 @@ def test_creation_is_parallel_bounded_and_stops_at_an_error():
         asyncio.run(each(range(500), create))
     assert (max(peaks), busy) == (16, set())
     assert 40 <= len(done) < 40 + 16
+
+
+def waiting_job(uid, reason="Unschedulable", namespace="team", **run):
+    job = make_job(status("Pending", reason, **run), uid=uid)
+    return dataclasses.replace(job, namespace=namespace)
+
+
+@pytest.mark.parametrize(
+    ("other", "rival"),
+    [
+        (waiting_job("a", holding_since=NOW), "older holder"),
+        (waiting_job("z", holding_since=NOW), "other"),
+        (waiting_job("a"), "other"),
+        (waiting_job("a", "QuotaExceeded"), "other"),
+        (waiting_job("a", "QuotaExceeded", "elsewhere"), None),
+    ],
+)
+def test_who_is_a_rival_for_room(other, rival):
+    job = waiting_job("m", holding_since=NOW)
+    assert rival_of(job, [job, other]) == rival
 
 
 def pod_body(version, node=None):

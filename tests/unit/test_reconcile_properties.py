@@ -96,11 +96,11 @@ class World:
             if pod.name in self.pods and not unlucky():
                 self.change(pod, deleted_by=at(self.seconds + 30))
         if decision.remove_support and not unlucky():
-            self.has_support, self.supported = False, 0
+            self.has_support, self.supported = False, False
         # The cache always holds our own last write. Only a second leader could make a Service
         # from an older status, and that one would stay until the job is deleted.
         if decision.create_support and decision.status == self.job.status:
-            self.has_support, self.supported = True, decision.status.run.generation
+            self.has_support, self.supported = True, True
         for slot in decision.create_pods:
             if not unlucky():
                 made = unplaced(slot, generation=decision.status.run.generation)
@@ -140,6 +140,7 @@ def test_it_converges_with_no_duplicate_and_no_orphan(seeds):
         phase = world.job.status.phase
         holding = [pod.worker for pod in world.pods.values() if not pod.over]
         if phase == "Running":
+            assert world.has_support, seed
             assert sorted(holding, key=str) == [*range(world.workers), None], seed
         else:
             assert phase in ("Succeeded", "Failed", "Suspended"), seed

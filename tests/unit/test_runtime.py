@@ -152,5 +152,5 @@ def test_the_runtime_needs_only_the_standard_library():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
-    # It brings its own prometheus_client, and touches mpi4py only where a rank has loaded it.
-    assert imported - sys.stdlib_module_names == {"dsjob_runtime", "prometheus_client", "mpi4py"}
+    # It brings its own prometheus_client.
+    assert imported - sys.stdlib_module_names == {"dsjob_runtime", "prometheus_client"}

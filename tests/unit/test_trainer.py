@@ -164,7 +164,8 @@ def test_a_folder_takes_only_the_same_run(tmp_path):
         folder.check_settings(train_config(globalBatchSize=8))
     with pytest.raises(JobError, match=r"the contents of train\.gpt\.data\.path differ"):
         folder.claim(train_config(), {"gpt.data.path": "other"})
-    (tmp_path / "run.json").unlink()
+    folder.metrics.unlink()
+    (tmp_path / "run.json").write_text('{"of": "another tool"}')
     with pytest.raises(JobError, match="holds files of another program"):
         folder.check_settings(train_config())
 

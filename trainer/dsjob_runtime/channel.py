@@ -65,3 +65,21 @@ class Channel:
         self.close()
         with contextlib.suppress(OSError, asyncio.TimeoutError):
             await asyncio.wait_for(self._writer.wait_closed(), 2)
+
+
+async def connect(host: str, port: int, context: ssl.SSLContext) -> Channel:
+    """Only the first packet is hurried. It is lost if the Service still points at a launcher that
+    has gone, while DNS and a busy launcher's handshake are worth the wait."""
+    loop = asyncio.get_running_loop()
+    family, *_, address = (await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
+    connection = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    connection.setblocking(False)
+    try:
+        await asyncio.wait_for(loop.sock_connect(connection, address), 1)
+    except BaseException:
+        connection.close()
+        raise
+    streams = await asyncio.open_connection(
+        sock=connection, ssl=context, server_hostname="", limit=LINE_LIMIT
+    )
+    return Channel(*streams)

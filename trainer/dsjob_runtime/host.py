@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from dsjob_runtime import codec
-from dsjob_runtime.plan import PLAN_VARIABLE, Plan
+from dsjob_runtime.plan import ADDRESSES_VARIABLE, PLAN_VARIABLE, Plan
 
 P = TypeVar("P", bound=Plan)
 
@@ -25,6 +25,13 @@ def settle_in(kind: type[P]) -> P:
     except KeyError:  # getpass.getuser(), which torch calls, would raise
         os.environ.setdefault("USER", "dsjob")
     return plan
+
+
+def own_address(otherwise: str) -> str:
+    """The pod's, and IPv4 if it has both, which every MPI can use. A connection's own end is only
+    second best: on the host's network under IPVS it is the address of the Service dialled."""
+    addresses = (os.environ.get(ADDRESSES_VARIABLE) or otherwise).split(",")
+    return min(addresses, key=lambda address: ":" in address)
 
 
 def say(*lines: str) -> None:

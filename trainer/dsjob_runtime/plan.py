@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from dsjob_runtime.retry import RetryPolicy
 
 PLAN_VARIABLE = "DSJOB_PLAN"  # holds a plan as JSON
+ADDRESSES_VARIABLE = "DSJOB_POD_IPS"
 
 
 IDENTITY_FILE = "identity.pem"  # among the job's files, which are its Secret on a cluster

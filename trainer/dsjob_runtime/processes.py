@@ -38,11 +38,14 @@ class Child:
         if self._process.returncode is None:
             os.kill(self.pid, number)
 
-    def _reaped(self, status: int) -> None:
-        self._process.returncode = status
-        self._read()  # its last words come before the news of its end
+    def drain(self) -> None:
+        """Pass on all that it has written so far."""
         self._read()
         self._finish_line()
+
+    def _reaped(self, status: int) -> None:
+        self._process.returncode = status
+        self.drain()  # its last words come before the news of its end
         self.ended.set_result(status)
 
     def _read(self) -> None:

@@ -44,7 +44,14 @@ class Result:
     samples_per_second: float | None = None
 
 
-Record = Step | Notice | Result | Failure
+@dataclass(frozen=True)
+class Exiting:
+    """The rank is about to fail, which its peers can't know yet. site/sitecustomize.py sends it."""
+
+    code: int
+
+
+Record = Step | Notice | Result | Failure | Exiting
 
 
 def send(record: Record) -> None:

@@ -87,7 +87,7 @@ class Spec(Model):
         try:
             text = self.deepspeed_text.removeprefix("\ufeff")
             config = hjson.loads(text, object_pairs_hook=_without_repeats)
-        except (ValueError, IndexError, RecursionError) as error:
+        except (ValueError, IndexError, OverflowError, RecursionError) as error:
             raise refusal(f"is not valid JSON: {error}", "deepspeedText") from error
         if not isinstance(config, dict) or not config:
             raise refusal("must be a JSON object with settings in it", "deepspeedText")

@@ -119,8 +119,10 @@ class Run(StatusModel):
     """Since when the active deadline has been running."""
     active_seconds: int = 0
     """What it had counted before that."""
+    supported: bool = False
+    """An earlier generation left the job's Service, Secret, NetworkPolicy and PodGroup."""
     released: bool = False
-    """The job's Service, Secret, NetworkPolicy and PodGroup are gone."""
+    """They are gone."""
 
 
 class Status(StatusModel):

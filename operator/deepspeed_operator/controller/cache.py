@@ -6,7 +6,7 @@ tell which is newer.
 
 import collections
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any
 
 from deepspeed_operator.controller.job import Job, parse_job
 from deepspeed_operator.controller.pod import Pod, parse_pod
@@ -19,28 +19,20 @@ class Cache:
     def __init__(self, on_change: Callable[[str], None]) -> None:
         self.jobs: dict[str, Job] = {}  # by uid, as are all keys here
         self._pods: dict[str, dict[str, Pod]] = {}  # by job, then pod
-        self._wanting_room: dict[str, Job] = {}
+        self.wanting_room: dict[str, Job] = {}
         self._deleted: collections.OrderedDict[str, None] = collections.OrderedDict()
         self._on_change = on_change
 
     def pods_of(self, job_uid: str) -> tuple[Pod, ...]:
         return tuple(self._pods.get(job_uid, {}).values())
 
-    def rival_of(self, job: Job) -> Literal["older", "younger"] | None:
-        if not job.status.run.holding_since:
-            return None
-        ages = [(j.created, j.uid) for j in self._wanting_room.values() if j.uid != job.uid]
-        if not ages:
-            return None
-        return "older" if min(ages) < (job.created, job.uid) else "younger"
-
     def put_job(self, body: dict[str, Any], *, ours: bool = False) -> None:
         uid = body["metadata"]["uid"]
         if self._is_news(body, self.jobs.get(uid)):
             job = self.jobs[uid] = parse_job(body, self.jobs.get(uid))
-            self._wanting_room.pop(uid, None)
+            self.wanting_room.pop(uid, None)
             if wants_room(job.status):
-                self._wanting_room[uid] = job
+                self.wanting_room[uid] = job
             if not ours:
                 self._on_change(uid)
 
@@ -56,7 +48,7 @@ class Cache:
     def drop_job(self, uid: str) -> None:
         self._remember_deletion(uid)
         self.jobs.pop(uid, None)
-        self._wanting_room.pop(uid, None)
+        self.wanting_room.pop(uid, None)
         self._on_change(uid)
 
     def drop_pod(self, job_uid: str, uid: str) -> None:

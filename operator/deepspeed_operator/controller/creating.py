@@ -12,7 +12,7 @@ from deepspeed_operator.controller.children.support import support_objects
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import Slot
 from deepspeed_operator.controller.pod import Cause
-from deepspeed_operator.controller.policies.waiting import QUOTA_EXCEEDED
+from deepspeed_operator.controller.policies.waiting import CREATE_REFUSED, QUOTA_EXCEEDED
 from deepspeed_operator.controller.reconcile import Decision
 from deepspeed_operator.controller.settings import JobSettings
 from deepspeed_operator.controller.watching import refresh_pods
@@ -58,7 +58,8 @@ class Creation:
         async def make(slot: Slot) -> None:
             existed.append(not await self._make_pod(slot))
 
-        await each(rest, make)
+        # The launcher next: should it be refused, few GPUs are held for nothing.
+        await each(sorted(rest, key=lambda slot: slot is not None), make)
         if any(existed):
             await refresh_pods(self._api, self._cache, self._job)
 
@@ -105,4 +106,4 @@ def _refusal(manifest: dict[str, Any], error: ApiError) -> Refused:
     if kind == "Pod" and error.code in (400, 413, 422) and "denied" not in words:
         role = manifest["metadata"]["labels"][names.ROLE_LABEL]
         return Refused(failures.INVALID_SPEC, f"The {role} pod is not valid: {words}")
-    return Refused("CreateRefused", f"Can't create a {kind}: {words}")
+    return Refused(CREATE_REFUSED, f"Can't create a {kind}: {words}")

@@ -8,6 +8,7 @@ from deepspeed_operator.controller.pod import Cause, Pod
 from dsjob_runtime.report import Report
 
 Slot = int | None  # a worker's number, or None for the launcher
+Rival = Literal["older holder", "other"]  # another job that waits for room
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,8 @@ class Observed:
     refusal: Cause | None = None  # why the API server last refused to make one of its objects
     pod_warning: Cause | None = None  # the latest Event of a pod that does not start
     claim_modes: tuple[str, ...] | None = None
-    rival: Literal["older", "younger"] | None = None  # another job that waits for room
-    supported: int | None = None  # the generation whose Service and so on we made; 0: removed
+    rival: Rival | None = None
+    supported: bool | None = None  # we have made its Service and so on, or have removed them
 
 
 class Crew:

@@ -67,6 +67,8 @@ def parse_pod(body: dict[str, Any]) -> Pod | None:
     main: dict[str, Any] = next((c["state"] for c in containers if c["name"] == MAIN_CONTAINER), {})
     waits = (_cause(c["state"]["waiting"]) for c in containers if "waiting" in c["state"])
     unscheduled = conditions.get(("PodScheduled", "False"))
+    if unscheduled and unscheduled.reason == "SchedulingGated":  # it outlasts the gates
+        unscheduled = None
     ended = main.get("terminated")
     deleted_by = metadata.get("deletionTimestamp")
     return Pod(

@@ -85,7 +85,9 @@ def _advance(
         return failed_for(status, failures.INVALID_SPEC, problem)
     if job.policy.suspend:
         if status.phase not in (None, "Suspended"):
-            status = next_generation(status, keep_workers=False).with_run(not_before=None)
+            status = next_generation(status, keep_workers=False).with_run(
+                not_before=None, supported=False
+            )
         return status.in_phase("Suspended", "Suspended", "spec.runPolicy.suspend is true")
     if not status.run.images:
         images = Images(job=job.spec.image or settings.image, runtime=settings.runtime_image)
@@ -104,7 +106,7 @@ def _complete(job: Job, status: Status, seen: Observed, now: datetime) -> Status
     """Fill in all that follows from the phase."""
     crew = Crew(seen.pods, job.spec.workers, status.run)
     running = sum(pod.running and pod.alive for pod in crew.workers)
-    has_no_support = status.run.released or seen.supported == 0 or not status.run.images
+    has_no_support = status.run.released or seen.supported is False or not status.run.images
     status = status.but(
         observed_generation=job.generation,
         workers=0 if status.finished else running,
@@ -132,7 +134,8 @@ def _add_actions(decision: Decision, job: Job, seen: Observed, now: datetime) ->
         # New ranks must not look for a checkpoint while the old ones are still writing it.
         quiet = not any(pod.may_have_ranks(now) for pod in crew.strangers)
         decision.create_pods = crew.vacant if quiet else []
-        supported = seen.supported == status.run.generation
+        # Not made twice, as a full quota would refuse them before it saw that they exist.
+        supported = seen.supported or status.run.supported or crew.members
         decision.create_support = bool(decision.create_pods) and not supported
 
 

@@ -89,6 +89,6 @@ async def _list(api: Api, places: list[str], put: Any, **query: str) -> tuple[se
                 uids.add(body["metadata"]["uid"])
                 try:
                     put(body)
-                except ValueError:  # one unreadable object must not hide the others
+                except Exception:  # one unreadable object must not stop the operator
                     logger.exception("Can't read %s in %s", body["metadata"]["name"], where)
     return uids, min(versions)

@@ -19,6 +19,7 @@ from deepspeed_operator.controller.events import Events
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import Crew, Observed
 from deepspeed_operator.controller.pod import Cause, Pod
+from deepspeed_operator.controller.policies.yielding import rival_of
 from deepspeed_operator.controller.polling import Polling
 from deepspeed_operator.controller.queue import WorkQueue
 from deepspeed_operator.controller.reconcile import LOOK_AGAIN, Decision, is_drastic, reconcile
@@ -35,7 +36,7 @@ class _Memo:
     refusal: Cause | None = None
     pod_warning: Cause | None = None
     claim_modes: tuple[str, ...] | None = None
-    supported: int | None = None
+    supported: bool | None = None
     next_inquiry: float = 0
 
 
@@ -112,7 +113,7 @@ class Reconciler:
             refusal=memo.refusal,
             pod_warning=memo.pod_warning,
             claim_modes=memo.claim_modes,
-            rival=self.cache.rival_of(job),
+            rival=rival_of(job, self.cache.wanting_room.values()),
             supported=memo.supported,
         )
         now = datetime.now(UTC).replace(microsecond=0)  # as precise as a status keeps it
@@ -153,7 +154,7 @@ class Reconciler:
         elif decision.remove_support:
             memo.supported = None
             await each(support_references(job), self._delete_object)
-            memo.supported = 0
+            memo.supported = False
             self.queue.add(job.uid)
 
     async def _delete_object(self, body: dict[str, Any]) -> None:
@@ -166,7 +167,7 @@ class Reconciler:
             if decision.create_support:
                 memo.supported = None
                 await creation.make_support()
-                memo.supported = decision.status.run.generation
+                memo.supported = True
             await creation.make_pods()
         except Refused as refused:
             memo.refusal = refused.cause

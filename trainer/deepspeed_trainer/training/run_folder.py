@@ -26,7 +26,7 @@ _FREE_TO_CHANGE = (
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.cache = path / ".cache"
+        self.cache = path / ".dsjob-cache"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.metrics = path / "metrics.jsonl"
@@ -47,7 +47,9 @@ class RunFolder:
             return
         for setting, digest in earlier["data"].items():
             if fingerprints.get(setting) != digest:
-                raise self.conflict(f"holds a run on other data: the contents of train.{setting} differ")
+                raise self.conflict(
+                    f"holds a run on other data: the contents of train.{setting} differ"
+                )
 
     def conflict(self, problem: str) -> JobError:
         advice = "Nothing was changed. To start a new run, set another spec.output."
@@ -55,12 +57,24 @@ class RunFolder:
 
     def _earlier_run(self) -> dict[str, Any] | None:
         """None if the folder holds no work to lose."""
-        stepped = self.metrics.exists() and self.metrics.stat().st_size > 0
-        if not (stepped or any(p.exists() for p in (self.checkpoints, self.model, self.result))):
+        earlier = stored.read(self._identity)
+        stepped, foreign = (
+            _has_contents(self.metrics),
+            not earlier and _has_contents(self._identity),
+        )
+        if not (
+            stepped
+            or foreign
+            or any(p.exists() for p in (self.checkpoints, self.model, self.result))
+        ):
             return None
-        if not (earlier := stored.read(self._identity)):
+        if not earlier:
             raise self.conflict("holds files of another program, or its run.json is damaged")
         return earlier
+
+
+def _has_contents(file: Path) -> bool:
+    return file.exists() and file.stat().st_size > 0
 
 
 def differences(earlier: Train, now: Train) -> Iterator[str]:

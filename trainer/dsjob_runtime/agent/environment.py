@@ -38,6 +38,7 @@ def rank_environment(
         "LOCAL_WORLD_SIZE": start.ranks_per_worker,
         "MASTER_ADDR": start.master_address,
         "MASTER_PORT": start.master_port,
+        "DSJOB_AGENT_PID": os.getpid(),
         "DSJOB_ATTEMPT": start.attempt,
         "DSJOB_OUTPUT_DIR": plan.output_dir,
         "DSJOB_OUTPUT_SHARED": int(start.shared_output),

@@ -9,8 +9,8 @@ from dsjob_runtime import protocol as p
 from dsjob_runtime.agent.ranks import Ranks
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.storage import Marker
-from dsjob_runtime.channel import LINE_LIMIT, Channel, tls_context
-from dsjob_runtime.host import say_event, settle_in
+from dsjob_runtime.channel import Channel, connect, tls_context
+from dsjob_runtime.host import own_address, say_event, settle_in
 from dsjob_runtime.pages import free_port, serve_pages
 from dsjob_runtime.plan import AgentPlan
 
@@ -49,7 +49,9 @@ class Agent:
             channel = self._relay.launcher = await self._dial()
             plan = self._plan
             channel.send(
-                p.Hello(plan.worker, plan.generation, channel.own_address, self._newest[1])
+                p.Hello(
+                    plan.worker, plan.generation, own_address(channel.own_address), self._newest[1]
+                )
             )
             dismissal = await self._obey(channel)
             channel.close()
@@ -65,14 +67,13 @@ class Agent:
         began = complained = time.monotonic()
         while True:
             try:
-                connecting = asyncio.open_connection(host, port, ssl=context, limit=LINE_LIMIT)
-                return Channel(*await asyncio.wait_for(connecting, 10))
+                return await connect(host, port, context)
             except (OSError, asyncio.TimeoutError) as error:
                 now = time.monotonic()
                 if now - complained > 30:
                     complained = now
                     say_event(f"Still waiting for the launcher at {host}:{port}: {error!r}")
-                await asyncio.sleep(min(0.05 + (now - began) / 10, 2))
+                await asyncio.sleep(min(0.05 + (now - began) / 20, 1))
 
     async def _obey(self, channel: Channel) -> p.Dismiss | None:
         """Return when the launcher dismisses us, goes away, or turns out to be a stale one."""
@@ -83,7 +84,7 @@ class Agent:
                         return None
                     self._newest, self._in_attempt = (order.generation, order.attempt), True
                     failure = await asyncio.to_thread(self._marker.write, order.marker)
-                    channel.send(p.Prepared(free_port(channel.own_address), failure))
+                    channel.send(p.Prepared(free_port(own_address(channel.own_address)), failure))
                 case p.LookFor():
                     look = asyncio.to_thread(self._marker.look_for, order.marker, order.seconds)
                     channel.send(p.Looked(await look))

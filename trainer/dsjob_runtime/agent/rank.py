@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
@@ -30,21 +30,26 @@ class Tail:
 class Rank:
     number: int
     worker: int
+    on_end: Callable[["Rank", int], None]
     child: Child | None = None
     tail: Tail = dataclasses.field(default_factory=Tail)
     own_account: Failure | None = None  # what it said was wrong before it ended
-    abort_code: int | None = None
     ended: bool = False
 
     def hear(self, lines: list[str]) -> None:
         self.tail.extend(lines)
         # MPICH's MPI_Abort returns, trusting mpiexec to kill the rank. That reaches only the shim.
         if self.child and (abort := next(filter(None, map(_MPICH_ABORT.match, lines)), None)):
-            self.abort_code = int(abort[1]) & 0xFF or 1
+            self.end(int(abort[1]) & 0xFF or 1)
             self.child.signal(signal.SIGKILL)
 
+    def end(self, status: int) -> None:
+        """The first news of its end is what counts."""
+        if not self.ended:
+            self.ended = True
+            self.on_end(self, status)
+
     def failure(self, status: int) -> Failure | None:
-        status = self.abort_code or status
         if status == 0:
             return None
         plain = f"Rank {self.number} on worker {self.worker} {failures.describe_exit(status)}"

@@ -16,6 +16,8 @@ from dsjob_runtime.host import say, say_event
 from dsjob_runtime.plan import AgentPlan
 from dsjob_runtime.processes import Children
 
+_LAUNCH_SECONDS = 180
+
 
 class Ranks:
     def __init__(self, plan: AgentPlan, command: list[str], relay: Relay) -> None:
@@ -30,9 +32,11 @@ class Ranks:
 
     def start(self, start: p.Start) -> None:
         self._start = start
-        if not start.by_mpi:
-            for number in self._own_numbers(start):
-                self._start_rank(start, number, {}, (), lambda code: None)
+        if start.by_mpi:
+            asyncio.get_running_loop().call_later(_LAUNCH_SECONDS, self._check_launched, start)
+            return
+        for number in self._own_numbers(start):
+            self._start_rank(start, number, {}, (), lambda code: None)
 
     def run_daemon(self, command: str) -> None:
         if not (start := self._start):
@@ -66,9 +70,15 @@ class Ranks:
     async def reap(self) -> None:
         self._start = None
         await self._children.kill_all()
-        self._relay.ranks.clear()
+        self._relay.forget_ranks()
         while self._shims:
             self._shims.pop().close()
+
+    def _check_launched(self, start: p.Start) -> None:
+        if self._start is start and len(self._relay.ranks) < start.ranks_per_worker:
+            worker = self._plan.worker
+            message = f"mpiexec did not start the ranks of worker {worker} in {_LAUNCH_SECONDS} s"
+            self._relay.send(p.DaemonEnded(Failure(failures.LAUNCH_ERROR, message, worker)))
 
     def _own_numbers(self, start: p.Start) -> range:
         first = self._plan.worker * start.ranks_per_worker
@@ -94,9 +104,7 @@ class Ranks:
         fds: Sequence[int],
         tell_mpi: Callable[[int], None],
     ) -> None:
-        rank = self._relay.ranks[number] = Rank(number, self._plan.worker)
-
-        def ended(status: int) -> None:
+        def ended(rank: Rank, status: int) -> None:
             self._relay.rank_ended(rank)
             # Once we are stopping the ranks, their ends are our doing. Telling mpiexec of one
             # would make it abort those that are still saving.
@@ -106,6 +114,7 @@ class Ranks:
                 self._relay.send(p.RankEnded(number, failure))
                 tell_mpi(failures.exit_code(status))
 
+        rank = self._relay.ranks[number] = Rank(number, self._plan.worker, ended)
         try:
             rank.child = self._children.start(
                 self._command,
@@ -116,6 +125,6 @@ class Ranks:
         except OSError as error:
             message = f"Can't run {self._relay.mask(self._command[0])!r}: {error.strerror}"
             rank.own_account = Failure(failures.COMMAND_NOT_FOUND, message)
-            ended(127)
+            rank.end(127)
         else:
-            rank.child.ended.add_done_callback(lambda done: ended(done.result()))
+            rank.child.ended.add_done_callback(lambda done: rank.end(done.result()))

@@ -38,24 +38,27 @@ class Relay:
 
     def output(self, rank: Rank, lines: list[str]) -> None:
         lines = [self.mask(line) for line in lines]
-        rank.hear(lines)
         say(*(f"[rank {rank.number}] {line}" for line in lines))
         # A flood is left to this worker's own log.
         if rank.number == 0 and self.launcher and not self.launcher.congested:
             self.launcher.send(p.Output(lines))
+        rank.hear(lines)
 
     def rank_ended(self, rank: Rank) -> None:
         self._read_records()
         self._tell_steps()
-        rank.ended = True
         self.metrics.forget(rank.number)
+
+    def forget_ranks(self) -> None:
+        while self.ranks:
+            self.metrics.forget(self.ranks.popitem()[0])
 
     def _read_records(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while True:
                 with contextlib.suppress(ValueError):  # from a newer trainer than we know
                     number, record = records.parse(self._records.recv(1 << 16))
-                    if (rank := self.ranks.get(number)) and not rank.ended:
+                    if rank := self.ranks.get(number):
                         self._take(rank, record)
 
     def _take(self, rank: Rank, record: records.Record) -> None:
@@ -74,6 +77,9 @@ class Relay:
                 self.send(p.Noted(result=record))
             case Failure():
                 rank.own_account = record
+            case records.Exiting() if rank.child:
+                rank.child.drain()
+                rank.end(record.code)
 
     def _tell_steps(self) -> None:
         while self._untold:

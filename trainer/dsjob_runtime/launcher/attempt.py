@@ -10,7 +10,7 @@ from typing import TypeVar
 from dsjob_runtime import failures
 from dsjob_runtime import protocol as p
 from dsjob_runtime.failures import Failure, JobError
-from dsjob_runtime.host import say
+from dsjob_runtime.host import own_address, say
 from dsjob_runtime.launcher.journal import Journal
 from dsjob_runtime.launcher.members import Happening, Left, Member, Members, MpiexecEnded, Terminate
 from dsjob_runtime.launcher.mpi import Mpiexec
@@ -44,6 +44,14 @@ class Attempt:
 
     async def run(self) -> Failure | None:
         """None if every rank succeeded. However it ends, no rank is left."""
+        failure = await self._run_and_reap()
+        # A rank often learns of a lost peer before we do, and fails of it through no fault.
+        if failure and (lost := self._leaving | (set(self._crew) - self._connected)):
+            self._journal.enter("restarting", f"Lost worker {lost.pop().hello.worker}")
+            raise Interrupted
+        return failure
+
+    async def _run_and_reap(self) -> Failure | None:
         try:
             self._start(await self._prepare())
             return await self._watch()
@@ -105,7 +113,7 @@ class Attempt:
             message = "The image has no MPICH or Open MPI mpiexec, so the agents start the ranks."
             self._journal.notice(Notice("NoMpi", message))
             return
-        address = self._crew[0].channel.own_address
+        address = own_address(self._crew[0].channel.own_address)
         child = self._mpiexec.start(start.workers, start.ranks_per_worker, address, self._hear_mpi)
         child.ended.add_done_callback(
             lambda ended: self._members.inbox.put_nowait((None, MpiexecEnded(ended.result())))

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import re
-import shlex
 import shutil
 import sys
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from pathlib import Path
 from dsjob_runtime import shim
 from dsjob_runtime.processes import Child, Children, OnLines
 
-_REMOTE_SHELL = Path(__file__).with_name("remote_shell.py")
+_REMOTE_SHELL = Path(__file__).with_name("remote-shell")
 _HOST_PREFIX = "dsjob-worker-"
 
 
@@ -27,16 +26,16 @@ class Mpi:
     def __str__(self) -> str:
         return f"{self.family} {self.version}"
 
-    def options(self, hostfile: Path, remote_shell: Path, address: str) -> list[str]:
+    def options(self, hostfile: Path, address: str) -> list[str]:
         if self.family == "MPICH":
             return [
-                *("-f", str(hostfile), "-launcher", "rsh", "-launcher-exec", str(remote_shell)),
+                *("-f", str(hostfile), "-launcher", "rsh", "-launcher-exec", str(_REMOTE_SHELL)),
                 *("-localhost", address, "-genvnone", "-wdir", "/"),
             ]
         old = int(self.version.split(".")[0]) < 5
         flag, module = ("--mca", "plm_rsh") if old else ("--prtemca", "plm_ssh")
         return [
-            *("--hostfile", str(hostfile), flag, f"{module}_agent", str(remote_shell)),
+            *("--hostfile", str(hostfile), flag, f"{module}_agent", str(_REMOTE_SHELL)),
             *(flag, f"{module}_no_tree_spawn", "1"),  # workers have no shell into each other
             *("--allow-run-as-root", "--bind-to", "none", "--wdir", "/"),
         ]
@@ -70,7 +69,6 @@ class Mpiexec:
         self.mpi = mpi
         self._children = children
         self._hostfile = Path(scratch, "hostfile")
-        self._remote_shell = Path(scratch, "remote-shell")
         self._socket = Path(scratch, "shell.sock")
         self._shells: dict[int, asyncio.StreamWriter] = {}
 
@@ -83,9 +81,6 @@ class Mpiexec:
                 self._shells[worker] = writer
                 run_on_worker(worker, command)
 
-        client = [sys.executable, "-I", "-S", str(_REMOTE_SHELL), str(self._socket)]
-        self._remote_shell.write_text(f'#!/bin/sh\nexec {shlex.join(client)} "$@"\n')
-        self._remote_shell.chmod(0o700)
         self._server = await asyncio.start_unix_server(relay, self._socket, backlog=4096)
 
     def hang_up(self, worker: int) -> None:
@@ -96,8 +91,14 @@ class Mpiexec:
         self._hostfile.write_text(self.mpi.hostfile(workers, ranks_per_worker))
         command = [
             self.mpi.path,
-            *self.mpi.options(self._hostfile, self._remote_shell, address),
+            *self.mpi.options(self._hostfile, address),
             *("-n", str(workers * ranks_per_worker), sys.executable, "-I", "-S", shim.__file__),
         ]
-        # It would ask DNS about every made-up host name, and wait where no server answers.
-        return self._children.start(command, {**os.environ, "RES_OPTIONS": "attempts:0"}, on_lines)
+        variables = {
+            "DSJOB_PYTHON": sys.executable,
+            "DSJOB_SHELL_SOCKET": str(self._socket),
+            "SHELL": "/bin/sh",  # what the agents run its commands with
+            # It would ask DNS about every made-up host name, and wait where no server answers.
+            "RES_OPTIONS": "attempts:0",
+        }
+        return self._children.start(command, {**os.environ, **variables}, on_lines)

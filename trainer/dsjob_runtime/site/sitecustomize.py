@@ -1,8 +1,8 @@
 """Runs at the start of every Python process of a rank: the agent puts this folder on PYTHONPATH.
 
-mpi4py calls MPI_Finalize at exit, which waits for all other ranks. So a rank that fails while its
-peers wait for it would hang for ever, with its exit code unseen. We make it leave without that.
-MPI_Abort would not do: MPICH's returns, and the rank then ends with some other code.
+It makes a failing rank's end prompt and its blame right. Left alone, a rank with mpi4py would wait
+in MPI_Finalize for peers that wait for it; and peers that fail of its closed connections might be
+heard of first. This file can't import the rest of the runtime.
 """
 
 import atexit
@@ -14,10 +14,15 @@ import io
 import os
 import sys
 import threading
+import time
 from typing import Any, NoReturn
 
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _plain_exit = sys.exit
+
+
+def _may_have_peers() -> bool:
+    return "mpi4py.MPI" in sys.modules or "torch.distributed" in sys.modules
 
 
 class _FailingExit(SystemExit):
@@ -32,23 +37,38 @@ class _FailingExit(SystemExit):
 
 
 def _exit(status: Any = None, /) -> NoReturn:
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if status and in_main_thread and "mpi4py.MPI" in sys.modules:
+    if status and threading.current_thread() is threading.main_thread() and _may_have_peers():
         raise _FailingExit(status)
     _plain_exit(status)
 
 
-def _leave_at_once_if_failed() -> None:
+def _after_a_failure() -> None:
     """The last of the exit handlers, as it was the first to be registered."""
     # The interpreter sets last_traceback for an uncaught exception, and pytest for a caught one.
     traceback = getattr(sys, "last_traceback", None)
     status = 1 if traceback and traceback.tb_frame.f_back is None else _FailingExit.uncaught
-    if status and "mpi4py.MPI" in sys.modules:
-        for thing in gc.get_objects():
-            if issubclass(type(thing), _WRITERS):
-                with contextlib.suppress(OSError, ValueError):
-                    thing.flush()
-        os._exit(status)
+    if not (status and _may_have_peers()):
+        return
+    for thing in gc.get_objects():
+        if issubclass(type(thing), _WRITERS):
+            with contextlib.suppress(OSError, ValueError):
+                thing.flush()
+    if os.environ.get("DSJOB_AGENT_PID") == str(os.getppid()):  # a rank, not a rank's helper
+        _tell_the_agent(status)
+        time.sleep(1)  # with our connections open. The launcher's order to kill comes sooner.
+    if "mpi4py.MPI" in sys.modules:
+        os._exit(status)  # not MPI_Abort: MPICH's returns, and the rank ends with another code
+
+
+def _tell_the_agent(status: int) -> None:
+    import socket
+
+    with (
+        contextlib.suppress(OSError, KeyError),
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out,
+    ):
+        record = f'{os.environ["RANK"]} Exiting {{"code": {status}}}'
+        out.sendto(record.encode(), os.environ["DSJOB_RECORDS_SOCKET"])
 
 
 def _run_the_images_own() -> None:
@@ -60,5 +80,5 @@ def _run_the_images_own() -> None:
 
 
 sys.exit = _exit
-atexit.register(_leave_at_once_if_failed)
+atexit.register(_after_a_failure)
 _run_the_images_own()

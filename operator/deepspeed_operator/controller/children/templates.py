@@ -13,6 +13,7 @@ from deepspeed_operator.controller.children.merging import merge
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.settings import JobSettings
 from deepspeed_operator.job_files import STORAGE_DIR, file_variables, output_dir, rank_command
+from dsjob_runtime.plan import ADDRESSES_VARIABLE
 
 RUNTIME_DIR = "/dsjob/runtime"
 JOB_FILES_DIR = "/dsjob/job"
@@ -21,6 +22,7 @@ SCRATCH_DIR = "/dsjob/scratch"
 _RUNTIME = ["python3", "-I", f"{RUNTIME_DIR}/dsjob_runtime"]
 _INIT_CONTAINER = "dsjob-runtime"
 _CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_LAUNCHER_LIMITS = {"cpu": "1", "memory": "1Gi"}
 _EXTRA_GRACE_SECONDS = 5  # for the agent and the launcher to end after their ranks
 
 
@@ -30,6 +32,10 @@ def launcher_template(job: Job, images: Images, settings: JobSettings) -> Opaque
         "ports": [{"name": "report", "containerPort": common.REPORT_PORT}],
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
     }
+    # A quota or a policy that asks the workers for limits asks the launcher too.
+    limited = (job.spec.resources.limits if job.spec.resources else None) or {}
+    if limits := {name: amount for name, amount in _LAUNCHER_LIMITS.items() if name in limited}:
+        container = merge(container, {"resources": {"limits": limits}})
     # It runs the same image as the workers, so it needs what they need to pull it.
     workers = job.spec.worker_template.spec if job.spec.worker_template else None
     spec = {"imagePullSecrets": (workers or {}).get("imagePullSecrets")}
@@ -103,6 +109,9 @@ def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
     runtime = {"name": "dsjob-runtime", "mountPath": RUNTIME_DIR}
     container = {
         "image": images.job,
+        "env": [
+            {"name": ADDRESSES_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIPs"}}}
+        ],
         "securityContext": _CONFINED,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [

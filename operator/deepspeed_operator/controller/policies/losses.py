@@ -55,6 +55,7 @@ def next_generation(status: Status, *, keep_workers: bool) -> Status:
         pods_started=False,
         notices_seen=0,
         holding_since=None,
+        supported=True,
     )
 
 

@@ -12,8 +12,11 @@ DISMISSED = (exits.SUCCEEDED, exits.JOB_FAILED)
 
 def launchers_verdict(job: Job, status: Status, crew: Crew, report: Report | None) -> Status | None:
     """Workers end with the code that the launcher gave them, so they can speak for a lost one."""
-    witnesses = crew.members[::-1] if not (crew.launcher and crew.launcher.alive) else []
+    gone = not (crew.launcher and crew.launcher.alive)  # else its last report is worth the wait
+    witnesses = [*crew.strangers, *(crew.members if gone else ())]
     code = next((p.exit.code for p in witnesses if p.exit and p.exit.code in DISMISSED), None)
+    if code is None and gone and report:
+        code = {"succeeded": exits.SUCCEEDED, "failed": exits.JOB_FAILED}.get(report.state)
     if code == exits.SUCCEEDED:
         figures = vars(report.result) if report and report.result else {}
         output = output_dir(job.spec, job.name, STORAGE_DIR)

@@ -9,7 +9,7 @@ from dsjob_runtime.report import Report
 
 UNSCHEDULABLE = "Unschedulable"
 QUOTA_EXCEEDED = "QuotaExceeded"
-CREATING = "Creating"
+CREATE_REFUSED = "CreateRefused"
 _IMAGE_WAITS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 
 
@@ -37,7 +37,7 @@ def standing(job: Job, status: Status, crew: Crew, seen: Observed, report: Repor
         advice = claim_advice(job.spec, seen.claim_modes)
         return waiting("Pending", Cause(obstacle.reason, f"{obstacle.message} {advice}".strip()))
     # One status for the whole of an ordinary start, since each is a write.
-    return waiting("Pending", Cause(CREATING, "Waiting for the pods to start"))
+    return waiting("Pending", Cause("Creating", "Waiting for the pods to start"))
 
 
 def _in_a_queue(job: Job, crew: Crew) -> Cause | None:
