@@ -4,8 +4,8 @@ DSJOB_TEST_CONTEXT names a cluster to use in place of our own, and DSJOB_KEEP_CL
 our own for the next run.
 """
 
-import functools
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -52,15 +52,24 @@ def deployment(cluster):
         deployed.remove()
 
 
-@pytest.fixture(scope="session")
-def image(cluster):
-    """Gives an image's tag, having built and loaded it on first use."""
+@pytest.fixture(scope="session", autouse=True)
+def builds(request, deployment):
+    """Most tests here only wait, so the large images are built behind them."""
+    wanted = any("image" in test.fixturenames for test in request.session.items)
+    names = ["openmpi", "trainer", *filter(find_tool, ["prometheus"])] if wanted else []
+    with ThreadPoolExecutor(1) as builder:
+        yield {name: builder.submit(images.provide, deployment.cluster, name) for name in names}
+        builder.shutdown(cancel_futures=True)
 
-    @functools.cache
+
+@pytest.fixture
+def image(builds):
+    """Gives an image's tag, once it is on the nodes."""
+
     def provided(name):
-        if name == "prometheus" and not find_tool(name):
-            unavailable("prometheus is not on the PATH")
-        images.provide(cluster, name)
+        if name not in builds:
+            unavailable(f"{name} is not on the PATH")
+        builds[name].result()
         return images.tag(name)
 
     return provided

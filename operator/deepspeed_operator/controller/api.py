@@ -1,6 +1,7 @@
 """The Kubernetes API, as plain JSON. The official client finds the credentials; its typed calls
 would halve the rate at which we make pods."""
 
+import asyncio
 import json
 import os
 import ssl
@@ -14,6 +15,8 @@ from kubernetes.aio import client, config
 Body = dict[str, Any]
 
 _PAGE = 500
+# Each takes a connection. One job takes at most a third, however slow its admission webhook.
+_CREATES_AT_ONCE = 48
 _RELOGIN_SECONDS = 60  # a pod's token is rotated, and a cloud's expires
 
 
@@ -43,6 +46,7 @@ def deletion(**preconditions: str) -> Body:
 class Api:
     def __init__(self, context: str | None) -> None:
         self._context = context
+        self._creating = asyncio.Semaphore(_CREATES_AT_ONCE)
         self.in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not context
 
     async def __aenter__(self) -> Self:
@@ -120,10 +124,12 @@ class Api:
             query["continue"] = token
 
     async def create(self, manifest: Body, **query: str) -> Body | None:
-        """None if it already exists. A misspelt field is an error, not something dropped."""
+        """None if it already exists. By default a misspelt field is an error, and not dropped."""
+        query.setdefault("fieldValidation", "Strict")
         where = path(manifest["apiVersion"], manifest["kind"], manifest["metadata"]["namespace"])
         try:
-            return await self.call("POST", where, manifest, fieldValidation="Strict", **query)
+            async with self._creating:
+                return await self.call("POST", where, manifest, **query)
         except ApiError as error:
             if error.reason != "AlreadyExists":
                 raise

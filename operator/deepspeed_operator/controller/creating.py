@@ -56,15 +56,17 @@ class Creation:
         existed = [not await self._make_pod(first)]
 
         async def make(slot: Slot) -> None:
-            existed.append(not await self._make_pod(slot))
+            # The other workers are like the first, and checking costs the API server a third more.
+            query = {} if slot is None else {"fieldValidation": "Ignore"}
+            existed.append(not await self._make_pod(slot, **query))
 
         # The launcher next: should it be refused, few GPUs are held for nothing.
         await each(sorted(rest, key=lambda slot: slot is not None), make)
         if any(existed):
             await refresh_pods(self._api, self._cache, self._job)
 
-    async def _make_pod(self, slot: Slot) -> bool:
-        if made := await self._create(self._pods.manifest(slot)):
+    async def _make_pod(self, slot: Slot, **query: str) -> bool:
+        if made := await self._create(self._pods.manifest(slot), **query):
             self._cache.put_pod(made)
         return made is not None
 

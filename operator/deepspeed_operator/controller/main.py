@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import time
@@ -126,6 +127,8 @@ async def serve(settings: Settings, context: str | None) -> int:
         operator = Operator(api, http, settings)
         if settings.port:
             stack.push_async_callback((await operator.serve_probes(settings.port)).cleanup)
+        gc.freeze()  # or each full collection walks all that was imported
+        gc.set_threshold(50_000)
         running = asyncio.create_task(operator.run())
         # Kopf takes these signals over once it runs, and then ends, which ends the rest.
         for number in (signal.SIGTERM, signal.SIGINT):

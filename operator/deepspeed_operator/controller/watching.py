@@ -15,6 +15,13 @@ from deepspeed_operator.controller.pod import parse_pod
 logger = logging.getLogger(__name__)
 
 
+class _NoDiffBase(kopf.AnnotationsDiffBaseStorage):
+    """Kopf copies every object several times for its change handlers, even when there are none."""
+
+    def build(self, **_: Any) -> Any:
+        return {}
+
+
 async def watch(api: Api, cache: Cache, namespaces: list[str]) -> None:
     """Only plain event handlers: all of Kopf's other kinds write to objects or add finalizers."""
     registry = kopf.OperatorRegistry()
@@ -48,6 +55,7 @@ async def watch(api: Api, cache: Cache, namespaces: list[str]) -> None:
 
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffBase()
     settings.scanning.disabled = True  # it would need the right to watch CRDs and namespaces
     settings.watching.label_selectors["pods"] = names.UID_LABEL
     settings.watching.chunk_size = 500

@@ -177,8 +177,10 @@ node_stop() {
 }
 
 nodes_load() {
-  local n
+  local n pid pids=()
   for n in $(running_nodes); do
-    nsenter -t "$(sandbox_pid "node$n")" --mount --pid ctr -n k8s.io images import - <"$1"
+    nsenter -t "$(sandbox_pid "node$n")" --mount --pid ctr -n k8s.io images import - <"$1" &
+    pids+=($!)
   done
+  for pid in "${pids[@]}"; do wait "$pid"; done
 }

@@ -150,6 +150,7 @@ def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
         "labels": {"sidecar.istio.io/inject": "false"},
         "annotations": {
             "linkerd.io/inject": "disabled",
+            "kubectl.kubernetes.io/default-container": MAIN_CONTAINER,
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
             "karpenter.sh/do-not-disrupt": "true",
         },
