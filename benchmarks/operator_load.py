@@ -47,17 +47,18 @@ def manifest(kind, name, pods, **extra):
 async def seconds_until_all_pods_exist(api, manifests, pods):
     where = "/api/v1/namespaces/default/pods"
     version = (await api.call("GET", where, limit="1"))["metadata"]["resourceVersion"]
-    watch = await api.stream("GET", where, watch="true", resourceVersion=version)
     began = time.perf_counter()
     submitting = asyncio.create_task(each(manifests, api.create))
-    while pods:
-        if not (line := await watch.content.readline()):
-            raise EOFError("The API server ended the watch")
-        pods -= line.startswith(b'{"type":"ADDED"')
-    seconds = time.perf_counter() - began
-    await submitting
-    watch.close()
-    return seconds
+    while True:  # the API server ends a watch that falls behind in a burst
+        async with await api.stream("GET", where, watch="true", resourceVersion=version) as watch:
+            line = None
+            async for line in watch.content:
+                pods -= line.startswith(b'{"type":"ADDED"')
+                if not pods:
+                    seconds = time.perf_counter() - began
+                    await submitting
+                    return seconds
+        version = json.loads(line)["object"]["metadata"]["resourceVersion"] if line else version
 
 
 @contextlib.contextmanager

@@ -18,7 +18,11 @@ async def pod_warning(api: Api, job: Job, pods: tuple[Pod, ...]) -> Cause | None
     stuck = next((p for p in pods if p.node and p.alive and not (p.running or p.waiting)), None)
     if not stuck:
         return None
-    selector = f"involvedObject.uid={stuck.uid},type=Warning,reason!=FailedScheduling"
+    selector = f"involvedObject.uid={stuck.uid},reason!=FailedScheduling,reason!=Scheduled"
     found = await api.call("GET", path("v1", "Event", job.namespace), fieldSelector=selector)
-    latest = max(found["items"], key=lambda event: event.get("lastTimestamp") or "", default=None)
-    return Cause(latest["reason"], f"Pod {stuck.name}: {latest['message']}") if latest else None
+    # A passing warning is followed by ordinary news, such as that an image is being pulled.
+    events = [event for event in found["items"] if event.get("lastTimestamp")]
+    latest = max(events, key=lambda e: (e["lastTimestamp"], e["type"] == "Normal"), default=None)
+    if not latest or latest["type"] != "Warning":
+        return None
+    return Cause(latest["reason"], f"Pod {stuck.name}: {latest['message']}")
