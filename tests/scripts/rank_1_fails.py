@@ -10,6 +10,8 @@ if comm.rank == 1:
     print("last words of rank 1")
     if sys.argv[1] == "exit":
         sys.exit(3)
+    if sys.argv[1] == "builtin":
+        exit(3)
     if sys.argv[1] == "abort":
         comm.Abort(3)
     raise ValueError("a bad batch")

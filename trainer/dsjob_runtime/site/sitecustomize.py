@@ -6,6 +6,7 @@ heard of first. This file can't import the rest of the runtime.
 """
 
 import atexit
+import builtins
 import contextlib
 import gc
 import importlib.machinery
@@ -36,10 +37,10 @@ class _FailingExit(SystemExit):
         return value
 
 
-def _exit(status: Any = None, /) -> NoReturn:
-    if status and threading.current_thread() is threading.main_thread() and _may_have_peers():
-        raise _FailingExit(status)
-    _plain_exit(status)
+def _exit(code: Any = None) -> NoReturn:
+    if code and threading.current_thread() is threading.main_thread() and _may_have_peers():
+        raise _FailingExit(code)
+    _plain_exit(code)
 
 
 def _after_a_failure() -> None:
@@ -80,5 +81,6 @@ def _run_the_images_own() -> None:
 
 
 sys.exit = _exit
+vars(builtins).update(exit=_exit, quit=_exit)
 atexit.register(_after_a_failure)
 _run_the_images_own()
