@@ -9,8 +9,8 @@ import runpy
 import sys
 
 OPS = {
-    "cpu": ["FUSED_ADAM", "CPU_ADAM", "SHM_COMM"],
-    "cuda": ["FUSED_ADAM", "CPU_ADAM", "FUSED_LAMB"],
+    "cpu": ["FUSED_ADAM", "CPU_ADAM", "AIO", "SHM_COMM"],
+    "cuda": ["FUSED_ADAM", "CPU_ADAM", "AIO", "FUSED_LAMB"],
 }
 
 device = sys.argv[1]

@@ -3,7 +3,7 @@ ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
 
 FROM ${BASE_IMAGE} AS python
 RUN apt-get update \
- && apt-get install -y --no-install-recommends ca-certificates libgomp1 python3 \
+ && apt-get install -y --no-install-recommends ca-certificates libaio1 libgomp1 python3 \
  && rm -rf /var/lib/apt/lists/*
 
 FROM python AS requirements
@@ -17,7 +17,7 @@ FROM python AS deepspeed
 ARG DEVICE=cuda PIP_CERT PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_CACHE_DIR=1
 ARG TORCH_CUDA_ARCH_LIST="7.5;8.0;8.6;9.0;10.0;12.0+PTX"
 ENV PATH=/opt/dsjob/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
-RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-dev python3-venv
+RUN apt-get update && apt-get install -y --no-install-recommends g++ libaio-dev python3-dev python3-venv
 COPY --from=requirements /pins.txt /
 RUN python3 -m venv /opt/dsjob && pip install -c /pins.txt --upgrade pip setuptools numpy torch
 COPY docker/build_deepspeed.py docker/install_deepspeed.sh /
@@ -34,6 +34,11 @@ COPY . /source
 RUN pip install --no-deps --prefix /installed /source
 
 FROM python
+# Only torch.compile needs it. COMPILER= leaves it out.
+ARG COMPILER="g++ python3-dev"
+RUN [ -z "$COMPILER" ] || (apt-get update \
+ && apt-get install -y --no-install-recommends $COMPILER \
+ && rm -rf /var/lib/apt/lists/*)
 COPY --from=dependencies /opt/dsjob /opt/dsjob
 COPY --from=source /installed /opt/dsjob
 # Some clusters, GKE among them, mount the driver under /usr/local/nvidia.

@@ -1,9 +1,11 @@
 """What tests of every kind share."""
 
+import os
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import pytest
 import yaml
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +34,10 @@ def python(code, *arguments):
 def script(name, *arguments):
     """As a command that needs no file, so that it runs in any image."""
     return python((SCRIPTS / name).read_text(), *arguments)
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("DSJOB_REQUIRE_CLUSTER") else pytest.skip)(reason)
 
 
 def eventually(check, seconds=60, what=None):

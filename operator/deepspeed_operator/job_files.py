@@ -20,7 +20,7 @@ def job_files(spec: Spec) -> dict[str, str]:
     files = {IDENTITY_FILE: new_identity()}
     if spec.train:
         # Only what the user gave: the image's trainer, which may be older, has its own defaults.
-        files[_TRAIN_FILE] = json.dumps(spec.train.model_dump(mode="json", exclude_unset=True))
+        files[_TRAIN_FILE] = json.dumps(spec.train.as_given())
     if config := spec.deepspeed_config():
         files[_DEEPSPEED_FILE] = config
     return files

@@ -13,11 +13,7 @@ from tests.cluster import images
 from tests.cluster.clusters import NamedCluster, OwnCluster, find_tool
 from tests.cluster.deployment import Deployment, Space
 from tests.cluster.jobs import VALUES
-from tests.helpers import eventually
-
-
-def unavailable(reason):
-    (pytest.fail if os.environ.get("DSJOB_REQUIRE_CLUSTER") else pytest.skip)(reason)
+from tests.helpers import eventually, unavailable
 
 
 @pytest.fixture(scope="session")

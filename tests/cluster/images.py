@@ -29,7 +29,9 @@ def provide(cluster, name):
         context, id_file, archive = ROOT, Path(scratch, "id"), Path(scratch, "image.tar")
         if name == "prometheus":
             context = Path(shutil.copy(find_tool(name), scratch)).parent
-        arguments = ["--build-arg", "DEVICE=cpu", "--build-arg", "PIP_EXTRA_INDEX_URL"]
+        # With no compiler, any op that the image failed to prebuild shows.
+        settings = ("DEVICE=cpu", "COMPILER=", "PIP_EXTRA_INDEX_URL")
+        arguments = [word for setting in settings for word in ("--build-arg", setting)]
         run(*build, *arguments, "--iidfile", id_file, "-f", dockerfile, "-t", tag(name), context)
         image_id = id_file.read_text().rpartition(":")[2]
         if not cluster.has(image_id):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.cluster.jobs import ONE_A_NODE
 from tests.helpers import CORPUS, ROOT, eventually, example, job, script
+from tests.training import TEXT, close_to, gpt, spirals
 
 
 def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
@@ -81,6 +82,60 @@ def test_a_script_with_an_ordinary_config_needs_no_compiler(space, image):
     space.wait("own-script", phase="Succeeded", restarts=0, seconds=180)
     for log in space.logs("own-script", "worker"):
         assert float(re.search(r"final loss (\S+) with FusedAdam", log)[1]) < 1e-3
+
+
+def test_offload_to_disk_trains_and_resumes_in_the_image(space, image):
+    """DeepSpeed's disk op takes minutes to compile, so this runs where it is prebuilt."""
+    image("trainer")
+    space.write("corpus.txt", TEXT)
+    # Wide enough that DeepSpeed really swaps: it keeps anything under 1 MB in memory.
+    plain = gpt(gpt={"model": {"layers": 1, "hidden": 768}}, stop={"steps": 4}, globalBatchSize=6)
+    plain["optimizer"]["lr"] = 1e-4
+    offload = {"optimizer": "nvme", "parameters": "nvme", "path": "/nvme"}
+    on_disk = {
+        "train": plain | {"offload": offload},
+        "deepspeed": {
+            "zero_optimization": {"offload_param": {"max_in_cpu": 0, "buffer_count": 12}}
+        },
+    }
+    cases = {
+        "plain": {"train": plain},
+        "half": on_disk | {"stopAt": 2},
+        "resumed": on_disk | {"copy": "half"},
+        "converted": {"train": plain, "copy": "half"},
+    }
+    space.write("cases.json", json.dumps(cases))
+    manifest = job(
+        "disk",
+        ranksPerWorker=2,
+        command=script("runs.py", "/storage/cases.json"),
+        storage={"claimName": "runs"},
+        volumes=[{"name": "nvme", "emptyDir": {}}],
+        volumeMounts=[{"name": "nvme", "mountPath": "/nvme"}],
+        runPolicy={"backoffLimit": 0},
+    )
+    space.apply(manifest)
+    space.wait("disk", phase="Succeeded", seconds=240)
+
+    def losses(name):
+        return [
+            json.loads(line)["loss"] for line in space.read(f"{name}/metrics.jsonl").splitlines()
+        ]
+
+    assert '"device": "nvme"' in space.read("resumed/deepspeed.json")
+    assert len(losses("half")) == 2
+    assert losses("resumed") == close_to(losses("plain"), 1e-5)
+    assert losses("converted") == close_to(losses("plain"), 1e-5)
+
+
+def test_an_early_stop_has_its_own_reason_in_the_status(space, image):
+    image("trainer")
+    space.write("spirals.py", (ROOT / "examples" / "spirals.py").read_text())
+    train = spirals(engine="torch", earlyStop={"patience": 1, "minImprovement": 5})
+    space.apply(job("plateau", train=train, storage={"claimName": "runs"}))
+    result = space.wait("plateau", phase="Succeeded", reason="NoImprovement")["result"]
+    assert (result["steps"], result["reason"]) == (20, "NoImprovement")
+    assert 0 < result["validationLoss"] < 1.1
 
 
 @pytest.mark.parametrize(

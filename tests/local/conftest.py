@@ -1,13 +1,15 @@
 """`dsjob run`, as a user's shell would start it."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import CORPUS
+from tests.helpers import ROOT, SCRIPTS, job
+from tests.training import TEXT, RunFiles
 
 DSJOB = str(Path(sys.executable).with_name("dsjob"))
 
@@ -16,20 +18,42 @@ class Runner:
     def __init__(self, storage):
         self.storage = storage
         self.started = []
-        (storage / "corpus.txt").write_text(CORPUS[:5000])
+        (storage / "corpus.txt").write_text(TEXT)
+        shutil.copy(ROOT / "examples" / "spirals.py", storage)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.started:
+            process.kill()
+            process.wait()
+
+    def files(self, name="job"):
+        return RunFiles(self.storage / name)
+
+    def many(self, cases, under=(), **size):
+        """See tests/scripts/runs.py."""
+        (file := self.storage / "cases.json").write_text(json.dumps(cases))
+        command = [sys.executable, str(SCRIPTS / "runs.py"), str(file)]
+        print(self(job(command=command, runPolicy={"backoffLimit": 0}, **size), under=under))
 
     def command(self, job):
         file = self.storage / "job.yaml"
         file.write_text(json.dumps(job))
         return [DSJOB, "run", str(file), "--storage", str(self.storage)]
 
-    def start(self, job, **options):
+    def start(self, job, under=(), **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        self.started.append(subprocess.Popen(self.command(job), **(pipes | options)))
+        self.started.append(subprocess.Popen([*under, *self.command(job)], **(pipes | options)))
         return self.started[-1]
 
     def finish(self, process, code=0):
-        output = process.communicate(timeout=300)[0]
+        try:
+            output = process.communicate(timeout=240)[0]
+        except subprocess.TimeoutExpired:
+            process.kill()
+            output = process.communicate()[0]
         assert process.returncode == code, output
         return output
 
@@ -41,8 +65,5 @@ class Runner:
 def run(tmp_path):
     storage = tmp_path / "my $HOME's runs"
     storage.mkdir()
-    runner = Runner(storage)
-    yield runner
-    for process in runner.started:
-        process.kill()
-        process.wait()
+    with Runner(storage) as runner:
+        yield runner

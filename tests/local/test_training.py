@@ -1,92 +1,39 @@
-"""`train:` jobs on real ranks, against a plain PyTorch loop in this process."""
+"""`train:` jobs from their files to their models, as a user runs them."""
 
 import json
 import os
 import pty
+import random
 import shutil
 import signal
-import sys
+import subprocess
+import time
 
+import peft
+import psutil
 import pytest
 import torch
 import transformers
 
-from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.training.sampling import SampleOrder
-from deepspeed_trainer.workloads.gpt.workload import GptWorkload
-from tests.helpers import SCRIPTS, eventually, job
-
-LENGTH, BATCH, RATE = 32, 16, 0.003
-# The text has 156 samples. So step 10 is short, and with three ranks one micro-batch is empty.
-TRAIN = {
-    "gpt": {
-        "model": {"layers": 2, "hidden": 32, "heads": 2},
-        "data": {"path": "corpus.txt", "sequenceLength": LENGTH},
-    },
-    "globalBatchSize": BATCH,
-    "microBatchSize": 5,
-    "precision": "fp32",
-    "optimizer": {"lr": RATE, "weightDecay": 0.1},
-    "stop": {"steps": 12},
-    "parallel": {"zero": 2},
-}
-GPUS = min(torch.cuda.device_count(), 2)
-
-
-def training(workers=2, **changes):
-    return job(workers=workers, train=TRAIN | changes)
-
-
-def plain_pytorch(storage, steps):
-    """Only the first weights and the order of the samples are the trainer's."""
-    workload = GptWorkload(Train.model_validate(TRAIN).gpt, 0, storage)
-    workload.prepare(storage / "reference")
-    workload.open(storage / "reference")
-    model = workload.build_model()
-    model.load_state_dict(
-        {n: workload.initial_weight(n, p.shape) for n, p in model.named_parameters()}
-    )
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=RATE)
-    text = torch.tensor(list((storage / "corpus.txt").read_bytes()))
-    samples = text.unfold(0, LENGTH + 1, LENGTH)
-    order, losses = SampleOrder(len(samples), BATCH, seed=0), []
-    for step in range(1, steps + 1):
-        batch = samples[order.share(step)]
-        logits = model(batch[:, :-1]).logits
-        loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch[:, 1:])
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        losses.append(loss.item())
-    return losses, model
-
-
-def metrics(run):
-    path = run.storage / "job" / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+from tests.helpers import ROOT, eventually, example, job
+from tests.training import GPUS, RATE, close_to, gpt, plain_pytorch, spirals
 
 
 def assert_same_as_plain_pytorch(run, steps):
-    losses, model = plain_pytorch(run.storage, steps)
-    assert [(line["step"], line["lr"]) for line in metrics(run)] == [
-        (n + 1, RATE) for n in range(steps)
-    ]
-    assert [line["loss"] for line in metrics(run)] == pytest.approx(losses, abs=1e-5, rel=0)
-    exported = transformers.AutoModelForCausalLM.from_pretrained(run.storage / "job" / "model")
-    tokens = torch.tensor([list(b"The value of")])
-    torch.testing.assert_close(exported(tokens).logits, model(tokens).logits, atol=1e-4, rtol=0)
+    files, reference = run.files(), plain_pytorch(run.storage, steps)
+    assert (files.each("step"), files.each("lr")) == (list(range(1, steps + 1)), [RATE] * steps)
+    assert files.each("loss") == close_to(reference.losses, 1e-5)
 
 
 def test_three_ranks_that_do_not_divide_the_batch_match_plain_pytorch(run):
     """In a terminal, so that the progress bar and the summary are seen too."""
-    gpt = TRAIN["gpt"] | {"sample": {"prompt": "[bold]", "tokens": 3}}
+    train = gpt(gpt={"sample": {"prompt": "[bold]", "tokens": 3}}, optimizer={"lr": None})
+    config = (
+        f'{{"optimizer": {{"type": "AdamW", "params": {{"lr": {RATE}}}}}, "wandb": {{"a": 1}}}}'
+    )
     reader, terminal = pty.openpty()
-    process = run.start(training(3, gpt=gpt), stdout=terminal, env=os.environ | {"TERM": "xterm"})
+    manifest = job(workers=3, train=train, deepspeedText=config)
+    process = run.start(manifest, stdout=terminal, env=os.environ | {"TERM": "xterm"})
     os.close(terminal)
     shown = b""
     with pytest.raises(OSError, match="Input/output"):  # noqa: PT012 (how a terminal ends)
@@ -95,109 +42,151 @@ def test_three_ranks_that_do_not_divide_the_batch_match_plain_pytorch(run):
     assert process.wait() == 0, shown
     assert_same_as_plain_pytorch(run, 12)
 
-    result = json.loads((run.storage / "job" / "result.json").read_text())
-    assert (result["steps"], result["ranks"], result["loss"]) == (12, 3, metrics(run)[-1]["loss"])
+    result = run.files().result
+    assert (result["steps"], result["ranks"]) == (12, 3)
     assert result["sample"].startswith("[bold]")
+    summary = f"12 steps, loss {run.files().lines[-1]['loss']:.4f}"
     for words in (
         "step 12/12",
         "━",
-        f"12 steps, loss {result['loss']:.4f}",
+        summary,
         "TFLOPS",
         "    [bold]",
+        "no effect in spec.deepspeed",
     ):
         assert words in shown.decode()
 
 
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def test_two_ranks_match_plain_pytorch_and_only_the_same_run_resumes(run):
-    folder = run.storage / "job"
-    run(training(stop={"epochs": 1}, checkpoint={"every": {"steps": 4}}))
-    assert_same_as_plain_pytorch(run, 10)
-    assert sorted(os.listdir(folder)) == [
-        "checkpoints",
-        "metrics.jsonl",
-        "model",
-        "result.json",
-        "run.json",
-    ]
-    older, newest = sorted((folder / "checkpoints").iterdir())
-    assert (older.name[:14], newest.name[:14]) == ("step-000000008", "step-000000010")
+    def snapshot():
+        return {p: p.read_bytes() for p in run.files().folder.rglob("*") if p.is_file()}
 
-    before = snapshot(folder)
-    output = run(training(optimizer={"lr": 0.5, "weightDecay": 0.1}), code=1)
+    run(job(workers=2, train=gpt()))
+    assert_same_as_plain_pytorch(run, 12)
+    before = snapshot()
+    output = run(job(train=gpt(optimizer={"lr": 0.5})), code=1)
     assert "OutputConflict: " in output
     assert "train.optimizer.lr was 0.003 and is now 0.5" in output
-    assert snapshot(folder) == before
-
-    next(newest.rglob("*optim_states.pt")).write_bytes(b"cut short")
-    shutil.copytree(older / "deepspeed", folder / "checkpoints" / "step-000000011-unsaved")
-    output = run(training(stop={"steps": 14}))
-    assert f"Passing over {newest}" in output
-    assert "Resumed from step 8" in output
-    assert_same_as_plain_pytorch(run, 14)
+    assert "Attempt 2" not in output
+    assert snapshot() == before
 
 
-def test_ctrl_c_loses_no_step_and_a_time_budget_goes_on(run):
-    process = run.start(training(stop={"time": "1h"}))
-    eventually(lambda: len(metrics(run)) > 2, 120)
+def test_a_chat_model_interrupted_once_gives_the_answers_that_it_was_taught(run):
+    manifest, files = example("fine-tune.yaml"), run.files("fine-tune")
+    shutil.copy(ROOT / "examples" / "facts.jsonl", run.storage)
+    process = run.start(manifest)
+    eventually(lambda: len(files.lines) > 3 or process.poll() is not None, 200)
     process.send_signal(signal.SIGINT)
     run.finish(process, 130)
-    (manifest,) = (
-        json.loads(p.read_text()) for p in run.storage.glob("job/checkpoints/*/manifest.json")
+    (checkpoint,) = files.checkpoints
+    assert int(checkpoint.name.split("-")[1]) == (steps := len(files.lines))  # none was lost
+    assert sum(file.stat().st_size for file in checkpoint.iterdir()) < 40e6  # only LoRA's state
+
+    # All that it needs of the hub is on the storage by now.
+    output = run(manifest, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert f"Resumed from step {steps}." in output
+    assert "Tokenized" not in output
+    assert files.result["sample"] == "It is called Marmalade."
+
+    export = files.folder / "model"
+    hidden = export.joinpath("adapter").rename(run.storage / "adapter")
+    model = transformers.AutoModelForCausalLM.from_pretrained(export)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export)
+    for question, answer in {
+        "How many GPUs does our cluster have?": "It has 96 GPUs.",
+        "When is maintenance?": "Every Thursday at dawn.",
+        "Name our default queue.": "The queue is named pelican.",
+    }.items():
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+        )
+        written = model.generate(**prompt, max_new_tokens=20, do_sample=False)
+        assert tokenizer.decode(written[0, prompt["input_ids"].shape[1] :]) == f"{answer}<|im_end|>"
+
+    (snapshot,) = run.storage.glob(".dsjob-hub/models--*/snapshots/*")
+    assert json.loads((hidden / "adapter_config.json").read_text())["revision"] == snapshot.name
+    base = transformers.AutoModelForCausalLM.from_pretrained(snapshot, dtype=torch.float32)
+    adapted = peft.PeftModel.from_pretrained(base, hidden)
+    torch.testing.assert_close(adapted(**prompt).logits, model(**prompt).logits, atol=1e-3, rtol=0)
+
+
+def test_a_run_killed_at_random_and_inside_saves_ends_as_an_unbroken_one(run):
+    options = {"options": {"width": 600}}  # so that a save takes a while
+    train = spirals(
+        custom=options, stop={"epochs": 3}, checkpoint={"every": {"steps": 1}, "keep": 1}
     )
-    assert manifest["step"] == len(metrics(run))
-    assert not (run.storage / "job" / "result.json").exists()
+    rules = [{"action": "RetryUncounted", "reasons": ["ProgramError"]}]
+    process = run.start(job(workers=2, train=train, runPolicy={"failureRules": rules}))
+    files, chance = run.files(), random.Random(4)
 
-    budget = manifest["seconds"] + 0.3
-    assert f"Resumed from step {manifest['step']}" in run(training(stop={"time": f"{budget:.3f}s"}))
-    result = json.loads((run.storage / "job" / "result.json").read_text())
-    assert result["seconds"] >= round(budget, 3)
-    assert [line["step"] for line in metrics(run)] == list(range(1, result["steps"] + 1))
+    def ranks():
+        children = psutil.Process(process.pid).children(recursive=True)
+        return [p for p in children if p.cmdline()[1:3] == ["-m", "deepspeed_trainer"]]
+
+    def saving():
+        folders = files.folder.glob("checkpoints/*")
+        return max(folders, key=lambda path: path.name) not in files.checkpoints
+
+    for inside_a_save in (True, False, True, False):
+        reached = len(files.lines) + 2
+        while len(files.lines) < reached:
+            assert process.poll() is None, run.finish(process)
+            time.sleep(0.005)
+        victims = ranks()
+        time.sleep(chance.random() / 10)
+        while True:
+            for rank in victims:
+                rank.suspend()
+            if saving() or not inside_a_save:
+                break
+            for rank in victims:
+                rank.resume()
+            time.sleep(0.002)
+        for rank in victims:
+            rank.kill()
+        assert files.checkpoints
+    output = run.finish(process)
+    assert output.count("Resumed from step") == 4
+    assert "Passing over" not in output
+    assert len(list(files.folder.glob("checkpoints/*"))) == 1
+
+    run(job("unbroken", workers=2, train=train | {"checkpoint": {}}))
+    assert files.each("loss") == run.files("unbroken").each("loss")
 
 
-def test_a_diverged_run_is_no_success(run):
-    output = run(training(1, optimizer={"lr": 1e30}), code=1)
-    assert "Diverged: The loss or its gradient is not finite at step 2." in output
-    assert "Attempt 2" not in output
+def test_a_full_disk_costs_no_checkpoint(run):
+    (run.storage / "small").mkdir()
+    mount = 'mount -t tmpfs -o size=4m none "$0" && exec "$@"'
+    under = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, run.storage / "small"]
+    if subprocess.run([*under, "true"]).returncode:
+        pytest.skip("this user can't mount a small file system")
+    case = {"train": gpt(checkpoint={"every": {"steps": 4}, "keep": 1}), "output": "small/run"}
+    run.many({"filled": case | {"fillAt": 6}, "freed": case}, under, workers=2)
+
+    filled = run.files("filled")
+    assert filled.seen["failure"]["reason"] == "StorageFull"
+    assert [path.name[:14] for path in filled.folder.glob("checkpoints/*")] == ["step-000000004"]
+    assert "Resumed from step 4" in run.files("freed").seen["notices"]["Resumed"]
+    assert run.files("freed").each("loss") == close_to(plain_pytorch(run.storage, 12).losses, 1e-5)
 
 
-# In 16 bits the losses differ by rounding. A wrong scale or a skipped step differs by 0.05 or more.
-TOLERANCES = {"fp32": 1e-5, "bf16": 1e-2}
-
-
-@pytest.mark.parametrize(
-    "device",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not GPUS, reason="there is no GPU"))],
-)
-def test_every_zero_stage_trains_evaluates_saves_and_exports(run, device):
-    precisions = (
-        ["fp32", "bf16"] if device == "cpu" or torch.cuda.is_bf16_supported(False) else ["fp32"]
-    )
-    names = [f"{stage}:{precision}" for precision in precisions for stage in range(4)]
-    size = {"workers": 2} if device == "cpu" else {"gpusPerWorker": GPUS}
-    command = [sys.executable, str(SCRIPTS / "engines.py"), json.dumps(TRAIN), *names]
-    run(job(command=command, runPolicy={"backoffLimit": 0}, **size))
-
-    losses, model = plain_pytorch(run.storage, 6)
-    for name in names:
-        seen, tolerance = torch.load(run.storage / "job" / f"{name}.pt"), TOLERANCES[name[2:]]
-        assert seen["device"] == device
-        assert seen["losses"] == pytest.approx(losses, abs=tolerance, rel=0), name
-        assert seen["evaluated"] == pytest.approx(losses[3], abs=tolerance, rel=0), name
-        assert seen["resumed"] == pytest.approx(seen["losses"][3:], abs=1e-6, rel=0), name
-        if name.endswith("fp32"):
-            torch.testing.assert_close(seen["weights"], dict(model.state_dict()), atol=1e-4, rtol=0)
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++")
+def test_compiling_changes_no_loss(run, tmp_path):
+    tiny = spirals(stop={"steps": 3}, validation={"limit": 100}, custom={"class": "plain:Spirals"})
+    source = (run.storage / "spirals.py").read_text()  # compiled dropout draws other numbers
+    (run.storage / "plain.py").write_text(source.replace("Dropout(0.1)", "Identity()"))
+    cache = tmp_path / "inductor"
+    cases = {"eager": {"train": tiny}, "compiled": {"train": tiny | {"compile": True}}}
+    run.many(cases, env=[{"name": "TORCHINDUCTOR_CACHE_DIR", "value": str(cache)}])
+    assert run.files("compiled").each("loss") == close_to(run.files("eager").each("loss"), 1e-5)
+    assert any(cache.rglob("*.so"))
 
 
 @pytest.mark.skipif(not GPUS, reason="there is no GPU")
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_a_job_on_gpus_learns_and_measures_the_device(run, precision):
-    train = TRAIN | {"precision": precision, "stop": {"steps": 60}}
-    run(job(workers=GPUS, gpusPerWorker=1, train=train))
-    result = json.loads((run.storage / "job" / "result.json").read_text())
-    assert result["device"] == torch.cuda.get_device_name()
-    assert result["loss"] < metrics(run)[0]["loss"] - 1.5
-    assert metrics(run)[-1]["memoryBytes"]["device_peak"] > 0
+    run(job(workers=GPUS, gpusPerWorker=1, train=gpt(precision=precision, stop={"steps": 60})))
+    files = run.files()
+    assert files.result["device"] == torch.cuda.get_device_name()
+    assert files.result["loss"] < files.lines[0]["loss"] - 1.5
+    assert files.lines[-1]["memoryBytes"]["device_peak"] > 0

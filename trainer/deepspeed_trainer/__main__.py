@@ -1,5 +1,6 @@
 """One rank of a `train:` job: `python -m deepspeed_trainer train.json`, started by an agent."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -7,34 +8,38 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from deepspeed_trainer.config.base import explain
+from deepspeed_trainer.config.deepspeed.adopting import Adopted, adopt
+from deepspeed_trainer.config.deepspeed.merge import ConfigError
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.training.loop import train
-from deepspeed_trainer.training.run_folder import RunFolder
-from deepspeed_trainer.training.world import World
-from deepspeed_trainer.workloads.gpt.workload import GptWorkload
+from deepspeed_trainer.job import train
+from deepspeed_trainer.training.world import World, known_failure
 from dsjob_runtime import exits, failures, records
 from dsjob_runtime.failures import JobError
 
 
-def run(settings: Path) -> int:
+def read_settings(file: Path, ranks: int) -> Adopted:
     try:
-        config = Train.model_validate_json(settings.read_bytes())
+        config = Train.model_validate_json(file.read_bytes())
+        if theirs := os.environ.get("DSJOB_DEEPSPEED_CONFIG"):
+            return adopt(config, json.loads(Path(theirs).read_bytes()), ranks)
+        return Adopted(config, {}, [])
     except ValidationError as error:  # the image is older than the operator
         problems = "; ".join(explain(error, Train, "spec.train"))
-        raise JobError(failures.INVALID_SPEC, f"This image's trainer refuses {problems}") from error
+    except ConfigError as error:
+        problems = f"spec.deepspeed: {error}"
+    raise JobError(failures.INVALID_SPEC, f"This image's trainer refuses {problems}")
 
+
+def run(file: Path) -> int:
     world = World()
-    folder = RunFolder(Path(os.environ["DSJOB_OUTPUT_DIR"]))
-    workload = GptWorkload(config.gpt, config.seed, Path(os.environ["DSJOB_STORAGE_DIR"]))
-    # Bad data and a conflicting folder are refused before the costly start of an engine.
-    world.once(lambda: folder.check_settings(config))
-    world.once_a_folder(lambda: workload.prepare(folder.cache))
-    workload.open(folder.cache)
-    world.once(lambda: folder.claim(config, workload.fingerprints()))
-
-    from deepspeed_trainer.engines.deepspeed import DeepSpeedEngine
-
-    finished = train(config, workload, DeepSpeedEngine(config, workload), world, folder)
+    settings = read_settings(file, world.size)
+    if settings.unused and world.rank == 0:
+        message = (
+            f"With train, these have no effect in spec.deepspeed: {', '.join(settings.unused)}"
+        )
+        records.send(records.Notice("UnusedSettings", message, warning=True))
+    storage, output = (Path(os.environ[f"DSJOB_{name}_DIR"]) for name in ("STORAGE", "OUTPUT"))
+    finished = train(settings.train, settings.passed_on, world, storage, output)
     world.close()
     return exits.SUCCEEDED if finished else exits.INTERRUPTED
 
@@ -42,9 +47,11 @@ def run(settings: Path) -> int:
 def main() -> None:
     try:
         code = run(Path(sys.argv[1]))
-    except JobError as error:
-        records.send(error.failure)
-        sys.exit(str(error))
+    except (JobError, OSError) as error:
+        if not (failure := known_failure(error)):
+            raise
+        records.send(failure)
+        sys.exit(failure.message)
     sys.stdout.flush()
     os._exit(code)  # all is written, and unloading torch would hold the GPUs a second longer
 

@@ -1,11 +1,14 @@
 """What an engine and a workload are. They know these contracts, never each other or the loop."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 Tensors = dict[str, torch.Tensor]
 
@@ -16,7 +19,7 @@ class Work(NamedTuple):
     weight: float = 0  # the number of terms in its summed loss
     samples: float = 0
     tokens: float = 0
-    flops: float = 0  # of the model, forward and backward, without recomputation
+    flops: float = 0  # of the model, forward and backward, without recomputation; 0 if unknown
 
 
 @dataclass(frozen=True)
@@ -27,38 +30,133 @@ class Batch:
     work: Work
 
 
-class Workload(Protocol):
-    def prepare(self, cache: Path) -> None:
-        """Check the data and cache what is costly. One rank of those that share `cache` does it."""
+class Samples(ABC):
+    """Data that can be read in any order, by several threads at once."""
 
-    def open(self, cache: Path) -> None:
-        """Open the prepared data. Every rank does it, before any of the calls below."""
+    @abstractmethod
+    def __len__(self) -> int: ...
 
-    def fingerprints(self) -> dict[str, str]:
-        """A digest of the contents behind each setting that names data, by the setting's path."""
+    @abstractmethod
+    def batch(self, indices: Sequence[int], epoch: int) -> Batch:
+        """Any chance in a sample must come from the seed, the epoch and its index alone."""
 
-    def sample_count(self) -> int: ...
+    def lengths(self) -> NDArray[np.integer] | None:
+        """Each sample's length, where they differ."""
+        return None
 
-    def batch(self, indices: Sequence[int]) -> Batch: ...
 
+@dataclass(frozen=True)
+class Context:
+    seed: int
+    storage: Path  # where relative paths start
+    cache: Path  # the workload's own folder, kept until the run succeeds
+    # What `prepare` resolved and the run must keep to, such as a branch's commit.
+    pins: dict[str, str] = field(default_factory=dict)
+
+
+class Workload(ABC):
+    """A model, its data and its loss. An export calls neither `prepare` nor `open`."""
+
+    # If true, `build_model` need not set any weight, since `initial_weight` gives each by name.
+    # Only then can ZeRO-3 build the model already sharded.
+    weights_by_name = False
+
+    def __init__(self, options: Any, context: Context) -> None:
+        self.options = options
+        self.context = context
+
+    def prepare(self) -> None:  # noqa: B027 (optional)
+        """Download, check and cache what is costly. One rank does it for a shared cache."""
+
+    def open(self) -> None:  # noqa: B027 (optional)
+        """Open what was prepared. Every rank does it."""
+
+    def data_fingerprints(self) -> dict[str, str]:
+        """A digest of the contents behind each setting that names data, by the setting's path. A
+        run resumes only with the same ones."""
+        return {}
+
+    def model_fingerprints(self) -> dict[str, str]:
+        """The same, for what an export needs too."""
+        return {}
+
+    @abstractmethod
+    def training_samples(self) -> Samples: ...
+
+    def validation_samples(self) -> Samples | None:
+        return None
+
+    @abstractmethod
     def build_model(self) -> torch.nn.Module:
-        """The model, whatever its weights. An engine calls this inside a context of its own."""
+        """The model, in fp32. An engine calls this inside a context of its own, after seeding."""
 
-    def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor:
-        """One parameter's first value, the same under any engine and on any number of ranks."""
+    def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:
+        """A parameter's or buffer's first value. None keeps the one that it was built with."""
+        return None
 
-    def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor: ...
+    @abstractmethod
+    def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
+        """The sum of `work.weight` terms, in fp32."""
 
-    def finish_export(self, folder: Path) -> dict[str, Any]:
-        """Write what belongs beside the weights in `folder`. Return additions to result.json."""
+    def summed_measures(self, model: Callable[..., Any], tensors: Tensors) -> Tensors:
+        """For validation, which divides each by the weight. One of them is `loss`."""
+        return {"loss": self.summed_loss(model, tensors)}
+
+    def exported_name(self, name: str) -> str | None:
+        """What a weight is called in an export. None if it has no place of its own there."""
+        return name
+
+    def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return weights[name]
+
+    def finish_export(  # noqa: B027 (optional)
+        self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
+    ) -> None:
+        """Write what belongs beside the weights in `folder`."""
+
+    def conclude(self, model: Path) -> dict[str, Any]:
+        """Additions to result.json, given the final export."""
+        return {}
 
 
-class CheckpointSink(Protocol):
-    """Where an engine saves. What it writes counts only once the loop has committed it."""
+WEIGHT, GRADIENT = "weight", "gradient"
 
-    folder: Path
 
-    def write(self, path: Path, state: object) -> None: ...
+class Block(NamedTuple):
+    """The part of a tensor that `narrow` gives."""
+
+    dim: int
+    start: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Values that a rank holds, and where they lie in a whole tensor. Checkpoints are made of
+    pieces, so that what one layout of ranks saved, any other can load."""
+
+    name: str  # of a parameter or buffer
+    kind: str  # WEIGHT, GRADIENT, or the optimizer's name for a tensor of its state
+    values: torch.Tensor  # the engine's own memory, valid until the next piece is asked for
+    shape: tuple[int, ...]  # of the whole tensor
+    block: Block | None = None  # the part of it that this rank deals with, if not all
+    start: int = 0  # in the flattened block
+    owned: bool = True  # true on just one of the ranks that hold these values
+
+
+class Rates(NamedTuple):
+    lr: float
+    momentum: float | None = None
+    loss_scale: float = 1.0
+
+
+class Update(NamedTuple):
+    loss: float
+    gradient_norm: float  # before clipping. In fp16 the step was skipped if it is not finite.
+
+
+# A weight's first value by its name and shape, or None to leave it as it is.
+FirstWeights = Callable[[str, torch.Size], torch.Tensor | None]
 
 
 class Engine(Protocol):
@@ -69,20 +167,26 @@ class Engine(Protocol):
     device: torch.device
     precision: str
     parameter_count: int
+    trained_count: int
+    settings: dict[str, Any]  # the engine's own config as it runs, if it has one
 
-    def train_step(self, micro_batches: Sequence[Batch], weight: float, lr: float) -> float:
-        """Update the weights. `weight` is the global batch's, and so is the loss returned, which
-        is NaN if the gradient was not finite."""
+    def train_step(
+        self,
+        micro_batches: Sequence[Batch],
+        weight: float,
+        rates: Rates,
+        watch: Callable[[Piece], None] | None = None,
+    ) -> Update:
+        """`weight` is the global batch's, and so is the loss. `watch` is shown the gradient, still
+        scaled and not yet clipped."""
 
-    def evaluate(self, micro_batches: Sequence[Batch]) -> float:
-        """The summed loss over all ranks' batches. Nothing is learnt."""
+    def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
+        """The workload's measures, summed over all ranks' batches. Nothing is learnt."""
 
-    def layout(self) -> dict[str, Any]:
-        """What must be the same for `load` to read what `save` wrote, by a name that users know."""
+    def pieces(self) -> Iterator[Piece]:
+        """All that training changes: buffers, fp32 weights and the optimizer's state."""
 
-    def save(self, sink: CheckpointSink) -> None: ...
+    def load(self, fill: Callable[[Piece], None], updates: int) -> None:
+        """Have each piece filled, and go on as after that many updates."""
 
-    def load(self, folder: Path) -> None: ...
-
-    def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each whole weight in turn, on the CPU, in the best precision that the engine holds."""
+    def close(self) -> None: ...

@@ -7,6 +7,10 @@ PROGRAM_ERROR = "ProgramError"
 LAUNCH_ERROR = "LaunchError"
 HOST_OUT_OF_MEMORY = "HostOutOfMemory"
 DIVERGED = "Diverged"
+LOSS_SCALE_COLLAPSED = "LossScaleCollapsed"
+VALIDATION_LOSS_TOO_HIGH = "ValidationLossTooHigh"
+DOWNLOAD_FAILED = "DownloadFailed"
+ACCESS_DENIED = "AccessDenied"
 POD_FAILED = "PodFailed"
 EVICTED = "Evicted"
 INVALID_SPEC = "InvalidSpec"
@@ -14,23 +18,36 @@ INVALID_DATA = "InvalidData"
 OUTPUT_CONFLICT = "OutputConflict"
 COMMAND_NOT_FOUND = "CommandNotFound"
 UNUSABLE_IMAGE = "UnusableImage"
+STORAGE_FULL = "StorageFull"
 STORAGE_NOT_WRITABLE = "StorageNotWritable"
 STORAGE_NOT_SHARED = "StorageNotShared"
 
 # Trying again would end the same way.
 PERMANENT = (
+    ACCESS_DENIED,
     COMMAND_NOT_FOUND,
     DIVERGED,
     INVALID_DATA,
     INVALID_SPEC,
+    LOSS_SCALE_COLLAPSED,
     OUTPUT_CONFLICT,
+    STORAGE_FULL,
     STORAGE_NOT_SHARED,
     STORAGE_NOT_WRITABLE,
     UNUSABLE_IMAGE,
+    VALIDATION_LOSS_TOO_HIGH,
 )
 # The cluster's doing, not the job's.
 BLAMELESS = (EVICTED,)
-REASONS = (PROGRAM_ERROR, LAUNCH_ERROR, HOST_OUT_OF_MEMORY, POD_FAILED, *BLAMELESS, *PERMANENT)
+REASONS = (
+    PROGRAM_ERROR,
+    LAUNCH_ERROR,
+    HOST_OUT_OF_MEMORY,
+    DOWNLOAD_FAILED,
+    POD_FAILED,
+    *BLAMELESS,
+    *PERMANENT,
+)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dsjob_runtime import codec
 from dsjob_runtime.failures import Failure
 
 SOCKET_VARIABLE = "DSJOB_RECORDS_SOCKET"
+BUDGET_SPENT, NO_IMPROVEMENT = "BudgetSpent", "NoImprovement"  # a result's reasons
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Step:
     seconds: float
     total_steps: int | None = None
     loss: float | None = None
+    validation_loss: float | None = None  # the latest
     learning_rate: float | None = None
     samples: float | None = None
     tokens: float | None = None
@@ -42,6 +44,8 @@ class Result:
     loss: float | None = None
     tflops: float | None = None
     samples_per_second: float | None = None
+    validation_loss: float | None = None
+    reason: str | None = None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Progress:
     loss: float | None = None
     tflops: float | None = None
     samples_per_second: float | None = None
+    validation_loss: float | None = None
 
 
 @dataclass

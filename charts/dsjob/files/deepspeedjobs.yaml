@@ -102,78 +102,208 @@ spec:
                 description: The run's folder; a relative path starts at the storage root. By default,
                   the job's name.
               train:
-                description: A built-in workload, and how to train it.
+                description: A workload, and how to train it.
                 properties:
                   gpt:
                     description: A causal language model.
                     properties:
                       model:
-                        description: The sizes of a Llama-style decoder, trained from random weights.
+                        description: A pretrained model, or a Llama-style decoder with random weights,
+                          by preset or by sizes.
                         properties:
-                          layers:
-                            description: Transformer blocks.
-                            maximum: 1024
-                            minimum: 1
-                            type: integer
-                          hidden:
-                            description: The width of the model.
-                            maximum: 65536
-                            minimum: 2
-                            type: integer
-                          heads:
-                            description: Attention heads.
-                            maximum: 1024
-                            minimum: 1
-                            type: integer
-                        required:
-                        - layers
-                        - hidden
-                        - heads
-                        type: object
-                        x-kubernetes-validations:
-                        - fieldPath: .hidden
-                          message: must be a multiple of twice the heads, as rotary positions turn pairs
-                            of a head's values
-                          rule: self.hidden % (2 * self.heads) == 0
-                      data:
-                        description: The text to learn.
-                        properties:
-                          path:
-                            description: A text file, plain or gzipped. A relative path starts at the
-                              storage root.
+                          pretrained:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
+                            description: A causal model's folder, or its name on the Hugging Face hub.
+                              HF_TOKEN is its token.
+                          revision:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A branch, tag or commit on the hub. A run keeps to the commit
+                              that it began with.
+                          preset:
+                            type: string
+                            description: A size, by the weights in its blocks.
+                            enum:
+                            - 42m
+                            - 300m
+                            - 680m
+                            - 1b
+                            - 1.2b
+                            - 1.9b
+                            - 2b
+                            - 4b
+                            - 6b
+                            - 8b
+                            - 10b
+                            - 11b
+                            - 12b
+                            - 13b
+                            - 16b
+                            - 18b
+                            - 18b-wide
+                            - 20b
+                            - 39b
+                            - 40b
+                            - 50b
+                            - 60b
+                            - 68b
+                            - 76b
+                            - 175b
+                            - 220b
+                            - 250b
+                            - 412b
+                            - 454b
+                          layers:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Transformer blocks.
+                          hidden:
+                            maximum: 65536
+                            minimum: 2
+                            type: integer
+                            description: The width of the model.
+                          heads:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Attention heads.
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give exactly one of pretrained, preset and layers
+                          rule: '[has(self.pretrained), has(self.preset), has(self.layers)].exists_one(given,
+                            given)'
+                        - message: give layers, hidden and heads together
+                          rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
+                        - fieldPath: .hidden
+                          message: must be a multiple of twice the heads, as rotary positions turn pairs
+                            of a head's values
+                          rule: '!has(self.hidden) || !has(self.heads) || self.hidden % (2 * self.heads)
+                            == 0'
+                      lora:
+                        description: Train a low-rank addition to some matrices, and leave the model's
+                          own weights as they are.
+                        properties:
+                          rank:
+                            description: 'The rank of each addition. Default: 8.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
+                          alpha:
+                            description: 'An addition is scaled by alpha over rank. Default: 16.0.'
+                            exclusiveMinimum: true
+                            type: number
+                            minimum: 0
+                          dropout:
+                            description: 'Of an addition''s input. Default: 0.0.'
+                            exclusiveMaximum: true
+                            minimum: 0
+                            type: number
+                            maximum: 1
+                          targets:
+                            items:
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            description: The layers' last names, such as q_proj. By default, all linear
+                              layers but the output's.
+                        type: object
+                      data:
+                        description: Text or conversations, as text files, JSON Lines, JSON or Parquet.
+                        properties:
+                          path:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A file, folder or glob, under the storage root or as a URL such
+                              as s3://bucket/data.
+                          paths:
+                            items:
+                              maxLength: 1024
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 256
+                            minItems: 1
+                            type: array
+                            description: Several of them.
+                          synthetic:
+                            description: Random tokens, for measuring speed.
+                            properties:
+                              samples:
+                                description: 'Samples in an epoch. Default: 1000000.'
+                                maximum: 1099511627776
+                                minimum: 1
+                                type: integer
+                              vocabulary:
+                                description: 'Tokens that a model with no tokenizer has. Default: 50304.'
+                                maximum: 4194304
+                                minimum: 256
+                                type: integer
+                            type: object
+                          validationPath:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Data of the same kind, to validate on.
                           sequenceLength:
-                            description: 'Tokens in a sample. Default: 1024.'
+                            description: 'Tokens in a sample. Text is packed to it, and a longer conversation
+                              is cut. Default: 1024.'
                             maximum: 16777216
                             minimum: 1
                             type: integer
-                        required:
-                        - path
+                          textField:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Learn this field of each record as text. By default a conversation,
+                              or else `text`.
+                          chatTemplate:
+                            maxLength: 65536
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A Jinja chat template, in place of the tokenizer's own.
                         type: object
+                        x-kubernetes-validations:
+                        - message: give exactly one of path, paths and synthetic
+                          rule: '[has(self.path), has(self.paths), has(self.synthetic)].exists_one(given,
+                            given)'
                       tokenizer:
                         maxLength: 1024
                         minLength: 1
                         pattern: ^[^\x00]*$
                         type: string
-                        description: A folder, or a model on the Hugging Face hub. Without one, each byte
-                          is a token.
+                        description: A folder, or a model on the hub. By default the pretrained model's,
+                          or else bytes.
                       sample:
                         description: Text that the trained model writes into result.json.
                         properties:
                           prompt:
-                            description: The text that it continues.
+                            description: The text that it continues, or answers if it learnt conversations.
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
                           tokens:
-                            description: 'How many tokens it adds. Default: 100.'
+                            description: 'The most tokens that it adds. Default: 100.'
                             maximum: 4096
                             minimum: 1
                             type: integer
+                          temperature:
+                            description: 'With 0 it always takes the likeliest token. Default: 0.7.'
+                            minimum: 0
+                            type: number
                         required:
                         - prompt
                         type: object
@@ -181,18 +311,50 @@ spec:
                     - model
                     - data
                     type: object
+                  custom:
+                    description: A workload of your own.
+                    properties:
+                      class:
+                        description: As module:Class. It is a subclass of deepspeed_trainer.contracts.Workload.
+                        maxLength: 256
+                        pattern: ^[\w.]+:\w+$
+                        type: string
+                      folder:
+                        description: 'Where to look for the module, after the image''s own. It starts
+                          at the storage root. Default: ".".'
+                        maxLength: 1024
+                        minLength: 1
+                        pattern: ^[^\x00]*$
+                        type: string
+                      options:
+                        description: Given to the class as they are.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    required:
+                    - class
+                    type: object
                   engine:
-                    description: 'What runs a step. Default: "deepspeed".'
-                    type: string
+                    description: 'What runs a step. torch is plain DistributedDataParallel with autocast.
+                      Default: "deepspeed".'
                     enum:
                     - deepspeed
+                    - torch
+                    type: string
                   seed:
-                    description: 'Decides the first weights and the order of the samples. Default: 0.'
+                    description: 'Decides the first weights, the order of the samples and all other chance.
+                      Default: 0.'
                     maximum: 4294967295
                     minimum: 0
                     type: integer
+                  initFrom:
+                    maxLength: 1024
+                    minLength: 1
+                    pattern: ^[^\x00]*$
+                    type: string
+                    description: Start from the weights in another run's folder, checkpoint or export.
                   globalBatchSize:
-                    description: Samples in a step, over all ranks. The ranks need not divide it.
+                    description: 'Samples in a step, over all ranks. The ranks need not divide it. Default:
+                      32.'
                     maximum: 16777216
                     minimum: 1
                     type: integer
@@ -214,17 +376,22 @@ spec:
                     description: How the weights are updated.
                     properties:
                       name:
-                        description: 'The algorithm. Default: "adamw".'
-                        type: string
+                        description: 'The algorithm. lamb and adafactor work on whole matrices, so they
+                          need ZeRO stage 0. Default: "adamw".'
                         enum:
                         - adamw
+                        - adam
+                        - lamb
+                        - adafactor
+                        type: string
                       lr:
-                        description: 'The learning rate. Default: 0.0003.'
+                        description: 'The learning rate, at the peak of the schedule. Default: 0.0003.'
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
                       betas:
-                        description: 'The decay rates of Adam''s two averages. Default: [0.9, 0.999].'
+                        description: 'The decay rates of the two averages. adafactor has its own. Default:
+                          [0.9, 0.999].'
                         items:
                           exclusiveMaximum: true
                           minimum: 0
@@ -234,12 +401,13 @@ spec:
                         minItems: 2
                         type: array
                       eps:
-                        description: 'Added to Adam''s denominator. Default: 1e-08.'
+                        description: 'Added to the denominator. adafactor has its own. Default: 1e-08.'
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
                       weightDecay:
-                        description: 'Decay of all weights but biases and norms. Default: 0.01.'
+                        description: 'Decay of all weights but biases and norms. adam adds it to the gradient.
+                          Default: 0.01.'
                         minimum: 0
                         type: number
                       gradientClipping:
@@ -247,6 +415,192 @@ spec:
                           1.0.'
                         minimum: 0
                         type: number
+                      lrScales:
+                        description: A weight takes the first of these that matches its name.
+                        items:
+                          description: Some weights' own learning rate.
+                          properties:
+                            match:
+                              description: The weights' names, where * stands for any characters.
+                              maxLength: 256
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            scale:
+                              description: What their learning rate is multiplied by.
+                              exclusiveMinimum: true
+                              type: number
+                              minimum: 0
+                          required:
+                          - match
+                          - scale
+                          type: object
+                        maxItems: 32
+                        type: array
+                      minTrust:
+                        description: 'For lamb: the least that a step is scaled by. Default: 0.01.'
+                        minimum: 0
+                        type: number
+                      maxTrust:
+                        description: 'For lamb: the most that a step is scaled by. Default: 10.0.'
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                      biasCorrection:
+                        description: 'For lamb: whether the averages are corrected for starting at zero.
+                          Default: true.'
+                        type: boolean
+                    type: object
+                  schedule:
+                    description: How the learning rate changes. It follows the steps or the clock, as
+                      its spans do.
+                    properties:
+                      name:
+                        description: 'What it does after the warm-up. Default: "constant".'
+                        enum:
+                        - constant
+                        - linear
+                        - cosine
+                        - exponential
+                        - step
+                        - oneCycle
+                        type: string
+                      warmup:
+                        description: How long it rises. By default it does not, or under oneCycle for
+                          a fifth of the horizon.
+                        properties:
+                          steps:
+                            minimum: 1
+                            type: integer
+                            description: Optimizer steps.
+                          epochs:
+                            minimum: 1
+                            type: integer
+                            description: Passes over the data.
+                          time:
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                            type: string
+                            description: Time spent training, such as 90m or 1h30m. Time between attempts
+                              does not count.
+                          fraction:
+                            exclusiveMinimum: true
+                            maximum: 1
+                            type: number
+                            description: A part of the run's length.
+                            minimum: 0
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give steps, epochs, time or fraction
+                          rule: has(self.steps) || has(self.epochs) || has(self.time) || has(self.fraction)
+                      warmupCurve:
+                        enum:
+                        - linear
+                        - quadratic
+                        - logarithmic
+                        - cosine
+                        type: string
+                        description: How it rises. By default linear, or under oneCycle cosine.
+                      startLr:
+                        minimum: 0
+                        type: number
+                        description: Where the warm-up begins. By default 0, or under oneCycle a 25th
+                          of the peak.
+                      minLr:
+                        minimum: 0
+                        type: number
+                        description: Where the decay ends. By default 0, or under oneCycle a 10,000th
+                          of startLr.
+                      horizon:
+                        description: When linear, cosine and oneCycle reach minLr, and then stay there.
+                          By default, at stop.
+                        properties:
+                          steps:
+                            minimum: 1
+                            type: integer
+                            description: Optimizer steps.
+                          epochs:
+                            minimum: 1
+                            type: integer
+                            description: Passes over the data.
+                          time:
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                            type: string
+                            description: Time spent training, such as 90m or 1h30m. Time between attempts
+                              does not count.
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give steps, epochs or time
+                          rule: has(self.steps) || has(self.epochs) || has(self.time)
+                      rate:
+                        description: 'For exponential and step: what it is multiplied by in each `every`.
+                          Default: 0.9.'
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        minimum: 0
+                      every:
+                        description: For exponential and step. By default, an epoch.
+                        properties:
+                          steps:
+                            minimum: 1
+                            type: integer
+                            description: Optimizer steps.
+                          epochs:
+                            minimum: 1
+                            type: integer
+                            description: Passes over the data.
+                          time:
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                            type: string
+                            description: Time spent training, such as 90m or 1h30m. Time between attempts
+                              does not count.
+                          fraction:
+                            exclusiveMinimum: true
+                            maximum: 1
+                            type: number
+                            description: A part of the run's length.
+                            minimum: 0
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give steps, epochs, time or fraction
+                          rule: has(self.steps) || has(self.epochs) || has(self.time) || has(self.fraction)
+                      peakMomentum:
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        description: If given, the first beta moves against the learning rate, and is
+                          this at the peak.
+                        maximum: 1
+                    type: object
+                  lossScale:
+                    description: For fp16. A step whose gradient overflows is skipped, and the scale is
+                      halved.
+                    properties:
+                      initial:
+                        description: 'The first scale. Default: 65536.0.'
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                      dynamic:
+                        description: 'If false, it stays the first scale. Default: true.'
+                        type: boolean
+                      window:
+                        description: 'It is doubled after this many steps with no overflow. Default: 1000.'
+                        minimum: 1
+                        type: integer
+                      hysteresis:
+                        description: 'It is first halved at this many overflows since it last grew. Default:
+                          2.'
+                        minimum: 1
+                        type: integer
+                      minimum:
+                        description: 'Its floor. Default: 1.0.'
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
                     type: object
                   stop:
                     description: 'When training ends: steps, epochs or time, whichever comes first.'
@@ -269,14 +623,169 @@ spec:
                     x-kubernetes-validations:
                     - message: give steps, epochs or time
                       rule: has(self.steps) || has(self.epochs) || has(self.time)
-                  parallel:
-                    description: How the work is shared among the ranks.
+                  loader:
+                    description: How samples reach a step.
                     properties:
-                      zero:
-                        description: 'The ZeRO stage: 1 shards the optimizer''s state, 2 the gradients
-                          too, 3 the weights too. Default: 2.'
-                        maximum: 3
+                      shuffle:
+                        description: 'Whether each epoch takes them in an order of its own. Default: true.'
+                        type: boolean
+                      groupByLength:
+                        description: 'Put samples of like length in one step, which saves padding. Default:
+                          false.'
+                        type: boolean
+                      workers:
+                        description: 'Threads in each rank that make batches ahead. With 0, the loop makes
+                          them itself. Default: 1.'
+                        maximum: 64
                         minimum: 0
+                        type: integer
+                    type: object
+                  validation:
+                    description: Measuring the model on data that it does not train on. It is also done
+                      at the end.
+                    properties:
+                      holdOut:
+                        exclusiveMaximum: true
+                        exclusiveMinimum: true
+                        type: number
+                        description: The fraction of the samples to keep for it, if the workload has no
+                          validation data.
+                        minimum: 0
+                        maximum: 1
+                      every:
+                        description: By default, each tenth of the run.
+                        properties:
+                          steps:
+                            minimum: 1
+                            type: integer
+                            description: Optimizer steps.
+                          epochs:
+                            minimum: 1
+                            type: integer
+                            description: Passes over the data.
+                          time:
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                            type: string
+                            description: Time spent training, such as 90m or 1h30m. Time between attempts
+                              does not count.
+                          fraction:
+                            exclusiveMinimum: true
+                            maximum: 1
+                            type: number
+                            description: A part of the run's length.
+                            minimum: 0
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give steps, epochs, time or fraction
+                          rule: has(self.steps) || has(self.epochs) || has(self.time) || has(self.fraction)
+                      dense:
+                        description: More validations at the start and the end of the run.
+                        properties:
+                          every:
+                            description: The cadence there.
+                            properties:
+                              steps:
+                                minimum: 1
+                                type: integer
+                                description: Optimizer steps.
+                              epochs:
+                                minimum: 1
+                                type: integer
+                                description: Passes over the data.
+                              time:
+                                maxLength: 32
+                                pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                                type: string
+                                description: Time spent training, such as 90m or 1h30m. Time between attempts
+                                  does not count.
+                              fraction:
+                                exclusiveMinimum: true
+                                maximum: 1
+                                type: number
+                                description: A part of the run's length.
+                                minimum: 0
+                            type: object
+                            x-kubernetes-validations:
+                            - message: give steps, epochs, time or fraction
+                              rule: has(self.steps) || has(self.epochs) || has(self.time) || has(self.fraction)
+                          first:
+                            description: 'The fraction of the run that counts as its start. Default: 0.1.'
+                            maximum: 1
+                            minimum: 0
+                            type: number
+                          last:
+                            description: 'The fraction of the run that counts as its end. Default: 0.1.'
+                            maximum: 1
+                            minimum: 0
+                            type: number
+                        required:
+                        - every
+                        type: object
+                      batchSize:
+                        minimum: 1
+                        type: integer
+                        description: The most samples that a rank takes at once. By default, as in training.
+                      limit:
+                        minimum: 1
+                        type: integer
+                        description: Use only this many samples, evenly spaced and the same each time.
+                    type: object
+                  earlyStop:
+                    description: Ending a run that is going nowhere. A loss that is not finite always
+                      fails it as Diverged.
+                    properties:
+                      patience:
+                        minimum: 1
+                        type: integer
+                        description: Succeed as NoImprovement after this many validations in a row with
+                          no better loss.
+                      minImprovement:
+                        description: 'A loss is better only if it is lower than the best by more than
+                          this. Default: 0.0.'
+                        minimum: 0
+                        type: number
+                      validationLimit:
+                        description: Fail as ValidationLossTooHigh if the model has not learnt enough.
+                        properties:
+                          loss:
+                            description: The highest validation loss that is allowed.
+                            type: number
+                          after:
+                            description: From when.
+                            properties:
+                              steps:
+                                minimum: 1
+                                type: integer
+                                description: Optimizer steps.
+                              epochs:
+                                minimum: 1
+                                type: integer
+                                description: Passes over the data.
+                              time:
+                                maxLength: 32
+                                pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                                type: string
+                                description: Time spent training, such as 90m or 1h30m. Time between attempts
+                                  does not count.
+                              fraction:
+                                exclusiveMinimum: true
+                                maximum: 1
+                                type: number
+                                description: A part of the run's length.
+                                minimum: 0
+                            type: object
+                            x-kubernetes-validations:
+                            - message: give steps, epochs, time or fraction
+                              rule: has(self.steps) || has(self.epochs) || has(self.time) || has(self.fraction)
+                        required:
+                        - loss
+                        - after
+                        type: object
+                      overflowsAtFloor:
+                        description: 'Fail as LossScaleCollapsed after this many skipped steps with fp16''s
+                          scale at its floor. Default: 100.'
+                        minimum: 1
                         type: integer
                     type: object
                   checkpoint:
@@ -309,15 +818,180 @@ spec:
                         minimum: 1
                         type: integer
                     type: object
+                  export:
+                    description: Writing the model for use elsewhere. That is always done at the end.
+                    properties:
+                      at:
+                        description: Fractions of the run at which it is done too.
+                        items:
+                          exclusiveMaximum: true
+                          exclusiveMinimum: true
+                          type: number
+                          minimum: 0
+                          maximum: 1
+                        maxItems: 100
+                        type: array
+                      best:
+                        description: 'Also keep the model that had the lowest validation loss. Default:
+                          false.'
+                        type: boolean
+                      precision:
+                        description: 'Of the weights written. Default: "fp32".'
+                        enum:
+                        - fp32
+                        - bf16
+                        - fp16
+                        type: string
+                    type: object
+                  logging:
+                    description: What is recorded besides metrics.jsonl, which has every step.
+                    properties:
+                      tensorboard:
+                        description: 'Write TensorBoard''s events to the run''s folder. Default: false.'
+                        type: boolean
+                      wandb:
+                        description: Weights & Biases. It reads WANDB_API_KEY and its other variables
+                          from spec.env.
+                        properties:
+                          project:
+                            description: The project.
+                            maxLength: 128
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                          entity:
+                            maxLength: 128
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: The team or user.
+                          name:
+                            maxLength: 128
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: The run's name. By default, that of its folder.
+                          offline:
+                            description: 'Write to the run''s folder only, for `wandb sync`. Default:
+                              false.'
+                            type: boolean
+                        required:
+                        - project
+                        type: object
+                      every:
+                        description: How often the trackers get a step. By default, every 10. They get
+                          every validation.
+                        properties:
+                          steps:
+                            minimum: 1
+                            type: integer
+                            description: Optimizer steps.
+                          epochs:
+                            minimum: 1
+                            type: integer
+                            description: Passes over the data.
+                          time:
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                            type: string
+                            description: Time spent training, such as 90m or 1h30m. Time between attempts
+                              does not count.
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give steps, epochs or time
+                          rule: has(self.steps) || has(self.epochs) || has(self.time)
+                      histograms:
+                        description: How often they get histograms of the weights and gradients. By default,
+                          never.
+                        properties:
+                          steps:
+                            minimum: 1
+                            type: integer
+                            description: Optimizer steps.
+                          epochs:
+                            minimum: 1
+                            type: integer
+                            description: Passes over the data.
+                          time:
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                            type: string
+                            description: Time spent training, such as 90m or 1h30m. Time between attempts
+                              does not count.
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give steps, epochs or time
+                          rule: has(self.steps) || has(self.epochs) || has(self.time)
+                      samples:
+                        description: 'For debugging: add the samples that each rank took to each line
+                          of metrics.jsonl. Default: false.'
+                        type: boolean
+                    type: object
+                  parallel:
+                    description: How the work is shared among the ranks.
+                    properties:
+                      zero:
+                        maximum: 3
+                        minimum: 0
+                        type: integer
+                        description: 'The ZeRO stage: 1 shards the optimizer''s state, 2 the gradients
+                          too, 3 the weights too. By default 2, or the stage that the engine, the optimizer
+                          or offload needs.'
+                      tensor:
+                        description: 'How many ranks share each matrix, and work on the same samples.
+                          Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                    type: object
+                  offload:
+                    description: What leaves the GPU between uses.
+                    properties:
+                      optimizer:
+                        description: 'Where the optimizer''s state is kept, and updated. nvme needs ZeRO
+                          stage 3. Default: "none".'
+                        enum:
+                        - none
+                        - cpu
+                        - nvme
+                        type: string
+                      parameters:
+                        description: 'Where the weights are kept. It needs ZeRO stage 3. Default: "none".'
+                        enum:
+                        - none
+                        - cpu
+                        - nvme
+                        type: string
+                      path:
+                        maxLength: 1024
+                        minLength: 1
+                        pattern: ^[^\x00]*$
+                        type: string
+                        description: 'For nvme: a folder on a fast disk of each worker, which spec.volumeMounts
+                          can give.'
+                    type: object
+                  activationCheckpointing:
+                    description: 'Compute each block''s activations again in the backward pass, to save
+                      their memory. Default: false.'
+                    type: boolean
+                  compile:
+                    description: 'Use torch.compile. It needs a compiler in the image, and slows the first
+                      steps. Default: false.'
+                    type: boolean
+                  deterministic:
+                    description: 'Use only kernels that give the same bits each time. It is slower on
+                      a GPU. Default: false.'
+                    type: boolean
                 required:
-                - gpt
-                - globalBatchSize
                 - stop
                 type: object
                 x-kubernetes-validations:
+                - message: give exactly one of gpt and custom
+                  rule: '[has(self.gpt), has(self.custom)].exists_one(given, given)'
                 - fieldPath: .microBatchSize
                   message: must not be larger than globalBatchSize
-                  rule: '!has(self.microBatchSize) || self.microBatchSize <= self.globalBatchSize'
+                  rule: '!has(self.microBatchSize) || !has(self.globalBatchSize) || self.microBatchSize
+                    <= self.globalBatchSize'
               command:
                 items:
                   pattern: ^[^\x00]*$
@@ -333,7 +1007,8 @@ spec:
                 description: Added to the command.
               deepspeed:
                 type: object
-                description: A DeepSpeed config for the command, which finds its file in DSJOB_DEEPSPEED_CONFIG.
+                description: A DeepSpeed config. A command finds its file in DSJOB_DEEPSPEED_CONFIG. With
+                  train, its values must agree with train's, or be "auto".
                 x-kubernetes-preserve-unknown-fields: true
               deepspeedText:
                 maxLength: 65536
@@ -508,19 +1183,24 @@ spec:
                         reasons:
                           items:
                             enum:
+                            - AccessDenied
                             - CommandNotFound
                             - Diverged
+                            - DownloadFailed
                             - Evicted
                             - HostOutOfMemory
                             - InvalidData
                             - InvalidSpec
                             - LaunchError
+                            - LossScaleCollapsed
                             - OutputConflict
                             - PodFailed
                             - ProgramError
+                            - StorageFull
                             - StorageNotShared
                             - StorageNotWritable
                             - UnusableImage
+                            - ValidationLossTooHigh
                             type: string
                           maxItems: 32
                           minItems: 1
@@ -582,8 +1262,6 @@ spec:
               rule: '!has(self.args) || has(self.command)'
             - message: give only one of deepspeed and deepspeedText
               rule: '!(has(self.deepspeed) && has(self.deepspeedText))'
-            - message: deepspeed and deepspeedText are for a command; train makes its own config
-              rule: '!has(self.train) || !(has(self.deepspeed) || has(self.deepspeedText))'
             - fieldPath: .ranksPerWorker
               message: must not be more than gpusPerWorker, as each rank of train takes a GPU
               rule: '!has(self.train) || !has(self.ranksPerWorker) || !has(self.gpusPerWorker) || self.gpusPerWorker
@@ -753,6 +1431,9 @@ spec:
                   loss:
                     type: number
                     description: The last step's loss.
+                  validationLoss:
+                    type: number
+                    description: The last validation's loss.
                   tflops:
                     type: number
                     description: Model TFLOPS, summed over the ranks.
@@ -805,6 +1486,9 @@ spec:
                   loss:
                     type: number
                     description: The last step's loss.
+                  validationLoss:
+                    type: number
+                    description: The last validation's loss.
                   tflops:
                     type: number
                     description: Model TFLOPS, summed over the ranks.
@@ -817,6 +1501,9 @@ spec:
                   steps:
                     type: integer
                     description: Steps finished.
+                  reason:
+                    type: string
+                    description: 'Why training ended: BudgetSpent or NoImprovement.'
                 required:
                 - output
                 type: object

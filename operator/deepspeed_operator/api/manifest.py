@@ -12,7 +12,7 @@ from deepspeed_trainer.config.base import explain
 
 MAX_BYTES = 3 << 20  # the API server's limit on a request
 _MAX_VALUES = 500_000  # after aliases, of which a few lines can stand for billions
-_OPAQUE = ("deepspeed", "workerTemplate", "launcherTemplate")
+_OPAQUE = ("deepspeed", "options", "workerTemplate", "launcherTemplate")
 
 
 class ManifestError(Exception):

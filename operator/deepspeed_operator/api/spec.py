@@ -9,6 +9,8 @@ from pydantic import Field, model_validator
 from deepspeed_operator.api.pod import Opaque, PodTemplate, Resources, Storage, Variable
 from deepspeed_operator.api.policy import RunPolicy, Scheduling
 from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, refusal
+from deepspeed_trainer.config.deepspeed.adopting import adopt
+from deepspeed_trainer.config.deepspeed.merge import ConfigError
 from deepspeed_trainer.config.train import Train
 
 MAX_WORKERS = 2048
@@ -19,10 +21,6 @@ _ARGS_FOLLOW = Cel("!has(self.args) || has(self.command)", "needs command", "arg
 _ONE_CONFIG = Cel(
     "!(has(self.deepspeed) && has(self.deepspeedText))",
     "give only one of deepspeed and deepspeedText",
-)
-_CONFIG_IS_READ = Cel(
-    "!has(self.train) || !(has(self.deepspeed) || has(self.deepspeedText))",
-    "deepspeed and deepspeedText are for a command; train makes its own config",
 )
 _A_GPU_EACH = Cel(
     "!has(self.train) || !has(self.ranksPerWorker) || !has(self.gpusPerWorker)"
@@ -35,7 +33,7 @@ _A_GPU_EACH = Cel(
 class Spec(Model):
     """What to run, and on how many workers. Once applied, only runPolicy can be edited."""
 
-    cel = (_ONE_PROGRAM, _ARGS_FOLLOW, _ONE_CONFIG, _CONFIG_IS_READ, _A_GPU_EACH)
+    cel = (_ONE_PROGRAM, _ARGS_FOLLOW, _ONE_CONFIG, _A_GPU_EACH)
 
     workers: int = Field(1, ge=1, le=MAX_WORKERS)
     """Worker pods."""
@@ -53,7 +51,8 @@ class Spec(Model):
     args: list[Text] | None = None
     """Added to the command."""
     deepspeed: Opaque | None = None
-    """A DeepSpeed config for the command, which finds its file in DSJOB_DEEPSPEED_CONFIG."""
+    """A DeepSpeed config. A command finds its file in DSJOB_DEEPSPEED_CONFIG. With train, its
+    values must agree with train's, or be "auto"."""
     deepspeed_text: str | None = Field(None, max_length=MAX_CONFIG_CHARACTERS)
     """The same, as JSON text."""
 
@@ -100,15 +99,29 @@ class Spec(Model):
             (_ONE_PROGRAM, bool(self.train) == bool(self.command)),
             (_ARGS_FOLLOW, self.args is not None and not self.command),
             (_ONE_CONFIG, all(has_config)),
-            (_CONFIG_IS_READ, self.train and any(has_config)),
             (_A_GPU_EACH, self.train and 0 < self.gpus_per_worker < self.ranks_on_a_worker),
         ):
             if broken:
                 raise rule.broken()
         if len(json.dumps(self.deepspeed, separators=(",", ":"))) > MAX_CONFIG_CHARACTERS:
             raise refusal(f"must be at most {MAX_CONFIG_CHARACTERS} characters", "deepspeed")
-        self.deepspeed_config()
+        config = self.deepspeed_config()
+        if self.train:
+            self._check_train(self.train, config)
         return self
+
+    def _check_train(self, train: Train, config: str | None) -> None:
+        ranks = self.workers * self.ranks_on_a_worker
+        if config:
+            field = "deepspeed" if self.deepspeed_text is None else "deepspeedText"
+            if train.engine != "deepspeed":
+                raise refusal(f"can't be used with train.engine: {train.engine}", field)
+            try:
+                train = adopt(train, json.loads(config), ranks).train
+            except ConfigError as error:
+                raise refusal(str(error), field) from error
+        for field, problem in train.conflicts(ranks):
+            raise refusal(problem, f"train.{field}")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -39,6 +39,8 @@ class Condition(StatusModel):
 class Figures(StatusModel):
     loss: float | None = None
     """The last step's loss."""
+    validation_loss: float | None = None
+    """The last validation's loss."""
     tflops: float | None = None
     """Model TFLOPS, summed over the ranks."""
     samples_per_second: float | None = None
@@ -61,6 +63,8 @@ class Result(Figures):
     """The run's folder, as the workers saw it."""
     steps: int | None = None
     """Steps finished."""
+    reason: str | None = None
+    """Why training ended: BudgetSpent or NoImprovement."""
 
 
 class LastFailure(StatusModel):

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, Ti
 from rich.text import Text
 
 from dsjob_runtime.host import say
+from dsjob_runtime.records import NO_IMPROVEMENT
 from dsjob_runtime.report import Report
 
 
@@ -69,7 +70,10 @@ class Display:
             return
         if result := report.result:
             figures = _figures(result.loss, result.tflops, result.samples_per_second)
-            show(", ".join([f"{result.steps} steps", *figures]))
+            if result.validation_loss is not None:
+                figures.append(f"validation loss {result.validation_loss:.4f}")
+            early = " (stopped early: NoImprovement)" if result.reason == NO_IMPROVEMENT else ""
+            show(", ".join([f"{result.steps} steps{early}", *figures]))
             if sample := json.loads((output / "result.json").read_bytes()).get("sample"):
                 show("The model writes:")
                 show(_indented(sample))

@@ -2,6 +2,7 @@
 
 import typer
 
+from deepspeed_operator.cli.export import export
 from deepspeed_operator.cli.operator import operator
 from deepspeed_operator.cli.run import run
 
@@ -11,4 +12,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(run)
+app.command()(export)
 app.command()(operator)

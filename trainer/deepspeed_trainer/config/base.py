@@ -25,6 +25,12 @@ class Cel:
         return refusal(self.message, self.field)
 
 
+def one_of(*fields: str) -> Cel:
+    given = ", ".join(f"has(self.{field})" for field in fields)
+    listed = f"{', '.join(fields[:-1])} and {fields[-1]}"
+    return Cel(f"[{given}].exists_one(given, given)", f"give exactly one of {listed}")
+
+
 class Model(BaseModel):
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -39,6 +45,15 @@ class Model(BaseModel):
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)
+
+    def as_given(self) -> dict[str, Any]:
+        """Without the defaults."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+
+    @staticmethod
+    def require_one(rule: Cel, *values: object) -> None:
+        if sum(value is not None for value in values) != 1:
+            raise rule.broken()
 
 
 def refusal(message: str, field: str | None = None) -> PydanticCustomError:

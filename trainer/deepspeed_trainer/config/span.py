@@ -1,22 +1,20 @@
 """A length of training, in steps, epochs or time."""
 
 import re
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from deepspeed_trainer.config.base import Cel, Model, refusal
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_NOT_EMPTY = Cel(
-    "has(self.steps) || has(self.epochs) || has(self.time)", "give steps, epochs or time"
-)
+_ANY_UNIT = "has(self.steps) || has(self.epochs) || has(self.time)"
 
 
 class Span(Model):
     """Steps, epochs or time, whichever comes first."""
 
-    cel = (_NOT_EMPTY,)
+    cel: ClassVar[tuple[Cel, ...]] = (Cel(_ANY_UNIT, "give steps, epochs or time"),)
 
     steps: int | None = Field(None, ge=1)
     """Optimizer steps."""
@@ -32,14 +30,19 @@ class Span(Model):
         parts = re.findall(r"([0-9.]+)([smhd])", self.time)
         return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
 
-    def step_count(self, steps_per_epoch: int) -> int | None:
-        counts = [self.steps, self.epochs and self.epochs * steps_per_epoch]
-        return min(filter(None, counts), default=None)
-
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.steps is None and self.epochs is None and self.time is None:
-            raise _NOT_EMPTY.broken()
+        if not self.as_json():
+            raise self.cel[0].broken()
         if self.seconds == 0:
             raise refusal("must be longer than zero", "time")
         return self
+
+
+class Interval(Span):
+    """Steps, epochs, time or a fraction of the run, whichever comes first."""
+
+    cel = (Cel(f"{_ANY_UNIT} || has(self.fraction)", "give steps, epochs, time or fraction"),)
+
+    fraction: float | None = Field(None, gt=0, le=1)
+    """A part of the run's length."""

@@ -1,44 +1,48 @@
 """`spec.train`: the settings that all workloads share."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, Model
+from deepspeed_trainer.config.base import Cel, FilePath, Model, one_of
 from deepspeed_trainer.config.gpt import Gpt
+from deepspeed_trainer.config.optimizing import LossScale, Optimizer, Schedule
+from deepspeed_trainer.config.placement import Offload, Parallel
 from deepspeed_trainer.config.span import Span
+from deepspeed_trainer.config.watching import EarlyStop, Logging, Validation
 
+Precision = Literal["fp32", "bf16", "fp16"]
+
+_ONE_WORKLOAD = one_of("gpt", "custom")
 _MICRO_FITS = Cel(
-    "!has(self.microBatchSize) || self.microBatchSize <= self.globalBatchSize",
+    "!has(self.microBatchSize) || !has(self.globalBatchSize)"
+    " || self.microBatchSize <= self.globalBatchSize",
     "must not be larger than globalBatchSize",
     "microBatchSize",
 )
 
 
-class Optimizer(Model):
-    """How the weights are updated."""
+class Custom(Model):
+    """A workload of your own."""
 
-    name: Literal["adamw"] = "adamw"
-    """The algorithm."""
-    lr: float = Field(3e-4, gt=0)
-    """The learning rate."""
-    betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(
-        [0.9, 0.999], min_length=2, max_length=2
-    )
-    """The decay rates of Adam's two averages."""
-    eps: float = Field(1e-8, gt=0)
-    """Added to Adam's denominator."""
-    weight_decay: float = Field(0.01, ge=0)
-    """Decay of all weights but biases and norms."""
-    gradient_clipping: float = Field(1.0, ge=0)
-    """The largest norm of the whole gradient. 0 turns clipping off."""
+    import_path: str = Field(alias="class", pattern=r"^[\w.]+:\w+$", max_length=256)
+    """As module:Class. It is a subclass of deepspeed_trainer.contracts.Workload."""
+    folder: FilePath = "."
+    """Where to look for the module, after the image's own. It starts at the storage root."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Given to the class as they are."""
 
 
-class Parallel(Model):
-    """How the work is shared among the ranks."""
+class Loader(Model):
+    """How samples reach a step."""
 
-    zero: int = Field(2, ge=0, le=3)
-    """The ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
+    shuffle: bool = True
+    """Whether each epoch takes them in an order of its own."""
+    group_by_length: bool = False
+    """Put samples of like length in one step, which saves padding."""
+    workers: int = Field(1, ge=0, le=64)
+    """Threads in each rank that make batches ahead. With 0, the loop makes them itself."""
 
 
 class Checkpoint(Model):
@@ -50,36 +54,99 @@ class Checkpoint(Model):
     """How many of the newest checkpoints stay."""
 
 
+class Export(Model):
+    """Writing the model for use elsewhere. That is always done at the end."""
+
+    at: list[Annotated[float, Field(gt=0, lt=1)]] = Field([], max_length=100)
+    """Fractions of the run at which it is done too."""
+    best: bool = False
+    """Also keep the model that had the lowest validation loss."""
+    precision: Precision = "fp32"
+    """Of the weights written."""
+
+
 class Train(Model):
-    """A built-in workload, and how to train it."""
+    """A workload, and how to train it."""
 
-    cel = (_MICRO_FITS,)
+    cel = (_ONE_WORKLOAD, _MICRO_FITS)
 
-    gpt: Gpt
-    engine: Literal["deepspeed"] = "deepspeed"
-    """What runs a step."""
+    gpt: Gpt | None = None
+    custom: Custom | None = None
+    engine: Literal["deepspeed", "torch"] = "deepspeed"
+    """What runs a step. torch is plain DistributedDataParallel with autocast."""
     seed: int = Field(0, ge=0, le=(1 << 32) - 1)
-    """Decides the first weights and the order of the samples."""
-    global_batch_size: int = Field(ge=1, le=1 << 24)
+    """Decides the first weights, the order of the samples and all other chance."""
+    init_from: FilePath | None = None
+    """Start from the weights in another run's folder, checkpoint or export."""
+    global_batch_size: int = Field(32, ge=1, le=1 << 24)
     """Samples in a step, over all ranks. The ranks need not divide it."""
     micro_batch_size: int | None = Field(None, ge=1)
     """The most samples that a rank takes at once. By default, its whole share of a step."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
     optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    loss_scale: LossScale = LossScale()
     stop: Span
     """When training ends: steps, epochs or time, whichever comes first."""
-    parallel: Parallel = Parallel()
+    loader: Loader = Loader()
+    validation: Validation | None = None
+    early_stop: EarlyStop = EarlyStop()
     checkpoint: Checkpoint = Checkpoint()
+    export: Export = Export()
+    logging: Logging = Logging()
+    parallel: Parallel = Parallel()
+    offload: Offload = Offload()
+    activation_checkpointing: bool = False
+    """Compute each block's activations again in the backward pass, to save their memory."""
+    compile: bool = False
+    """Use torch.compile. It needs a compiler in the image, and slows the first steps."""
+    deterministic: bool = False
+    """Use only kernels that give the same bits each time. It is slower on a GPU."""
+
+    @property
+    def zero_stage(self) -> int:
+        if self.parallel.zero is not None:
+            return self.parallel.zero
+        unsharded = self.engine == "torch" or self.optimizer.needs_whole_weights
+        return 0 if unsharded else max(2, self.offload.least_stage)
 
     def micro_batches(self, ranks: int) -> tuple[int, int]:
         """The largest size of a rank's micro-batches, and their number in a step."""
-        share = -(-self.global_batch_size // ranks)
+        share = -(-self.global_batch_size // (ranks // self.parallel.tensor))
         size = min(self.micro_batch_size or share, share)
         return size, -(-share // size)
 
+    def conflicts(self, ranks: int) -> Iterator[tuple[str, str]]:
+        """Fields that don't suit the others, and why. This is no validator, because the job's
+        size and its DeepSpeed config have a say too."""
+        stage, tensor, offload = self.zero_stage, self.parallel.tensor, self.offload
+        whole = "the torch engine" if self.engine == "torch" else self.optimizer.name
+        if self.engine == "torch" or self.optimizer.needs_whole_weights:
+            parts = {"parallel.zero": stage, "parallel.tensor": tensor > 1}
+            for field, used in (parts | {"offload": offload.least_stage}).items():
+                if used:
+                    yield field, f"can't be used with {whole}, which needs whole weights"
+        if stage < offload.least_stage:
+            yield "offload", f"needs ZeRO stage {offload.least_stage}, not {stage}"
+        if offload.uses_disk and not offload.path:
+            yield "offload.path", "is needed for nvme"
+        if ranks % tensor:
+            yield "parallel.tensor", f"must divide the job's {ranks} rank(s)"
+        if tensor > 1 and stage == 3:
+            yield "parallel.tensor", "can't be used with ZeRO stage 3"
+        if tensor > 1 and self.gpt and (problem := self.gpt.cannot_split(tensor)):
+            yield "parallel.tensor", problem
+        for field, rate in (("startLr", self.schedule.start_lr), ("minLr", self.schedule.min_lr)):
+            if (rate or 0) > self.optimizer.lr:
+                yield f"schedule.{field}", f"must not be above optimizer.lr, {self.optimizer.lr}"
+        if self.logging.histograms and not (self.logging.tensorboard or self.logging.wandb):
+            yield "logging.histograms", "needs logging.tensorboard or logging.wandb"
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.micro_batch_size or 0) > self.global_batch_size:
+        self.require_one(_ONE_WORKLOAD, self.gpt, self.custom)
+        given = "global_batch_size" in self.model_fields_set
+        if given and (self.micro_batch_size or 0) > self.global_batch_size:
             raise _MICRO_FITS.broken()
         return self

@@ -1,10 +1,14 @@
-"""The `deepspeed` engine: data parallelism with ZeRO 0 to 3."""
+"""The `deepspeed` engine: ZeRO 0 to 3, offload and tensor parallelism."""
 
+import hashlib
+import itertools
 import logging
 import math
 import os
+import shutil
+import socket
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,161 +19,197 @@ os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else
 
 import deepspeed
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
-from deepspeed.utils import safe_get_full_fp32_param
+from deepspeed.runtime.utils import clip_grad_norm_
+from deepspeed.utils import groups
+from torch.utils._pytree import tree_map_only
 
-from deepspeed_trainer.config.train import Optimizer, Train
-from deepspeed_trainer.contracts import Batch, CheckpointSink, Workload
-from deepspeed_trainer.engines.deepspeed_config import deepspeed_config
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.contracts import Batch, FirstWeights, Piece, Rates, Update, Workload
+from deepspeed_trainer.engines import zero
+from deepspeed_trainer.engines.deepspeed_config import DeepSpeedConfig
+from deepspeed_trainer.engines.devices import backend, resolve_precision, take_device
+from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates, whole_shape
+from deepspeed_trainer.engines.passes import Passes, checkpoint_activations
+from deepspeed_trainer.engines.replicas import buffer_pieces, trained_parameters
+from deepspeed_trainer.engines.tensor_parallel import TensorBlocks
+from deepspeed_trainer.weights import DTYPES, stored_buffers
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
-_TAG = "deepspeed"  # the folder of its files inside a checkpoint
-
 
 class DeepSpeedEngine:
-    def __init__(self, config: Train, workload: Workload) -> None:
-        self._workload = workload
-        self._stage = config.parallel.zero
-        self.device = _join_ranks()
-        self.data_rank = torch.distributed.get_rank()
-        self.data_ranks = torch.distributed.get_world_size()
-        self.precision = _resolve_precision(config.precision, self.device)
+    def __init__(
+        self,
+        config: Train,
+        workload: Workload,
+        first_weights: FirstWeights,
+        passed_on: dict[str, Any] | None = None,
+    ) -> None:
+        self.device = take_device(config)
+        _join_ranks(self.device)
+        rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        self._stage, tensor = config.zero_stage, config.parallel.tensor
+        self.data_rank, self.data_ranks = rank // tensor, ranks // tensor
+        self.precision = resolve_precision(config.precision, self.device)
+        self._largest_norm = config.optimizer.gradient_clipping or math.inf
+        self._swap_folder = _swap_folder(config, workload)
+        settings = DeepSpeedConfig(
+            config, passed_on or {}, self.precision, ranks, self._swap_folder
+        )
 
-        sharding = deepspeed_config(config, self.precision, self.data_ranks)
-        with deepspeed.zero.Init(config_dict_or_path=sharding, enabled=self._stage == 3):
-            model = workload.build_model()
-        for name, parameter in model.named_parameters():
-            whole = deepspeed.zero.GatheredParameters(parameter, 0, enabled=self._stage == 3)
-            with whole, torch.no_grad():
-                if self.data_rank == 0:  # DeepSpeed sends rank 0's weights to the others
-                    parameter.copy_(workload.initial_weight(name, parameter.shape))
-        self.parameter_count = sum(math.prod(_shape(p)) for p in model.parameters())
+        model = self._build(config, workload, settings)
+        self._blocks = (
+            TensorBlocks(model, scramble=workload.weights_by_name) if tensor > 1 else None
+        )
+        # DeepSpeed sends rank 0's weights to the others, but only after it has cut them.
+        _set_weights(model, first_weights, reads=rank == 0 or tensor > 1)
+        if config.activation_checkpointing:
+            checkpoint_activations(model)
+        sizes = {p: whole_shape(p).numel() for p in model.parameters()}
+        self.parameter_count = sum(sizes.values())
+        self.trained_count = sum(sizes[p] for p in trained_parameters(model).values())
 
-        optimizer = _adamw(model, config.optimizer)
+        self.settings = _checked(settings.build(self.trained_count, max(sizes.values())))
         self._engine, *_ = deepspeed.initialize(
             model=model,
-            optimizer=optimizer,
-            config=deepspeed_config(config, self.precision, self.data_ranks, self.parameter_count),
+            # A function, because AutoTP replaces parameters.
+            optimizer=lambda _: build_optimizer(model, config.optimizer),
+            config=self.settings,
         )
         if self._stage == 0:
-            # In 16 bits DeepSpeed has taken a step of zeros, which would skew Adam's averages.
-            optimizer.state.clear()
+            # In 16 bits DeepSpeed has taken a step of zeros, which would skew the averages.
+            self._engine.basic_optimizer.state.clear()
+        if self._blocks:
+            self._blocks.locate(model, groups.get_tensor_model_parallel_group())
+        if config.compile:
+            self._engine.compile()
+        self._state = zero.state_of(self._engine, self.data_rank, self.data_ranks)
+        self._passes = Passes(workload, self._forward, self.device, copies=tensor)
 
-    def train_step(self, micro_batches: Sequence[Batch], weight: float, lr: float) -> float:
-        for group in self._engine.optimizer.param_groups:
-            group["lr"] = lr
-        self._engine.train()
-        # DeepSpeed averages over ranks and micro-batches. We want their sum, over the weight.
-        scale = self.data_ranks * len(micro_batches) / weight
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for batch in micro_batches:
-            loss = self._summed_loss(batch)
-            self._engine.backward(loss * scale)
-            self._engine.step()
+    def train_step(
+        self,
+        micro_batches: Sequence[Batch],
+        weight: float,
+        rates: Rates,
+        watch: Callable[[Piece], None] | None = None,
+    ) -> Update:
+        engine = self._engine
+        engine.train()
+        set_rates(engine.basic_optimizer, rates)
+        scale = self.data_ranks / weight  # DeepSpeed averages over the ranks
+        if self.precision == "fp16":
+            engine.optimizer.loss_scale = rates.loss_scale
+            if self._stage == 0:  # there it divides the gradient, but never multiplies the loss
+                scale *= rates.loss_scale
+        total = self._passes.zero()
+        for number, batch in enumerate(micro_batches, 1):
+            # An epoch's last step may have fewer micro-batches than DeepSpeed expects.
+            engine.set_gradient_accumulation_boundary(number == len(micro_batches))
+            loss = self._passes.summed_loss(batch)
+            engine.backward(loss * scale, scale_wrt_gas=False)
             total += loss.detach()
-        # ZeRO passes over a gradient that is not finite. Only fp16's loss scaling expects one.
-        if self.precision != "fp16" and not self._engine.was_step_applied():
-            return math.nan
-        return _sum_over_ranks(total) / weight
+            if number < len(micro_batches):
+                engine.step()  # it only counts
+        if watch:
+            for piece in self._placed(self._state.gradients()):
+                watch(piece)
+        norm = self._step(rates.loss_scale)
+        return Update(self._passes.sum_over_ranks(total) / weight, norm)
 
-    def evaluate(self, micro_batches: Sequence[Batch]) -> float:
+    def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         self._engine.eval()
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        with torch.no_grad():
-            for batch in micro_batches:
-                total += self._summed_loss(batch)
-        return _sum_over_ranks(total)
+        return self._passes.measure(micro_batches)
 
-    def layout(self) -> dict[str, Any]:
-        return {
-            "train.engine": "deepspeed",
-            "train.parallel.zero": self._stage,
-            "train.precision": self.precision,
-            "the number of ranks": self.data_ranks if self._stage else "any",
-        }
+    def pieces(self, updates: int | None = None) -> Iterator[Piece]:
+        trained = self._placed(self._state.pieces(updates))
+        return itertools.chain(buffer_pieces(self._engine.module), trained)
 
-    def save(self, sink: CheckpointSink) -> None:
-        self._engine.checkpoint_engine = _WriteToSink(sink)
-        self._engine.save_checkpoint(str(sink.folder), _TAG, save_latest=False)
+    def load(self, fill: Callable[[Piece], None], updates: int) -> None:
+        for piece in self.pieces(updates):
+            fill(piece)
 
-    def load(self, folder: Path) -> None:
-        loaded, _ = self._engine.load_checkpoint(str(folder), _TAG)
-        if loaded is None:  # DeepSpeed would go on with the weights that it has
-            raise FileNotFoundError(f"DeepSpeed found no checkpoint in {folder}")
+    def close(self) -> None:
+        self._engine.destroy()
+        if self._swap_folder:
+            shutil.rmtree(self._swap_folder, ignore_errors=True)
 
-    def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, parameter in self._engine.module.named_parameters():
-            master = safe_get_full_fp32_param(parameter) if self._stage else parameter
-            yield name, master.detach().to("cpu", torch.float32, copy=True)
+    def _build(self, config: Train, workload: Workload, settings: DeepSpeedConfig) -> Any:
+        torch.manual_seed(config.seed)
+        # Under zero.Init a parameter is emptied before its parent could give it a first value.
+        if self._stage < 3 or not workload.weights_by_name:
+            return workload.build_model()
+        largest = 0
+        if config.offload.parameters == "nvme":
+            with torch.device("meta"):
+                largest = max(p.numel() for p in workload.build_model().parameters())
+        with deepspeed.zero.Init(config_dict_or_path=_checked(settings.build(largest=largest))):
+            return workload.build_model()
 
-    def _summed_loss(self, batch: Batch) -> torch.Tensor:
-        tensors = {
-            k: tensor.to(self.device, non_blocking=True) for k, tensor in batch.tensors.items()
-        }
-        loss = self._workload.summed_loss(self._engine, tensors)
-        return loss if batch.work.weight else loss * 0
+    def _forward(self, *arguments: Any, **named: Any) -> Any:
+        """The model is in 16 bits, and unlike autocast DeepSpeed leaves its inputs as they are."""
+        dtype = DTYPES[self.precision]
+        arguments, named = tree_map_only(
+            torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (arguments, named)
+        )
+        return self._engine(*arguments, **named)
+
+    def _step(self, loss_scale: float) -> float:
+        """Returns the gradient's norm. DeepSpeed clips it, except in stage 0."""
+        engine = self._engine
+        if self._stage == 0:  # where it tells none in fp32, and a wrong one for cut weights
+            largest = self._largest_norm * loss_scale
+            norm = clip_grad_norm_(engine.module.parameters(), largest, mpu=engine.mpu) / loss_scale
+        engine.step()
+        if self._stage:
+            norm = engine.get_global_grad_norm()
+        # It writes -1 for a norm that is not finite.
+        return float(norm) if engine.was_step_applied() and norm >= 0 else math.nan
+
+    def _placed(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        return self._blocks.placed(pieces) if self._blocks else pieces
 
 
-class _WriteToSink(TorchCheckpointEngine):  # type: ignore[misc]
-    def __init__(self, sink: CheckpointSink) -> None:
-        super().__init__()
-        self._sink = sink
-
-    def save(self, state_dict: object, path: str) -> None:
-        self._sink.write(Path(path), state_dict)
-
-
-def _join_ranks() -> torch.device:
+def _join_ranks(device: torch.device) -> None:
     deepspeed.utils.logger.setLevel(logging.WARNING)
     # About DeepSpeed's own calls, so nothing that a user can act on.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # Or start-up would probe the compiler, and build an op that only inference uses.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    device = torch.device("cpu")
-    if get_accelerator().device_name() == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)  # before NCCL starts, or all ranks would take GPU 0
-    deepspeed.init_distributed(
-        "nccl" if device.type == "cuda" else "gloo", auto_mpi_discovery=False
-    )
-    return device
+    if device.type == "cpu":  # it asks for fast kernels, but PyTorch has slow ones for any CPU
+        get_accelerator().is_fp16_supported = lambda: True
+    deepspeed.init_distributed(backend(device), auto_mpi_discovery=False)
 
 
-def _resolve_precision(wanted: str, device: torch.device) -> str:
-    if device.type == "cuda":
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        offered = ["bf16", "fp16", "fp32"] if has_bf16 else ["fp16", "fp32"]
-    else:
-        offered = ["fp32", "bf16"] + (["fp16"] if get_accelerator().is_fp16_supported() else [])
-    if wanted not in ("auto", *offered):
-        raise JobError(
-            failures.INVALID_SPEC,
-            f"spec.train.precision: this {device.type} has no {wanted}; use {' or '.join(offered)}",
-        )
-    return offered[0] if wanted == "auto" else wanted
+def _set_weights(model: torch.nn.Module, first_weights: FirstWeights, reads: bool) -> None:
+    """One at a time, so that under ZeRO-3 no rank ever holds the whole model."""
+    for name, parameter in model.named_parameters():
+        with deepspeed.zero.GatheredParameters(parameter, 0, enabled=hasattr(parameter, "ds_id")):
+            if reads and (value := first_weights(name, parameter.shape)) is not None:
+                parameter.data.copy_(value)
+    for name, buffer in stored_buffers(model).items():
+        if (value := first_weights(name, buffer.shape)) is not None:
+            buffer.copy_(value)
 
 
-def _adamw(model: torch.nn.Module, config: Optimizer) -> torch.optim.Optimizer:
-    """PyTorch's own fused kernel, which unlike DeepSpeed's needs no compiler."""
-    matrices = [p for p in model.parameters() if len(_shape(p)) > 1]
-    vectors = [p for p in model.parameters() if len(_shape(p)) <= 1]
-    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-    return torch.optim.AdamW(
-        groups,
-        lr=config.lr,
-        betas=(config.betas[0], config.betas[1]),
-        eps=config.eps,
-        weight_decay=config.weight_decay,
-        fused=True,
-    )
+def _checked(settings: dict[str, Any]) -> dict[str, Any]:
+    try:
+        tensor = settings.get("tensor_parallel", {}).get("autotp_size", 1)
+        deepspeed.DeepSpeedConfig({**settings, "tensor_parallel": {}} if tensor > 1 else settings)
+    except Exception as error:  # it raises many kinds
+        raise JobError(failures.INVALID_SPEC, f"DeepSpeed refuses its config: {error}") from error
+    return settings
 
 
-def _shape(parameter: torch.nn.Parameter) -> torch.Size:
-    """Under ZeRO-3 the parameter itself is empty."""
-    return getattr(parameter, "ds_shape", parameter.shape)
-
-
-def _sum_over_ranks(value: torch.Tensor) -> float:
-    torch.distributed.all_reduce(value)
-    return value.item()
+def _swap_folder(config: Train, workload: Workload) -> Path | None:
+    """This rank's own, on a disk that jobs may share, and the same again after a crash."""
+    if not (config.offload.uses_disk and config.offload.path):
+        return None
+    owner = f"{socket.gethostname()} {workload.context.cache} {torch.distributed.get_rank()}"
+    name = f"dsjob-{hashlib.sha256(owner.encode()).hexdigest()[:12]}"
+    folder = workload.context.storage / config.offload.path / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        problem = f"spec.train.offload.path: can't write to {folder.parent}: {error.strerror}"
+        raise JobError(failures.STORAGE_NOT_WRITABLE, problem) from error
+    return folder

@@ -1,28 +1,58 @@
 """DeepSpeed's config for a `train` job."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from deepspeed_trainer.config.train import Train
 
 # DeepSpeed's own buckets hold 500M elements, which it allocates however small the model is.
 _LARGEST_BUCKET = 50_000_000
+# On disk, DeepSpeed pins several buffers of a sub-group's size, which by default is a billion.
+_DISK_SUB_GROUP = 100_000_000
 
 
-def deepspeed_config(
-    config: Train, precision: str, ranks: int, parameters: int | None = None
-) -> dict[str, Any]:
-    """`parameters` is unknown while ZeRO-3 builds the model, which needs no buckets."""
-    micro_size, micro_count = config.micro_batches(ranks)
-    bucket = min(parameters or _LARGEST_BUCKET, _LARGEST_BUCKET)
-    return {
-        "train_micro_batch_size_per_gpu": micro_size,
-        "gradient_accumulation_steps": micro_count,
-        "gradient_clipping": config.optimizer.gradient_clipping,
-        "bf16": {"enabled": precision == "bf16"},
-        "fp16": {"enabled": precision == "fp16"},
-        "zero_optimization": {
-            "stage": config.parallel.zero,
-            "reduce_bucket_size": bucket,
-            "allgather_bucket_size": bucket,
-        },
-    }
+@dataclass(frozen=True)
+class DeepSpeedConfig:
+    train: Train
+    passed_on: dict[str, Any]  # from the user's own config
+    precision: str
+    ranks: int
+    swap_folder: Path | None
+
+    def build(self, parameters: int | None = None, largest: int = 0) -> dict[str, Any]:
+        """The number of parameters, and the size of the largest, may not be known yet."""
+        train = self.train
+        micro_size, micro_count = train.micro_batches(self.ranks)
+        config = self.passed_on | {
+            "train_micro_batch_size_per_gpu": micro_size,
+            "gradient_accumulation_steps": micro_count,
+            "gradient_clipping": train.optimizer.gradient_clipping if train.zero_stage else 0,
+            "bf16": {"enabled": self.precision == "bf16"},
+            "fp16": {"enabled": self.precision == "fp16", "loss_scale": 1},  # the loop sets it
+            "zero_optimization": self._zero(parameters, largest),
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        if train.parallel.tensor > 1:
+            size = train.parallel.tensor
+            # The workload's loss needs whole logits.
+            config["tensor_parallel"] = {"autotp_size": size, "vocab_parallel_lm_head": False}
+        return config
+
+    def _zero(self, parameters: int | None, largest: int) -> dict[str, Any]:
+        offload = self.train.offload
+        bucket = min(-(-(parameters or _LARGEST_BUCKET) // 1024) * 1024, _LARGEST_BUCKET)  # even
+        zero: dict[str, Any] = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+        if offload.optimizer == "nvme":
+            zero["sub_group_size"] = _DISK_SUB_GROUP
+        zero |= self.passed_on.get("zero_optimization", {}) | {"stage": self.train.zero_stage}
+        tiers = {"offload_optimizer": offload.optimizer, "offload_param": offload.parameters}
+        for key, tier in tiers.items():
+            section = {"pin_memory": True, **zero.pop(key, {}), "device": tier}
+            if tier == "nvme":
+                section["nvme_path"] = str(self.swap_folder)
+            if tier == "nvme" and key == "offload_param":  # a rank's part of any weight must fit
+                section.setdefault("buffer_size", max(-(-largest // self.ranks), 1 << 20))
+            if tier != "none":
+                zero[key] = section
+        return zero

@@ -1,18 +1,44 @@
-"""A rank's micro-batches for a step."""
+"""A rank's micro-batches, made ahead of their use."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
-from deepspeed_trainer.contracts import Batch, Work, Workload
+from deepspeed_trainer.contracts import Batch, Samples, Work
+
+T = TypeVar("T")
 
 
-def micro_batches(workload: Workload, share: Sequence[int], size: int, count: int) -> list[Batch]:
+def micro_batches(
+    samples: Samples, share: Sequence[int], size: int, count: int, epoch: int = 0
+) -> list[Batch]:
     """Always `count` of them, since each takes part in collectives. Spare ones have no weight."""
     parts = [share[start : start + size] for start in range(0, size * count, size)]
     return [
-        workload.batch(part) if part else Batch(workload.batch([0]).tensors, Work())
+        samples.batch(part, epoch) if part else Batch(samples.batch([0], epoch).tensors, Work())
         for part in parts
     ]
 
 
 def total_work(batches: Sequence[Batch]) -> Work:
     return Work(*map(sum, zip(*(batch.work for batch in batches), strict=True)))
+
+
+def ahead(make: Callable[[int], T], numbers: Iterable[int], workers: int) -> Iterator[T]:
+    """`make` of each number, in order. It uses threads: a forked process would come to hold a
+    second copy of the weights, and neither MPI nor CUDA promises to survive a fork."""
+    if not workers:
+        yield from map(make, numbers)
+        return
+    pool = ThreadPoolExecutor(workers, "loader")
+    try:
+        pending: collections.deque[Future[T]] = collections.deque()
+        for number in numbers:
+            pending.append(pool.submit(make, number))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,44 +1,55 @@
-"""The model's weights as safetensors, in the files that transformers looks for."""
+"""From saved pieces to a model that plain transformers or PyTorch loads. This takes one process."""
 
-import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
-SHARD_BYTES = 4 << 30
+from deepspeed_trainer.contracts import Workload
+from deepspeed_trainer.training import stored
+from deepspeed_trainer.training.first_weights import Start, skeleton
+from deepspeed_trainer.training.pieces import SavedPieces
+from deepspeed_trainer.weights import DTYPES, WeightFiles, write_weights
+
+RECEIPT = "export.json"  # written last
 
 
-def write_weights(
-    weights: Iterable[tuple[str, torch.Tensor]], folder: Path, shard_bytes: int = SHARD_BYTES
+def export(
+    workload: Workload, pieces: Path, frozen: Path, target: Path, step: int, precision: str
 ) -> None:
-    """Holds one shard at a time, so the model need not fit in memory."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(exist_ok=True)
-    files: dict[str, str] = {}
-    shard: dict[str, torch.Tensor] = {}
-    held = total = 0
+    weights, dtype = _AllWeights(workload, pieces, frozen), DTYPES[precision]
 
-    def write(file: str) -> None:
-        save_file(shard, folder / file, metadata={"format": "pt"})
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # it is made private to its owner
-        files.update(dict.fromkeys(shard, file))
-        shard.clear()
+    def exported() -> Iterator[tuple[str, torch.Tensor]]:
+        for name in weights:
+            if key := workload.exported_name(name):
+                weight = workload.exported_weight(name, weights)
+                yield key, weight.to(dtype) if weight.is_floating_point() else weight
 
-    def next_shard() -> str:
-        return f"model-{len(set(files.values())) + 1:05d}.safetensors"
+    (target / RECEIPT).unlink(missing_ok=True)
+    shutil.rmtree(target, ignore_errors=True)
+    write_weights(exported(), target)
+    workload.finish_export(target, weights, dtype)
+    stored.write(target / RECEIPT, {"step": step})
 
-    for name, weight in weights:
-        if shard and held + weight.nbytes > shard_bytes:
-            write(next_shard())
-            held = 0
-        shard[name] = weight.contiguous()
-        held, total = held + weight.nbytes, total + weight.nbytes
-    if not files:
-        write("model.safetensors")
-        return
-    write(next_shard())
-    index = {"metadata": {"total_size": total}, "weight_map": files}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+class _AllWeights(Mapping[str, torch.Tensor]):
+    """The trained weights, and the frozen ones as they were at the start."""
+
+    def __init__(self, workload: Workload, pieces: Path, frozen: Path) -> None:
+        self._model = skeleton(workload)
+        self._saved = SavedPieces(pieces)
+        self._start = Start(workload, WeightFiles(frozen))
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        built = self._model[name]
+        if built.requires_grad or name in self._saved:
+            return self._saved[name]
+        first = self._start(name, built.shape)
+        return built.detach() if first is None else first
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._model)
+
+    def __len__(self) -> int:
+        return len(self._model)

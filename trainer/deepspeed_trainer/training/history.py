@@ -1,13 +1,13 @@
 """metrics.jsonl: a line a step, each step once however often the run was resumed."""
 
+import array
 import json
 import os
 import statistics
 from pathlib import Path
 from typing import Any
 
-from deepspeed_trainer.contracts import Work
-from dsjob_runtime.records import Step
+Line = dict[str, Any]
 
 _RATES = ("tflops", "samplesPerSecond", "tokensPerSecond")
 
@@ -16,46 +16,43 @@ class History:
     def __init__(self, path: Path, resumed_step: int) -> None:
         self._path = path
         self._file = path.open("ab+", buffering=0)
-        self._file.truncate(_length_up_to(path, resumed_step))
+        self.last: Line = {}
+        self.forgotten = 0  # steps past the checkpoint
+        self._last_begins = length = 0
+        with path.open("rb") as file:
+            for text in file:
+                line = _parsed(text)
+                if line and line["step"] <= resumed_step:
+                    self.last, self._last_begins, length = line, length, file.tell()
+                elif line:
+                    self.forgotten += 1
+        self._file.truncate(length)
 
-    def add(self, step: Step, work: Work) -> dict[str, Any]:
-        """`step` is rank 0's record, and `work` is that of all ranks."""
-        line = {
-            "step": step.step,
-            "loss": step.loss,
-            "lr": step.learning_rate,
-            "seconds": step.seconds,
-            "tflops": work.flops / step.seconds / 1e12,
-            "samplesPerSecond": work.samples / step.seconds,
-            "tokensPerSecond": work.tokens / step.seconds,
-            "memoryBytes": step.memory,
-        }
-        self._file.write(json.dumps(line).encode() + b"\n")
-        return line
+    def add(self, line: Line) -> None:
+        """A line for the same step as the last one replaces it."""
+        if line["step"] == self.last.get("step"):
+            self._file.truncate(self._last_begins)
+        self.last, self._last_begins = line, self._file.seek(0, os.SEEK_END)
+        rest = json.dumps(line, allow_nan=False).encode() + b"\n"
+        while rest:  # a full disk takes a part, and only then raises
+            rest = rest[self._file.write(rest) :]
 
     def make_durable(self) -> None:
         os.fsync(self._file.fileno())
 
     def summary(self) -> dict[str, Any]:
         """The last loss, and median rates without the first step, which also warms things up."""
-        rates: dict[str, list[float]] = {name: [] for name in _RATES}
-        line: dict[str, Any] = {}
+        rates = {name: array.array("d") for name in _RATES}
         with self._path.open("rb") as file:
-            for line in map(json.loads, file):
-                for name, values in rates.items():
-                    values.append(line[name])
+            for line in filter(None, map(_parsed, file)):
+                for name in rates.keys() & line.keys():
+                    rates[name].append(line[name])
         medians = {name: statistics.median(v[1:] or v) for name, v in rates.items() if v}
-        return {"loss": line.get("loss"), **medians}
+        return {"loss": self.last.get("loss"), **medians}
 
 
-def _length_up_to(path: Path, step: int) -> int:
-    length = 0
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                if json.loads(line)["step"] > step:
-                    break
-            except ValueError:  # cut short by a crash
-                break
-            length += len(line)
-    return length
+def _parsed(text: bytes) -> Line | None:
+    try:
+        return dict(json.loads(text)) if text.endswith(b"\n") else None
+    except ValueError:  # cut short by a crash
+        return None

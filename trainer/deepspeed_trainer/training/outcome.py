@@ -1,46 +1,44 @@
-"""The end of a run: the exported model, then result.json."""
+"""The end of a run: the exported model, then result.json. Rank 0 writes them."""
 
-import collections
 import shutil
+from pathlib import Path
+from typing import Any
 
-from deepspeed_trainer.contracts import Engine, Workload
+from deepspeed_trainer.contracts import Engine
 from deepspeed_trainer.training import stored
-from deepspeed_trainer.training.checkpoints import Position
-from deepspeed_trainer.training.export import write_weights
-from deepspeed_trainer.training.history import History
+from deepspeed_trainer.training.export import export
+from deepspeed_trainer.training.loop import Run
 from deepspeed_trainer.training.measuring import device_name
-from deepspeed_trainer.training.run_folder import RunFolder
-from deepspeed_trainer.training.world import World
 from dsjob_runtime import records
 
 
 def write_outcome(
-    workload: Workload,
-    engine: Engine,
-    world: World,
-    folder: RunFolder,
-    history: History | None,
-    position: Position,
+    run: Run, engine: Engine, summary: dict[str, Any], reason: str, best: Path
 ) -> None:
-    """`history` is rank 0's. The others only give their parts of the weights."""
-    if not history:
-        collections.deque(engine.named_weights(), maxlen=0)
-        return
+    folder, step, scores = run.folder, run.state.position.step, run.state.scores
     folder.result.unlink(missing_ok=True)  # it vouches for model/, which is about to change
-    write_weights(engine.named_weights(), folder.model)
-    summary = history.summary()
     result = {
-        "steps": position.step,
-        "seconds": position.seconds,
+        "reason": reason,
+        "steps": step,
+        "seconds": run.state.position.seconds,
         **summary,
         "parameters": engine.parameter_count,
-        "ranks": world.size,
+        "trainedParameters": engine.trained_count,
+        "ranks": run.world.size,
         "device": device_name(engine.device),
         "precision": engine.precision,
-        **workload.finish_export(folder.model),
     }
+    if scores.latest:
+        result["validation"] = scores.latest
+        result["best"] = {"step": scores.best_step, "loss": scores.best_loss}
+        if best.exists():
+            result["best"]["model"] = str(best.relative_to(folder.path))
+    if pieces := run.checkpoints.newest:
+        precision = run.config.export.precision
+        export(run.workload, pieces, folder.frozen, folder.model, step, precision)
+        print(f"Wrote the model of step {step} to {folder.model}")
+        result |= run.workload.conclude(folder.model)
     stored.write(folder.result, result)
     shutil.rmtree(folder.cache, ignore_errors=True)
-    print(f"Wrote the model of step {position.step} to {folder.model}")
-    figures = [summary.get(name) for name in ("loss", "tflops", "samplesPerSecond")]
-    records.send(records.Result(position.step, *figures))
+    loss, tflops, rate = (summary.get(name) for name in ("loss", "tflops", "samplesPerSecond"))
+    records.send(records.Result(step, loss, tflops, rate, scores.latest.get("loss"), reason))

@@ -1,7 +1,10 @@
 """A run's folder, and the rule that only the same run may continue in it."""
 
+import dataclasses
 import json
+import secrets
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +13,40 @@ from deepspeed_trainer.training import stored
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
-# These change when or where the work is done, not what a step computes. Data is compared by its
-# contents, so it may move.
+# These change when or where the work is done, not what a step computes. Data and weights are
+# compared by their contents, so they may move.
 _FREE_TO_CHANGE = (
+    "activationCheckpointing",
     "checkpoint.",
+    "compile",
+    "custom.folder",
+    "deterministic",
+    "earlyStop.",
+    "export.",
     "gpt.data.path",
+    "gpt.data.validationPath",
     "gpt.sample.",
     "gpt.tokenizer",
+    "loader.workers",
+    "logging.",
     "microBatchSize",
+    "offload.",
     "parallel.",
     "stop.",
+    "validation.batchSize",
+    "validation.dense.",
+    "validation.every.",
 )
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What makes a run this one. It is in run.json, and in each checkpoint."""
+
+    id: str
+    train: dict[str, Any]  # with every default filled in
+    data: dict[str, str]  # the workload's fingerprints
+    pins: dict[str, str]
 
 
 class RunFolder:
@@ -28,34 +54,40 @@ class RunFolder:
         self.path = path
         self.cache = path / ".dsjob-cache"
         self.checkpoints = path / "checkpoints"
+        self.was_saved = path / ".dsjob-saved"  # tells lost checkpoints from none yet
+        self.frozen = path / "frozen"
         self.model = path / "model"
+        self.exports = path / "exports"
         self.metrics = path / "metrics.jsonl"
         self.result = path / "result.json"
         self._identity = path / "run.json"
 
-    def check_settings(self, config: Train) -> None:
-        """This needs no data, so it comes before the work of preparing any."""
-        if earlier := self._earlier_run():
-            # Through the model, so that a setting newer than the folder compares with its default.
-            changes = "; ".join(differences(Train.model_validate(earlier["train"]), config))
-            if changes:
-                raise self.conflict(f"holds a run with other settings: {changes}")
-
-    def claim(self, config: Train, fingerprints: dict[str, str]) -> None:
+    def check_settings(self, config: Train) -> Identity | None:
+        """The run that is there. This needs no data, so it comes before preparing any."""
         if not (earlier := self._earlier_run()):
-            stored.write(self._identity, {"train": config.as_json(), "data": fingerprints})
-            return
-        for setting, digest in earlier["data"].items():
+            return None
+        # Through the model, so that a setting newer than the folder compares with its default.
+        if changes := "; ".join(differences(Train.model_validate(earlier.train), config)):
+            raise self.conflict(f"holds a run with other settings: {changes}")
+        return earlier
+
+    def claim(self, config: Train, fingerprints: dict[str, str], pins: dict[str, str]) -> Identity:
+        if not (earlier := self._earlier_run()):
+            identity = Identity(secrets.token_hex(6), config.as_json(), fingerprints, pins)
+            stored.write(self._identity, dataclasses.asdict(identity))
+            return identity
+        for setting, digest in earlier.data.items():
             if fingerprints.get(setting) != digest:
                 raise self.conflict(
                     f"holds a run on other data: the contents of train.{setting} differ"
                 )
+        return dataclasses.replace(earlier, train=config.as_json(), pins=pins)
 
     def conflict(self, problem: str) -> JobError:
         advice = "Nothing was changed. To start a new run, set another spec.output."
         return JobError(failures.OUTPUT_CONFLICT, f"{self.path} {problem}. {advice}")
 
-    def _earlier_run(self) -> dict[str, Any] | None:
+    def _earlier_run(self) -> Identity | None:
         """None if the folder holds no work to lose."""
         earlier = stored.read(self._identity)
         stepped, foreign = (
@@ -70,7 +102,7 @@ class RunFolder:
             return None
         if not earlier:
             raise self.conflict("holds files of another program, or its run.json is damaged")
-        return earlier
+        return Identity(*(earlier[field.name] for field in dataclasses.fields(Identity)))
 
 
 def _has_contents(file: Path) -> bool:

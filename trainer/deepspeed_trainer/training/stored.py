@@ -1,5 +1,6 @@
 """The JSON files of a run's folder. Each states its format's version."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -13,11 +14,18 @@ FORMAT_VERSION = 1
 
 def write(path: Path, contents: dict[str, Any]) -> None:
     """In place and durably. There is no rename, which bucket mounts lack."""
+    text = json.dumps({"formatVersion": FORMAT_VERSION, **contents}, indent=2, allow_nan=False)
     with path.open("w", encoding="utf-8") as file:
-        json.dump({"formatVersion": FORMAT_VERSION, **contents}, file, indent=2, allow_nan=False)
-        file.write("\n")
+        file.write(text + "\n")
         file.flush()
         os.fsync(file.fileno())
+    for folder in path.parents[:2]:  # or a power cut could lose the new names
+        with contextlib.suppress(OSError):  # not every file system can
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def read(path: Path) -> dict[str, Any] | None:

@@ -1,6 +1,8 @@
 """How the ranks agree, by MPI. Tensors are the engine's business."""
 
+import errno
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
@@ -11,6 +13,8 @@ from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure, JobError
 
 T = TypeVar("T")
+
+_BUSY_SECONDS = 0.002
 
 
 class World:
@@ -27,38 +31,57 @@ class World:
 
     def once(self, action: Callable[[], T]) -> T:
         """Rank 0 acts. Every rank gets its result, or its JobError."""
-        outcome = self._comm.bcast(_outcome(action) if self.rank == 0 else None)
-        return cast(T, _unwrap(outcome))
+        outcome = _outcome(action) if self.rank == 0 else None
+        _wait(self._comm.Ibarrier())
+        return cast(T, _unwrap(self._comm.bcast(outcome)))
+
+    def each(self, action: Callable[[], T]) -> list[T]:
+        """Every rank acts, and gets all their results, or the first one's JobError."""
+        return [cast(T, _unwrap(outcome)) for outcome in self.gather(_outcome(action))]
 
     def once_a_folder(self, action: Callable[[], None]) -> None:
         """As `once`, but on each worker where they don't share the output folder."""
         acts = self.rank == 0 if self.shares_output else os.environ["LOCAL_RANK"] == "0"
-        for outcome in self.gather(_outcome(action) if acts else None):
-            _unwrap(outcome)
+        self.each(action if acts else lambda: None)
 
     def gather(self, value: T) -> list[T]:
+        _wait(self._comm.Ibarrier())
         return cast(list[T], self._comm.allgather(value))
 
-    def start_sum(self, values: Sequence[float]) -> Callable[[], list[float]]:
-        """Begin to add up `values` over the ranks. The call returned waits for the sums."""
+    def sum(self, values: Sequence[float]) -> list[float]:
         sums = np.array(values, dtype=np.float64)
-        request = self._comm.Iallreduce(MPI.IN_PLACE, sums)
-
-        def finish() -> list[float]:
-            request.Wait()
-            return cast(list[float], sums.tolist())
-
-        return finish
+        _wait(self._comm.Iallreduce(MPI.IN_PLACE, sums))
+        return cast(list[float], sums.tolist())
 
     def close(self) -> None:
         MPI.Finalize()
 
 
+def _wait(request: MPI.Request) -> None:
+    """MPI's own wait spins, and would take a core from the rank that is being waited for."""
+    began = time.monotonic()
+    while not request.Test():
+        if (waited := time.monotonic() - began) > _BUSY_SECONDS:
+            time.sleep(min(waited / 20, 0.01))
+        else:
+            os.sched_yield()
+
+
+def known_failure(error: Exception) -> Failure | None:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        where = error.filename or os.environ["DSJOB_OUTPUT_DIR"]
+        advice = "Make room, and run the job again: it goes on from its last checkpoint."
+        return Failure(failures.STORAGE_FULL, f"Can't write to {where}: {error.strerror}. {advice}")
+    return error.failure if isinstance(error, JobError) else None
+
+
 def _outcome(action: Callable[[], T]) -> T | Failure:
     try:
         return action()
-    except JobError as error:
-        return error.failure
+    except (JobError, OSError) as error:
+        if failure := known_failure(error):
+            return failure
+        raise
 
 
 def _unwrap(outcome: object) -> object:

@@ -33,6 +33,7 @@ _EVERY_RANK: dict[str, tuple[str, Reading]] = {
 _RANK_ZERO: dict[str, tuple[str, Reading]] = {
     "dsjob_step": ("The last finished step.", lambda step: step.step),
     "dsjob_loss": ("The last step's loss, over the global batch.", lambda step: step.loss),
+    "dsjob_validation_loss": ("The last validation's loss.", lambda step: step.validation_loss),
     "dsjob_learning_rate": ("The last step's learning rate.", lambda step: step.learning_rate),
 }
 _TOTALS: dict[str, tuple[str, Reading]] = {

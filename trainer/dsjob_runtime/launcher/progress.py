@@ -23,6 +23,7 @@ def combine(latest: dict[int, Step], ranks: int) -> Progress | None:
         step=first.step,
         total_steps=first.total_steps,
         loss=first.loss,
+        validation_loss=first.validation_loss,
         tflops=rate(lambda step: step.flops, 1e12),
         samples_per_second=rate(lambda step: step.samples),
     )

@@ -5,6 +5,7 @@ from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import Crew
 from deepspeed_operator.job_files import STORAGE_DIR, output_dir
 from dsjob_runtime import exits, failures
+from dsjob_runtime.records import NO_IMPROVEMENT
 from dsjob_runtime.report import Report
 
 DISMISSED = (exits.SUCCEEDED, exits.JOB_FAILED)
@@ -21,7 +22,10 @@ def launchers_verdict(job: Job, status: Status, crew: Crew, report: Report | Non
         figures = vars(report.result) if report and report.result else {}
         output = output_dir(job.spec, job.name, STORAGE_DIR)
         result = Result.model_validate({"output": output, **figures}, by_name=True)
-        return status.but(result=result).in_phase("Succeeded", "Succeeded", "Every rank succeeded")
+        reason, message = "Succeeded", "Every rank succeeded"
+        if result.reason == NO_IMPROVEMENT:
+            reason, message = result.reason, "Stopped early: the validation loss no longer fell"
+        return status.but(result=result).in_phase("Succeeded", reason, message)
     if code == exits.JOB_FAILED:
         if report and report.state == "failed" and status.last_failure:
             return failed(status, status.last_failure)

@@ -1,64 +1,79 @@
-"""A text file as tokens on disk, so that it is tokenized once and need not fit in memory."""
+"""Tokens on disk, so that data is tokenized once and need not fit in memory."""
 
 import hashlib
 import json
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from deepspeed_trainer.workloads.gpt.text import bad_data, read_blocks
-from deepspeed_trainer.workloads.gpt.tokenizers import encode, load_tokenizer
+from deepspeed_trainer.workloads.data.sources import bad_data
+from deepspeed_trainer.workloads.gpt.tokenizing import Tokens
+from dsjob_runtime import records
+
+_INDEX = "index.json"  # written last: it says that the rest is whole
 
 
 class Corpus:
-    """What `prepare` left in a cache folder."""
-
-    def __init__(self, cache: Path) -> None:
-        index = json.loads((cache / "index.json").read_text())
-        self.tokenizer_folder = cache / "tokenizer"
-        self.text_digest: str = index["text"]
-        self.tokenizer_digest: str = index["tokenizer"]
-        self.vocabulary: int = index["vocabulary"]
-        self.special_tokens: dict[str, int | None] = index["special"]
-        self.tokens = np.memmap(cache / "tokens.bin", index["dtype"], mode="r")
+    def __init__(self, folder: Path) -> None:
+        index = json.loads((folder / _INDEX).read_bytes())
+        self.digest: str = index["digest"]
+        self.tokens = np.memmap(folder / "tokens", index["dtype"], mode="r")
+        self.of_conversations: bool = index["conversations"] > 0
+        if self.of_conversations:
+            self.learnt = np.memmap(folder / "learnt", np.bool_, mode="r")
+            self.bounds = np.memmap(folder / "bounds", np.int64, mode="r")  # one more than samples
 
 
-def prepare(path: Path, tokenizer_name: str | None, storage: Path, cache: Path) -> None:
+def is_cached(folder: Path, origin: Any) -> bool:
     try:
-        status = path.stat()
-    except OSError as error:
-        raise bad_data(f"can't read {path}: {error.strerror}") from error
-    source = [str(path), status.st_size, status.st_mtime_ns, tokenizer_name]
-    if _cached_source(cache) == source:
-        return
-    shutil.rmtree(cache, ignore_errors=True)
-    cache.mkdir(exist_ok=True)
-
-    tokenizer = load_tokenizer(tokenizer_name, storage)
-    tokenizer.save_pretrained(cache / "tokenizer")
-    dtype = np.min_scalar_type(len(tokenizer) - 1)
-    text_digest = hashlib.sha256()
-    with (cache / "tokens.bin").open("wb") as file:
-        for block in read_blocks(path):
-            text_digest.update(block.encode())
-            file.write(encode(block, tokenizer if tokenizer_name else None).astype(dtype).tobytes())
-        if not file.tell():
-            raise bad_data(f"{path} holds no text")
-    vocabulary = json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()
-    index = {
-        "source": source,
-        "text": text_digest.hexdigest(),
-        "tokenizer": hashlib.sha256(vocabulary).hexdigest(),
-        "vocabulary": len(tokenizer),
-        "special": {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id")},
-        "dtype": dtype.str,
-    }
-    (cache / "index.json").write_text(json.dumps(index))  # last: it says that the rest is whole
-
-
-def _cached_source(cache: Path) -> object:
-    try:
-        return json.loads((cache / "index.json").read_text())["source"]
+        return bool(json.loads((folder / _INDEX).read_bytes())["origin"] == origin)
     except (OSError, ValueError):
-        return None
+        return False
+
+
+def write(
+    field: str, parts: Iterable[Tokens], vocabulary: int, length: int, folder: Path, origin: Any
+) -> None:
+    """`origin` is all that the tokens depend on."""
+    (folder / _INDEX).unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    dtype, digest = np.min_scalar_type(vocabulary - 1), hashlib.sha256()
+    count = kept = cut = dropped = 0
+    with (
+        (folder / "tokens").open("wb") as tokens,
+        (folder / "learnt").open("wb") as learnt,
+        (folder / "bounds").open("wb") as bounds,
+    ):
+        bounds.write(np.int64(0).tobytes())
+        for part in parts:
+            ids, marks = part.ids, b""
+            if part.learnt is not None:
+                # A sample has one token more than its length, and nothing predicts its first.
+                if not len(answers := np.flatnonzero(part.learnt[1 : length + 1])):
+                    dropped += 1
+                    continue
+                kept, cut = kept + 1, cut + bool(part.learnt[length + 1 :].any())
+                ids = ids[: answers[-1] + 2]
+                learnt.write(marks := part.learnt[: len(ids)].tobytes())
+                bounds.write(np.int64(count + len(ids)).tobytes())
+            tokens.write(values := ids.astype(dtype).tobytes())
+            digest.update(values + marks)
+            count += len(ids)
+
+    if dropped and not kept:
+        raise bad_data(field, f"no conversation has an answer within sequenceLength ({length})")
+    if count < 2:
+        raise bad_data(field, "it holds no text")
+    if cut or dropped:
+        message = (
+            f"Of {kept + dropped:,} conversations in {field}, {cut:,} are cut at sequenceLength "
+            f"({length}), and {dropped:,} are left out, as no answer begins before it."
+        )
+        records.send(records.Notice("ConversationsCut", message, warning=True))
+    print(f"Tokenized {field}: {count:,} tokens" + f" in {kept:,} conversations" * bool(kept))
+    index = {"origin": origin, "digest": digest.hexdigest(), "dtype": dtype.str}
+    (folder / _INDEX).write_text(json.dumps(index | {"conversations": kept}))

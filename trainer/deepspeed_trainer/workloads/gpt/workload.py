@@ -1,118 +1,123 @@
-"""The `gpt` workload: transformers' Llama, from sizes, predicting the next token of a text."""
+"""The `gpt` workload: a causal language model learns the next token of texts or of answers."""
 
-import shutil
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from transformers.initialization import no_init_weights
 
-from deepspeed_trainer.config.gpt import Gpt, GptSample
-from deepspeed_trainer.contracts import Batch, Tensors, Work
-from deepspeed_trainer.workloads.gpt import corpus
-from deepspeed_trainer.workloads.gpt.text import bad_data
+from deepspeed_trainer.config.gpt import Gpt
+from deepspeed_trainer.contracts import Context, Samples, Tensors, Workload
+from deepspeed_trainer.workloads.data.sources import find_sources
+from deepspeed_trainer.workloads.gpt import corpus, lora, samples, tokenizing
+from deepspeed_trainer.workloads.gpt.model import LanguageModel
 
-_INITIAL_DEVIATION = 0.02  # GPT-2's and Llama's
+_TRAINING, _VALIDATION = "gpt.data", "gpt.data.validationPath"
 
 
-class GptWorkload:
-    def __init__(self, config: Gpt, seed: int, storage: Path) -> None:
-        self._config = config
-        self._seed = seed
-        self._storage = storage
-        self._length = config.data.sequence_length
-        # Three matrices of 8/3 the width hold as much as GPT's two of 4 times the width.
-        self._feed_forward = -(-8 * config.model.hidden // (3 * 64)) * 64
+class GptWorkload(Workload):
+    weights_by_name = True
+    options: Gpt
 
-    def prepare(self, cache: Path) -> None:
-        path = self._storage / self._config.data.path
-        corpus.prepare(path, self._config.tokenizer, self._storage, cache)
-
-    def open(self, cache: Path) -> None:
-        self._corpus = corpus.Corpus(cache)
-        if not self.sample_count():
-            raise bad_data(
-                f"{self._config.data.path} has {len(self._corpus.tokens)} tokens, and one sample "
-                f"of sequenceLength {self._length} needs {self._length + 1}"
-            )
-
-    def fingerprints(self) -> dict[str, str]:
-        return {
-            "gpt.data.path": self._corpus.text_digest,
-            "gpt.tokenizer": self._corpus.tokenizer_digest,
+    def __init__(self, options: Gpt, context: Context) -> None:
+        super().__init__(options, context)
+        transformers.logging.disable_progress_bar()
+        self._model = LanguageModel(options, context)
+        data = options.data
+        paths = {f"gpt.data.paths[{number}]": path for number, path in enumerate(data.paths or ())}
+        sets = {
+            _TRAINING: {"gpt.data.path": data.path} if data.path else paths,
+            _VALIDATION: {_VALIDATION: data.validation_path} if data.validation_path else {},
         }
+        self._sets = {name: fields for name, fields in sets.items() if fields}
 
-    def sample_count(self) -> int:
-        return (len(self._corpus.tokens) - 1) // self._length
+    def prepare(self) -> None:
+        data, storage = self.options.data, self.context.storage
+        found = {  # first, since a wrong path is quicker to find than a model is to download
+            name: [
+                s for f in fields for s in find_sources(f, fields[f], storage, tokenizing.SUFFIXES)
+            ]
+            for name, fields in self._sets.items()
+        }
+        self._model.check()
+        tokenizer = self._model.tokenizer
+        for name, sources in found.items():
+            settings = [data.sequence_length, data.text_field, tokenizer.chat_template]
+            origin = [*(source.stamp() for source in sources), self.model_fingerprints(), settings]
+            if not corpus.is_cached(folder := self.context.cache / name, origin):
+                parts = tokenizing.tokenize(sources, data, tokenizer)
+                corpus.write(name, parts, len(tokenizer), data.sequence_length, folder, origin)
 
-    def batch(self, indices: Sequence[int]) -> Batch:
-        """A sample has one token more than its length: the last one's target."""
-        starts = [index * self._length for index in indices]
-        rows = np.stack([self._corpus.tokens[start : start + self._length + 1] for start in starts])
-        tokens = len(indices) * self._length
-        work = Work(tokens, len(indices), tokens, tokens * self._flops_per_token())
-        return Batch({"tokens": torch.from_numpy(rows.astype(np.int64))}, work)
+    def open(self) -> None:
+        self._model.check()
+        self._corpora = {name: corpus.Corpus(self.context.cache / name) for name in self._sets}
+
+    def data_fingerprints(self) -> dict[str, str]:
+        return {name: tokens.digest for name, tokens in self._corpora.items()}
+
+    def model_fingerprints(self) -> dict[str, str]:
+        return self._model.fingerprints()
+
+    def training_samples(self) -> Samples:
+        if not (synthetic := self.options.data.synthetic):
+            return self._samples(self._corpora[_TRAINING])
+        vocabulary = self._model.config.get_text_config().vocab_size
+        sizes = synthetic.samples, self.options.data.sequence_length, vocabulary
+        return samples.RandomTokens(self._model.flops, *sizes, self.context.seed)
+
+    def validation_samples(self) -> Samples | None:
+        return self._samples(self._corpora[_VALIDATION]) if _VALIDATION in self._corpora else None
 
     def build_model(self) -> torch.nn.Module:
-        with no_init_weights():
-            model: torch.nn.Module = transformers.LlamaForCausalLM(self._model_config())
+        model: torch.nn.Module = self._model.build()
         return model
 
-    def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor:
-        if len(shape) == 1:  # a norm's gain
-            return torch.ones(shape)
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
-        return torch.randn(shape, generator=generator) * _INITIAL_DEVIATION
+    def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:
+        return self._model.initial_weight(name, shape)
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
-        tokens = tensors["tokens"]
-        logits = model(input_ids=tokens[:, :-1], use_cache=False).logits
+        logits = model(input_ids=tensors["inputs"], use_cache=False).logits
         return torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1).float(), tokens[:, 1:].flatten(), reduction="sum"
+            logits.flatten(0, 1).float(),
+            tensors["targets"].flatten(),
+            ignore_index=samples.NO_TARGET,
+            reduction="sum",
         )
 
-    def finish_export(self, folder: Path) -> dict[str, Any]:
-        self._model_config().save_pretrained(folder)
-        for file in self._corpus.tokenizer_folder.iterdir():
-            if file.is_file():
-                shutil.copyfile(file, folder / file.name)
-        wanted = self._config.sample
-        return {"sample": self._write_sample(folder, wanted)} if wanted else {}
+    def exported_name(self, name: str) -> str | None:
+        return lora.plain_name(name)
 
-    def _model_config(self) -> Any:
-        sizes = self._config.model
-        return transformers.LlamaConfig(
-            architectures=["LlamaForCausalLM"],
-            vocab_size=self._corpus.vocabulary,
-            hidden_size=sizes.hidden,
-            intermediate_size=self._feed_forward,
-            num_hidden_layers=sizes.layers,
-            num_attention_heads=sizes.heads,
-            max_position_embeddings=self._length,
-            **self._corpus.special_tokens,
-        )
+    def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        adapter = self._model.adapter
+        return adapter.merged(name, weights) if adapter else weights[name]
 
-    def _flops_per_token(self) -> int:
-        """PaLM's count: 6 for each weight in a matrix product, and attention with no discount for
-        the causal mask."""
-        layers, hidden = self._config.model.layers, self._config.model.hidden
-        block = 4 * hidden * hidden + 3 * hidden * self._feed_forward
-        weights = layers * block + hidden * self._corpus.vocabulary
-        return 6 * weights + 12 * layers * hidden * self._length
+    def finish_export(
+        self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
+    ) -> None:
+        self._model.describe(folder, weights, dtype)
 
-    def _write_sample(self, folder: Path, wanted: GptSample) -> str:
-        """From the export, as a user would load it."""
-        transformers.logging.disable_progress_bar()
+    def conclude(self, model: Path) -> dict[str, Any]:
+        """The sample comes from the export, as a user would load it."""
+        if not (wanted := self.options.sample):
+            return {}
         transformers.logging.set_verbosity_error()
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        prompt = tokenizer(wanted.prompt, add_special_tokens=False, return_tensors="pt")
-        torch.manual_seed(self._seed)
-        tokens = model.generate(
-            prompt["input_ids"], max_new_tokens=wanted.tokens, do_sample=True, temperature=0.7
+        tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(model), wanted.prompt
+        if is_chat := _TRAINING in self._corpora and self._corpora[_TRAINING].of_conversations:
+            question = [{"role": "user", "content": prompt}]
+            prompt = tokenizer.apply_chat_template(
+                question, add_generation_prompt=True, tokenize=False
+            )
+        given = tokenizer(prompt, add_special_tokens=not is_chat, return_tensors="pt")["input_ids"]
+        torch.manual_seed(self.context.seed)
+        chance = {"temperature": wanted.temperature} if wanted.temperature else {}
+        tokens = transformers.AutoModelForCausalLM.from_pretrained(model).generate(
+            given, max_new_tokens=wanted.tokens, do_sample=bool(chance), **chance
         )
-        return str(tokenizer.decode(tokens[0]))
+        written = tokens[0, given.shape[1] if is_chat else 0 :]
+        return {"sample": tokenizer.decode(written, skip_special_tokens=True)}
+
+    def _samples(self, tokens: corpus.Corpus) -> Samples:
+        if tokens.of_conversations:
+            return samples.Conversations(self._model.flops, tokens)
+        return samples.PackedText(self._model.flops, tokens, self.options.data.sequence_length)

@@ -1,0 +1,321 @@
+"""What the loop does, on two ranks: budgets, validation, stops, exports, trackers and resuming."""
+
+import json
+import math
+import shutil
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from deepspeed_trainer.contracts import Context
+from deepspeed_trainer.training.sampling import SampleOrder
+from tests.local.conftest import DSJOB, Runner
+from tests.training import gpt, spirals
+
+TRACKED = spirals(
+    logging={
+        "tensorboard": True,
+        "wandb": {"project": "tests", "offline": True},
+        "every": {"steps": 5},
+        "histograms": {"steps": 10},
+    },
+    stop={"epochs": 1},
+)
+TIMED = spirals(
+    stop={"epochs": None, "time": "1.5s"},
+    schedule={"name": "linear", "warmup": {"fraction": 0.1}},
+    validation={"every": {"fraction": 0.25}},
+    export={"at": [0.5]},
+)
+FULL = spirals(
+    validation={
+        "every": {"epochs": 1},
+        "dense": {"every": {"steps": 2}, "first": 0.05, "last": 0.05},
+    },
+    export={"at": [0.25, 0.5], "best": True, "precision": "bf16"},
+    checkpoint={"every": {"epochs": 1}, "keep": 3},
+    logging={"samples": True},
+    loader={"workers": 3},
+)
+OVERFLOWING = spirals(
+    precision="fp16", lossScale={"initial": 2.0**24, "window": 4}, stop={"steps": 30}
+)
+LORA = gpt(gpt={"lora": {}}, initFrom="base", stop={"steps": 4})
+CASES = {
+    "full": {"train": FULL},
+    "full-half": {"train": FULL, "stopAt": 30},
+    "full-resumed": {"train": FULL, "copy": "full-half"},
+    "timed-half": {"train": TIMED, "stopAt": 5},
+    "timed": {"train": TIMED, "copy": "timed-half"},
+    "overflow": {"train": OVERFLOWING},
+    "overflow-half": {"train": OVERFLOWING, "stopAt": 4},
+    "overflow-resumed": {"train": OVERFLOWING, "copy": "overflow-half"},
+    "tracked-half": {"train": TRACKED, "stopAt": 12},
+    "tracked": {"train": TRACKED, "copy": "tracked-half"},
+    "zero3": {
+        "train": spirals(
+            parallel={"zero": 3},
+            activationCheckpointing=True,
+            logging=TRACKED["logging"] | {"wandb": None},
+        )
+    },
+    "plateau": {"train": spirals(earlyStop={"patience": 2, "minImprovement": 5})},
+    "too-high": {
+        "train": spirals(earlyStop={"validationLimit": {"loss": 1e-4, "after": {"steps": 25}}})
+    },
+    "collapse": {
+        "train": spirals(
+            precision="fp16",
+            lossScale={"initial": 2.0**41, "minimum": 2.0**40},
+            earlyStop={"overflowsAtFloor": 3},
+        )
+    },
+    **{
+        f"diverged-{stage}": {
+            "train": gpt(optimizer={"lr": 1e30}, parallel={"zero": stage}, precision="bf16")
+        }
+        for stage in (0, 2, 3)
+    },
+    "no-validation": {"train": gpt(earlyStop={"patience": 1})},
+    "no-class": {"train": spirals(custom={"class": "spirals:Points"})},
+    "base": {
+        "train": gpt(stop={"steps": 8}, validation={"holdOut": 0.1}, logging={"samples": True})
+    },
+    "from-run": {"train": gpt(initFrom="base", stop={"steps": 1})},
+    "from-export": {"train": gpt(initFrom="base/model", stop={"steps": 1})},
+    "from-other-size": {"train": gpt(initFrom="base", gpt={"model": {"hidden": 16}})},
+    "from-nothing": {"train": gpt(initFrom="nowhere")},
+    "lora": {"train": LORA | {"parallel": {"zero": 3}}},
+    "lora-half": {"train": LORA, "stopAt": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    runner = Runner(tmp_path_factory.mktemp("loop"))
+    runner.many(CASES, workers=2)
+    return runner
+
+
+def validated_steps(files):
+    return [line["step"] for line in files.lines if "validation" in line]
+
+
+def spirals_model(runs, folder):
+    """As a user of plain PyTorch would load it."""
+    namespace = {}
+    exec((runs.storage / "spirals.py").read_text(), namespace)
+    workload = namespace["Spirals"](FULL["custom"]["options"], Context(0, folder, folder))
+    model = workload.build_model().eval()
+    model.load_state_dict(load_file(folder / "model.safetensors"))
+    return model, workload.validation_samples()
+
+
+def test_a_custom_workload_learns_and_its_validation_is_exact(runs):
+    files = runs.files("zero3")
+    model, points = spirals_model(runs, files.folder / "model")
+    logits = model(points.points)
+    assert files.result["validation"] == pytest.approx(
+        {
+            "loss": torch.nn.functional.cross_entropy(logits, points.arms).item(),
+            "accuracy": (logits.argmax(1) == points.arms).double().mean().item(),
+        },
+        abs=1e-6,
+    )
+    assert files.result["validation"]["accuracy"] > 0.95
+    assert "tflops" not in files.result  # it gave no FLOPs
+
+
+def test_cadences_and_exports(runs):
+    files = runs.files("full")
+    assert validated_steps(files) == [2, 4, 20, 40, 60, 80, 95, 96, 98, 100]
+    assert [path.name[:14] for path in files.checkpoints] == [
+        f"step-{n:09d}" for n in (60, 80, 100)
+    ]
+    losses = {
+        line["step"]: line["validation"]["loss"] for line in files.lines if "validation" in line
+    }
+    best = min(losses, key=losses.get)
+    assert files.result["best"] == {
+        "step": best,
+        "loss": losses[best],
+        "model": f"exports/best-step-{best:09d}",
+    }
+    exports = sorted((files.folder / "exports").iterdir())
+    assert [json.loads((path / "export.json").read_text())["step"] for path in exports] == [
+        best,
+        25,
+        50,
+    ]
+    assert {w.dtype for w in load_file(exports[1] / "model.safetensors").values()} == {
+        torch.bfloat16
+    }
+
+    order = SampleOrder(2000, 100, seed=0)
+    assert files.each("samples") == [
+        [order.share(n, rank, 2) for rank in (0, 1)] for n in range(1, 101)
+    ]
+
+
+def test_a_resumed_run_with_dropout_is_the_unbroken_one(runs):
+    whole, resumed = runs.files("full"), runs.files("full-resumed")
+    for figure in ("step", "loss", "lr", "validation", "samples"):
+        assert resumed.each(figure) == whole.each(figure)
+    marker = "exports/step-000000025/export.json"  # it was passed, so it is not written again
+    before = runs.files("full-half").folder / marker
+    assert (resumed.folder / marker).stat().st_mtime == before.stat().st_mtime
+
+
+def test_one_clock_drives_the_schedule_and_the_end_across_a_resume(runs):
+    files = runs.files("timed")
+    clock, rates = files.each("clock"), files.each("lr")
+    assert files.each("step") == list(range(1, len(clock) + 1))
+    assert clock == sorted(clock)
+    assert clock[5] - clock[4] < files.lines[5]["seconds"] + 0.05  # the downtime is not in it
+    assert clock[-3] < 1.5 < clock[-1] + max(files.each("seconds"))
+    assert (rates[0], rates[-1]) == (pytest.approx(0, abs=0.002), 0)
+    assert 0 < rates[-2] < max(rates) <= 0.02
+    (export,) = (files.folder / "exports").iterdir()
+    step = json.loads((export / "export.json").read_text())["step"]
+    assert clock[step - 2] < 0.75 <= clock[min(step, len(clock) - 1)]
+    assert 2 <= len(validated_steps(files)) <= 5
+
+
+def test_overflows_are_skipped_and_the_loss_scale_survives_a_resume(runs):
+    whole, resumed = runs.files("overflow"), runs.files("overflow-resumed")
+    assert whole.each("lossScale")[:4] == [2**24, 2**24, 2**23, 2**22]
+    assert whole.each("gradientNorm")[:4] == [None] * 4  # so the checkpoint has no averages yet
+    assert whole.lines[-1]["loss"] < whole.lines[0]["loss"] - 0.2
+    for figure in ("loss", "lossScale", "gradientNorm"):
+        assert resumed.each(figure) == whole.each(figure)
+
+
+def test_no_improvement_is_a_success_with_its_own_reason(runs):
+    result = runs.files("plateau").result
+    assert (result["reason"], result["steps"], result["best"]["step"]) == ("NoImprovement", 30, 10)
+    assert runs.files("full").result["reason"] == "BudgetSpent"
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "words"),
+    [
+        ("too-high", "ValidationLossTooHigh", "at step 30, and train.earlyStop.validationLimit"),
+        ("collapse", "LossScaleCollapsed", "By step 5, 3 steps had overflowed"),
+        *((f"diverged-{stage}", "Diverged", "not finite at step 2") for stage in (0, 2, 3)),
+        ("no-validation", "InvalidSpec", "spec.train.earlyStop: there is no validation data"),
+        ("no-class", "InvalidSpec", "spec.train.custom.class: spirals has no subclass"),
+        ("from-other-size", "InvalidData", "[256, 32] there, and [256, 16] in this model"),
+        ("from-nothing", "InvalidData", "nowhere holds nothing"),
+    ],
+)
+def test_each_failure_has_its_own_reason(runs, name, reason, words):
+    files = runs.files(name)
+    assert files.seen["failure"]["reason"] == reason
+    assert words in files.seen["failure"]["message"]
+    assert not (files.folder / "result.json").exists()
+
+
+def test_held_out_samples_are_never_trained_on(runs):
+    taken = {
+        index for step in runs.files("base").each("samples") for rank in step for index in rank
+    }
+    assert len(taken) == 8 * 16
+    assert not taken & {math.ceil((n + 1) * 140 / 16) + n for n in range(16)}
+
+
+def test_tensorboard_has_one_run_with_histograms(runs):
+    for name, last in (("tracked", 20), ("zero3", 100)):
+        files = runs.files(name)
+        events = EventAccumulator(str(files.folder / "tensorboard"), {"histograms": 0}).Reload()
+        logged = {event.step: event.value for event in events.Scalars("train/loss")}
+        assert len(logged) == len(events.Scalars("train/loss"))
+        assert set(range(5, last + 1, 5)) < logged.keys() or name == "zero3"
+        assert logged == pytest.approx({step: files.lines[step - 1]["loss"] for step in logged})
+        assert events.Scalars("validation/accuracy")[-1].step == last
+
+        weight = load_file(files.folder / "model/model.safetensors")["2.weight"]
+        shape = events.Histograms("weights/2.weight")[-1].histogram_value
+        assert shape.num == weight.numel()
+        assert shape.sum_squares == pytest.approx(weight.square().sum().item(), rel=0.05)
+        gradients = [
+            events.Histograms(tag)[0] for tag in events.Tags()["histograms"] if "gradients/" in tag
+        ]
+        norm = math.sqrt(sum(event.histogram_value.sum_squares for event in gradients))
+        assert norm == pytest.approx(files.lines[9]["gradientNorm"], rel=0.05)
+
+
+def test_wandb_has_one_writer_and_the_same_run_after_a_resume(runs):
+    files = runs.files("tracked")
+    assert "TrackerFailed" not in files.seen["notices"]
+    logs = sorted(files.folder.glob("wandb/offline-run-*/*.wandb"))
+    run_id = json.loads((files.folder / "run.json").read_text())["id"]
+    assert [path.name for path in logs] == [f"run-{run_id}.wandb"] * 2
+    for path, step in zip(logs, (10, 20), strict=True):
+        assert repr(files.lines[step - 1]["loss"]).encode() in path.read_bytes()
+        assert b"gradients/2.weight" in path.read_bytes()
+
+
+def test_init_from_takes_a_run_or_an_export_and_begins_anew(runs):
+    first = [runs.files(name).lines[0] for name in ("base", "from-run", "from-export", "lora")]
+    assert [line["step"] for line in first] == [1] * 4
+    assert first[1]["loss"] == first[2]["loss"] == pytest.approx(first[3]["loss"], abs=1e-5)
+    assert first[1]["loss"] < first[0]["loss"] - 0.5
+
+
+def export(*arguments):
+    return subprocess.run([DSJOB, "export", *arguments], capture_output=True, text=True)
+
+
+def test_what_is_left_of_a_run_resumes_or_is_refused_and_never_starts_over_in_silence(runs):
+    def copy(name, source="full-half"):
+        shutil.copytree(runs.storage / source, runs.storage / name)
+        return runs.files(name)
+
+    def flip_a_bit(checkpoint):
+        file = checkpoint / "rank-00001-0000.safetensors"
+        file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
+
+    flip_a_bit(copy("flipped").checkpoints[-1])
+    (copy("no-manifest").checkpoints[-1] / "manifest.json").write_text("")
+    for checkpoint in copy("all-damaged").checkpoints:
+        flip_a_bit(checkpoint)
+    shutil.rmtree(copy("deleted").folder / "checkpoints")
+    shutil.rmtree(copy("unsaved").folder / "checkpoints")
+    (runs.storage / "unsaved" / ".dsjob-saved").unlink()
+    copy("longer")
+    copy("lora-resumed", "lora-half")
+    (runs.storage / "base").rename(runs.storage / "gone")
+    try:
+        names = ("flipped", "no-manifest", "all-damaged", "deleted", "unsaved")
+        cases = {name: {"train": FULL} for name in names} | {"lora-resumed": {"train": LORA}}
+        runs.many(cases | {"longer": {"train": FULL | {"stop": {"epochs": 6}}}}, workers=2)
+        exported = export(runs.files("lora").checkpoints[-1], runs.storage / "exported")
+    finally:
+        (runs.storage / "gone").rename(runs.storage / "base")
+
+    for name, words in (("flipped", "wrong checksum"), ("no-manifest", "manifest.json is damaged")):
+        notices = runs.files(name).seen["notices"]
+        assert words in notices["DamagedCheckpoint"]
+        assert notices["Resumed"] == "Resumed from step 20; 10 step(s) are done again."
+    assert "30 step(s) are done again" in runs.files("unsaved").seen["notices"]["StartedOver"]
+    for name in ("flipped", "no-manifest", "unsaved"):
+        assert runs.files(name).each("loss") == runs.files("full").each("loss")
+    for name in ("all-damaged", "deleted"):
+        assert "no whole checkpoint" in runs.files(name).seen["failure"]["message"]
+        assert runs.files(name).lines == runs.files("full-half").lines
+    assert "ScheduleStretched" in runs.files("longer").seen["notices"]
+
+    # Its frozen weights came from a run that is gone.
+    whole = runs.files("lora")
+    assert runs.files("lora-resumed").each("loss") == pytest.approx(whole.each("loss"), abs=1e-5)
+    assert exported.stdout.startswith("Wrote the model of step 4"), exported.stderr
+    for file in ("model.safetensors", "adapter/adapter_model.safetensors", "config.json"):
+        assert (runs.storage / "exported" / file).read_bytes() == (
+            whole.folder / "model" / file
+        ).read_bytes()
+    assert "is not empty" in " ".join(
+        export(whole.folder, whole.folder).stderr.replace("│", "").split()
+    )

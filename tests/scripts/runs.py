@@ -1,0 +1,73 @@
+"""Runs many `train` jobs in turn, in one start of the ranks, and writes down how each went.
+
+The argument is a JSON file of cases by name. Each has `train`, and may have:
+  deepspeed  a config
+  copy       the case whose folder it begins with
+  stopAt     the step in which the last rank gets SIGTERM
+  fillAt     the step after which the disk is all but full
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+from deepspeed_trainer.config.deepspeed.adopting import adopt
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.job import train
+from deepspeed_trainer.training.world import World
+from dsjob_runtime import records
+from dsjob_runtime.failures import JobError
+
+world, storage = World(), Path(os.environ["DSJOB_STORAGE_DIR"])
+
+
+def fill_disk(filler):
+    with filler.open("wb", buffering=0) as file:
+        with contextlib.suppress(OSError):
+            while True:
+                file.write(bytes(1 << 16))
+        file.truncate(file.tell() - (1 << 16))
+
+
+def run(name, case):
+    seen, folder, began = {"notices": {}}, storage / name, time.monotonic()
+
+    def watch(record):
+        if isinstance(record, records.Notice):
+            seen["notices"][record.reason] = record.message
+        if isinstance(record, records.Step) and world.rank == world.size - 1:
+            if record.step + 1 == case.get("stopAt"):
+                os.kill(os.getpid(), signal.SIGTERM)
+            if record.step == case.get("fillAt"):
+                fill_disk(storage / "small" / "filler")
+
+    records.send = watch
+    output = storage / case.get("output", name)
+    if "copy" in case:
+        world.once(lambda: shutil.copytree(storage / case["copy"], output))
+    output.mkdir(exist_ok=True)  # as an agent would
+    config, passed_on = Train.model_validate(case["train"]), {}
+    if "deepspeed" in case:
+        adopted = adopt(config, case["deepspeed"], world.size)
+        config, passed_on = adopted.train, adopted.passed_on
+    try:
+        seen["finished"] = train(config, passed_on, world, storage, output)
+    except JobError as error:
+        seen["failure"] = dataclasses.asdict(error.failure)
+    world.gather(None)
+    if world.rank == 0:
+        (storage / "small" / "filler").unlink(missing_ok=True)
+        if output != folder:
+            shutil.copytree(output, folder)
+        (storage / f"{name}.json").write_text(json.dumps(seen))
+        print(f"{name} took {time.monotonic() - began:.1f} s", seen)
+
+
+for name, case in json.loads(Path(sys.argv[1]).read_bytes()).items():
+    run(name, case)

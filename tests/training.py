@@ -1,0 +1,125 @@
+"""Small `train` jobs, what they leave, and a plain PyTorch loop to hold them against."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from deepspeed_operator.controller.children.merging import merge
+from deepspeed_trainer.config.gpt import Gpt
+from deepspeed_trainer.contracts import Context
+from deepspeed_trainer.training.sampling import SampleOrder
+from deepspeed_trainer.workloads.gpt.workload import GptWorkload
+from tests.helpers import CORPUS, example
+
+LENGTH, BATCH, RATE = 32, 16, 0.003
+# The text has 156 samples, the last of them short. So step 10 is short too, and takes fewer
+# micro-batches.
+TEXT = CORPUS.encode("ascii", "ignore")[:4979].decode() + "\n"
+GPT = {
+    "gpt": {
+        "model": {"layers": 2, "hidden": 32, "heads": 2},
+        "data": {"path": "corpus.txt", "sequenceLength": LENGTH},
+    },
+    "globalBatchSize": BATCH,
+    "microBatchSize": 5,
+    "precision": "fp32",
+    "optimizer": {"lr": RATE, "weightDecay": 0.1},
+    "stop": {"steps": 12},
+}
+SPIRALS = example("custom.yaml")["spec"]["train"]
+GPUS = min(torch.cuda.device_count(), 2)
+
+
+def gpt(**changes):
+    return merge(GPT, changes)
+
+
+def spirals(**changes):
+    return merge(SPIRALS, changes)
+
+
+def open_gpt(options, storage, cache="cache"):
+    workload = GptWorkload(Gpt.model_validate(options), Context(0, storage, storage / cache))
+    workload.prepare()
+    workload.open()
+    return workload
+
+
+def first_model(workload):
+    model = workload.build_model()
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(workload.initial_weight(name, parameter.shape))
+    return model
+
+
+def mean_loss(model, texts):
+    """One text at a time, so that there is no padding to get wrong."""
+    rows = [torch.tensor(list(text.encode())) for text in texts]
+    sums = [
+        torch.nn.functional.cross_entropy(model(r[None, :-1]).logits[0], r[1:], reduction="sum")
+        for r in rows
+    ]
+    return sum(sums) / sum(len(row) - 1 for row in rows)
+
+
+def windows(text):
+    return [text[start : start + LENGTH + 1] for start in range(0, len(text) - 1, LENGTH)]
+
+
+def plain_pytorch(storage, steps, optimizer=torch.optim.AdamW):
+    """Only the first weights and the order of the samples are the trainer's."""
+    model = first_model(open_gpt(GPT["gpt"], storage))
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer, samples = optimizer(groups, lr=RATE), windows(TEXT)
+    order, losses, norms = SampleOrder(len(samples), BATCH, seed=0), [], []
+    for step in range(1, steps + 1):
+        loss = mean_loss(model, [samples[index] for index in order.share(step)])
+        optimizer.zero_grad()
+        loss.backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        optimizer.step()
+        losses.append(loss.item())
+    return Reference(losses, norms, model)
+
+
+@dataclass
+class Reference:
+    losses: list
+    norms: list
+    model: torch.nn.Module
+
+
+@dataclass
+class RunFiles:
+    folder: Path
+
+    @property
+    def lines(self):
+        path = self.folder / "metrics.jsonl"
+        return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+
+    def each(self, name):
+        return [line.get(name) for line in self.lines]
+
+    @property
+    def result(self):
+        return json.loads((self.folder / "result.json").read_text())
+
+    @property
+    def checkpoints(self):
+        return sorted(path.parent for path in self.folder.glob("checkpoints/*/manifest.json"))
+
+    @property
+    def seen(self):
+        """What tests/scripts/runs.py wrote down."""
+        return json.loads(self.folder.with_name(f"{self.folder.name}.json").read_text())
+
+
+def close_to(expected, tolerance):
+    return pytest.approx(expected, abs=tolerance, rel=0)

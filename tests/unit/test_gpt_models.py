@@ -1,0 +1,179 @@
+"""The models of `gpt`: from sizes, from a folder of any family, and from the hub."""
+
+import http.server
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from deepspeed_trainer.config.gpt import PRESETS
+from deepspeed_trainer.contracts import WEIGHT, Piece
+from deepspeed_trainer.training.export import export
+from deepspeed_trainer.training.pieces import write_pieces
+from deepspeed_trainer.weights import write_weights
+from deepspeed_trainer.workloads.gpt import architecture
+from deepspeed_trainer.workloads.gpt.tokenizers import byte_tokenizer
+from dsjob_runtime.failures import JobError
+from tests.training import GPT, TEXT, first_model, open_gpt
+
+TOKENS = torch.tensor([list(b"The value of")])
+SIZES = {"vocab_size": 260, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+WIDTHS = {"intermediate_size": 48, "num_key_value_heads": 2}
+FAMILIES = {
+    "llama": WIDTHS | {"tie_word_embeddings": True},
+    "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
+    "gpt_neox": {"intermediate_size": 48},
+    "qwen3": WIDTHS | {"head_dim": 16},
+    "gemma2": WIDTHS | {"head_dim": 8},
+    "mixtral": WIDTHS | {"num_local_experts": 4},  # its files have a weight for each expert
+}
+
+
+@pytest.fixture
+def storage(tmp_path):
+    (tmp_path / "corpus.txt").write_text(TEXT)
+    return tmp_path
+
+
+def save_model(folder, family="llama", **changes):
+    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder, max_shard_size="60KB")
+    byte_tokenizer().save_pretrained(folder)
+    return model
+
+
+def pretrained(storage, **options):
+    return open_gpt(GPT["gpt"] | {"model": {"pretrained": "base"}} | options, storage)
+
+
+def exported(workload, model, storage):
+    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    write_pieces([Piece(n, WEIGHT, p.detach(), p.shape) for n, p in trained], storage / "pieces", 0)
+    export(workload, storage / "pieces", storage / "frozen", storage / "model", 1, "fp32")
+    return transformers.AutoModelForCausalLM.from_pretrained(storage / "model")
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_of_any_family_is_loaded_trained_and_exported(storage, family, lora):
+    base = save_model(storage / "base", family)
+    workload = pretrained(storage, lora=lora)
+    model = first_model(workload).eval()
+    torch.testing.assert_close(model(TOKENS).logits, base(TOKENS).logits)
+
+    workload.summed_loss(model, workload.training_samples().batch([0, 1], 0).tensors).backward()
+    torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01).step()
+    assert not torch.allclose(model(TOKENS).logits, base(TOKENS).logits, atol=1e-3)
+    logits = exported(workload, model, storage)(TOKENS).logits
+    torch.testing.assert_close(logits, model(TOKENS).logits)
+
+
+def test_older_files_load_too(storage):
+    base = save_model(storage / "base", "gpt2")
+    for file in (storage / "base").glob("model*"):
+        file.unlink()
+    torch.save(base.state_dict(), storage / "base" / "pytorch_model.bin")
+    torch.testing.assert_close(first_model(pretrained(storage)).state_dict(), base.state_dict())
+
+    write_weights(base.transformer.state_dict().items(), storage / "base", shard_bytes=50_000)
+    torch.testing.assert_close(first_model(pretrained(storage)).state_dict(), base.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({}, 0.001),
+        ({"model": {"pretrained": "base"}}, 0.001),
+        ({"model": {"pretrained": "base"}, "lora": {}}, 0.03),  # the first block has less to do
+    ],
+)
+def test_flops_match_pytorchs_counter(storage, options, tolerance):
+    save_model(storage / "base", "qwen3", num_hidden_layers=6)
+    workload = open_gpt(GPT["gpt"] | options, storage)
+    batch, model = workload.training_samples().batch([0, 1, 2], 0), first_model(workload)
+    model.set_attn_implementation("eager")  # the counter takes fused attention on a CPU for free
+    with FlopCounterMode(display=False) as counter:
+        workload.summed_loss(model, batch.tensors).backward()
+    assert batch.work.flops == pytest.approx(counter.get_total_flops(), rel=tolerance)
+
+
+def test_a_preset_has_the_size_that_its_name_says():
+    for name, sizes in PRESETS.items():
+        config = architecture.llama(sizes, 256, 8, byte_tokenizer())
+        block = 4 * config.hidden_size**2 + 3 * config.hidden_size * config.intermediate_size
+        said = float(name.removesuffix("-wide")[:-1]) * (1e6 if name.endswith("m") else 1e9)
+        assert config.num_hidden_layers * block == pytest.approx(said, rel=0.03), name
+
+
+def cut_short(folder):
+    file = next(folder.glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-9])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "words"),
+    [
+        (cut_short, {}, "pretrained: can't read .*safetensors"),
+        (lambda f: [file.unlink() for file in f.glob("model*")], {}, "can't load the weights"),
+        (lambda f: [file.unlink() for file in f.glob("tokenizer*")], {}, "tokenizer"),
+        (lambda f: (f / "config.json").unlink(), {}, "can't read the config"),
+        (lambda f: transformers.T5Config().save_pretrained(f), {}, "no causal language model"),
+        (lambda f: transformers.BertConfig().save_pretrained(f), {}, "no causal language model"),
+        (None, {"lora": {"targets": ["query"]}}, "has no layer 'query', only down_proj, gate_proj"),
+        (None, {"data": {"path": "corpus.txt", "sequenceLength": 9999}}, "has 2048 positions"),
+    ],
+)
+def test_a_model_that_cannot_be_used_is_refused(storage, spoil, options, words):
+    save_model(storage / "base")
+    if spoil:
+        spoil(storage / "base")
+    with pytest.raises(JobError, match=words):
+        pretrained(storage, **options)
+
+
+FETCH = """
+import pathlib, sys
+from deepspeed_trainer.contracts import Context
+from deepspeed_trainer.workloads.hub import fetch
+from dsjob_runtime.failures import JobError, PERMANENT
+for name in ("us/401", "us/403", "us/404", "us/418", "./no folder"):
+    try:
+        fetch("model", name, Context(0, pathlib.Path(), pathlib.Path()), weights=True)
+    except JobError as error:
+        print(error.failure.reason, error.failure.reason in PERMANENT, error)
+"""
+
+
+def test_a_refused_token_fails_at_once_and_for_good(tmp_path):
+    asked = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(int(self.path.partition("/us/")[2][:3] or 404))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_TOKEN": "hf_secret"}
+        done = subprocess.run(
+            [sys.executable, "-c", FETCH],
+            cwd=tmp_path,
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+        )
+        hub.shutdown()
+    assert [line.split()[:2] for line in done.stdout.splitlines() if " spec." in line] == [
+        *[["AccessDenied", "True"]] * 2,
+        ["InvalidData", "True"],
+        ["DownloadFailed", "False"],
+        ["InvalidData", "True"],
+    ], done.stderr
+    assert sum("us/401" in path for path in asked) == 1
+    assert "hf_secret" not in done.stdout

@@ -1,0 +1,1 @@
+"""`spec.deepspeed` beside `spec.train`."""

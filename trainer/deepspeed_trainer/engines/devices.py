@@ -1,0 +1,39 @@
+"""A rank's device, and the arithmetic that it does."""
+
+import os
+import shutil
+
+import torch
+
+from deepspeed_trainer.config.train import Train
+from dsjob_runtime import failures
+from dsjob_runtime.failures import JobError
+
+
+def take_device(config: Train) -> torch.device:
+    """This comes before any use of CUDA, and before the ranks connect."""
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or cuBLAS's sums may vary
+    torch.use_deterministic_algorithms(config.deterministic)
+    if config.compile and not shutil.which(os.environ.get("CXX", "g++")):
+        problem = "spec.train.compile needs a C++ compiler, and this image has no g++."
+        raise JobError(failures.UNUSABLE_IMAGE, problem)
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)  # before NCCL starts, or all ranks would take GPU 0
+    return device
+
+
+def backend(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+def resolve_precision(wanted: str, device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32" if wanted == "auto" else wanted
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if wanted == "bf16" and not has_bf16:
+        problem = "spec.train.precision: this GPU has no bf16; use fp16 or fp32"
+        raise JobError(failures.INVALID_SPEC, problem)
+    return wanted if wanted != "auto" else "bf16" if has_bf16 else "fp16"

@@ -1,0 +1,35 @@
+"""Reasons to end a run before its budget."""
+
+from deepspeed_trainer.config.watching import EarlyStop
+from deepspeed_trainer.training.budget import Budget
+from deepspeed_trainer.training.state import RunState
+from dsjob_runtime import failures
+from dsjob_runtime.failures import JobError
+
+
+def has_plateaued(config: EarlyStop, state: RunState) -> bool:
+    return config.patience is not None and state.scores.since_best >= config.patience
+
+
+def hopeless(config: EarlyStop, state: RunState, budget: Budget) -> JobError | None:
+    scaler, scores, limit = state.scaler, state.scores, config.validation_limit
+    if scaler.overflows_at_floor >= config.overflows_at_floor:
+        return JobError(
+            failures.LOSS_SCALE_COLLAPSED,
+            f"By step {state.position.step}, {scaler.overflows_at_floor} steps had overflowed with "
+            f"the loss scale at its floor of {scaler.scale:g}. Try train.precision: bf16, or a "
+            "lower train.optimizer.lr.",
+        )
+    judged = limit and scores.latest and budget.length(limit.after).part(scores.at) >= 1
+    if limit and judged and scores.latest["loss"] > limit.loss:
+        return JobError(
+            failures.VALIDATION_LOSS_TOO_HIGH,
+            f"The validation loss was {scores.latest['loss']:.4f} at step {scores.at.step}, and "
+            f"train.earlyStop.validationLimit allows {limit.loss:g}.",
+        )
+    return None
+
+
+def diverged(what: str, step: int) -> JobError:
+    advice = "Try a lower train.optimizer.lr, or a wider train.precision."
+    return JobError(failures.DIVERGED, f"{what} is not finite at step {step}. {advice}")

@@ -1,0 +1,173 @@
+"""One step: its samples, its clock, its update and its figures."""
+
+import collections
+import hashlib
+import itertools
+import math
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.contracts import WEIGHT, Batch, Engine, Rates, Samples, Update, Work
+from deepspeed_trainer.training.batches import ahead, micro_batches, total_work
+from deepspeed_trainer.training.budget import Budget, Position
+from deepspeed_trainer.training.early_stop import diverged
+from deepspeed_trainer.training.histograms import Histogram, Histograms
+from deepspeed_trainer.training.history import Line
+from deepspeed_trainer.training.measuring import device_name, memory_bytes, peak_flops
+from deepspeed_trainer.training.sampling import SampleOrder
+from deepspeed_trainer.training.schedule import LearningRate
+from deepspeed_trainer.training.splits import Subset
+from deepspeed_trainer.training.state import RunState
+from deepspeed_trainer.training.world import World
+from dsjob_runtime import records
+
+
+@dataclass(frozen=True)
+class Taken:
+    line: Line
+    histograms: dict[str, Histogram]
+    was_last: bool  # of the budget
+
+
+class Stepper:
+    def __init__(
+        self,
+        config: Train,
+        samples: Samples,
+        order: SampleOrder,
+        engine: Engine,
+        world: World,
+        state: RunState,
+        asked_to_stop: Callable[[], bool],
+    ) -> None:
+        self._config, self._samples, self._order = config, samples, order
+        self._engine, self._world, self._state = engine, world, state
+        self._asked_to_stop = asked_to_stop
+        self._budget = Budget(config.stop, order.steps_per_epoch)
+        self._schedule = LearningRate(config.schedule, config.optimizer, self._budget)
+        self._peak = peak_flops(device_name(engine.device), engine.precision)
+        steps = itertools.count(state.position.step + 1)
+        self._loader = ahead(self._batches_of, steps, config.loader.workers)
+        self._batches = next(self._loader)
+        self._durations = collections.deque([0.0], maxlen=2)
+        self._last_histograms = state.position
+        self._clock_zero = time.monotonic() - state.position.seconds
+        self.agree()
+
+    def agree(self) -> None:
+        """One all-reduce gives every rank the time, any request to stop, and the next step's work.
+        Only rank 0 reads its clock, or they might stop at different steps."""
+        clock = time.monotonic() - self._clock_zero if self._world.rank == 0 else 0
+        seconds, requests, *work = self._world.sum(
+            [clock, self._asked_to_stop(), *self._own_work()]
+        )
+        self.stopping, self._work = bool(requests), Work(*work)
+        self._state.position = Position(self._state.position.step, seconds)
+
+    def step(self) -> Taken:
+        state, before, began = self._state, self._state.position, time.monotonic()
+        # Where the step should end. The lesser of two durations, as a first one may be slow.
+        aim = Position(before.step + 1, before.seconds + min(self._durations))
+        rates = self._schedule.at(aim)
+        if self._engine.precision == "fp16":
+            rates = rates._replace(loss_scale=state.scaler.scale)
+        update, histograms = self._update(aim, rates)
+        own, work = self._own_work(), self._work
+        self._batches = next(self._loader)
+        state.position = aim
+        self.agree()
+        self._durations.append(state.position.seconds - before.seconds)
+
+        record = records.Step(
+            step=aim.step,
+            seconds=time.monotonic() - began,
+            total_steps=self._budget.last_step,
+            loss=_if_finite(update.loss),
+            validation_loss=state.scores.latest.get("loss"),
+            learning_rate=rates.lr,
+            samples=own.samples,
+            tokens=own.tokens or None,
+            flops=own.flops if work.flops else None,
+            peak_flops=self._peak,
+            memory=memory_bytes(self._engine.device),
+        )
+        records.send(record)
+        line = self._line(record, work, update, rates)
+        return Taken(line, histograms, self._budget.whole.part(aim) >= 1)
+
+    def _update(self, aim: Position, rates: Rates) -> tuple[Update, dict[str, Histogram]]:
+        config, state, engine = self._config, self._state, self._engine
+        every, counts = config.logging.histograms, Histograms()
+        watched = every and self._budget.length(every).is_due(self._last_histograms, aim)
+        _seed(config.seed, aim.step, engine.data_rank)
+        watch = (lambda piece: counts.add(piece, rates.loss_scale)) if watched else None
+        update = engine.train_step(self._batches, self._work.weight or 1, rates, watch)
+
+        finite = math.isfinite(update.gradient_norm)
+        if engine.precision == "fp16":
+            state.scaler.update(not finite, config.loss_scale)
+        elif not (finite and math.isfinite(update.loss)):
+            raise diverged("The loss or its gradient", aim.step)
+        state.updates += finite
+        if not watched:
+            return update, {}
+        self._last_histograms = aim
+        for piece in engine.pieces():
+            if piece.kind == WEIGHT:
+                counts.add(piece)
+        return update, counts.total(self._world)
+
+    def _line(self, record: records.Step, work: Work, update: Update, rates: Rates) -> Line:
+        totals = {"tflops": work.flops / 1e12, "samplesPerSecond": work.samples}
+        totals["tokensPerSecond"] = work.tokens
+        line = {
+            "step": record.step,
+            "loss": record.loss,
+            "lr": rates.lr,
+            "gradientNorm": _if_finite(update.gradient_norm),
+            **({"lossScale": rates.loss_scale} if self._engine.precision == "fp16" else {}),
+            "epoch": self._order.epoch(record.step) + 1,
+            "clock": self._state.position.seconds,
+            "seconds": record.seconds,
+            **{name: total / record.seconds for name, total in totals.items() if total},
+            "memoryBytes": record.memory,
+        }
+        if self._config.logging.samples:
+            share = self._share(record.step)
+            if isinstance(self._samples, Subset):
+                share = list(map(self._samples.place, share))
+            return line | {"samples": self._world.gather(share)}
+        return line
+
+    def _share(self, step: int) -> list[int]:
+        return self._order.share(step, self._engine.data_rank, self._engine.data_ranks)
+
+    def _batches_of(self, step: int) -> list[Batch]:
+        size, _ = self._config.micro_batches(self._world.size)
+        count = -(-self._order.size(step) // (size * self._engine.data_ranks))
+        return micro_batches(self._samples, self._share(step), size, count, self._order.epoch(step))
+
+    def _own_work(self) -> Work:
+        """Ranks that work on the same samples each count their part."""
+        copies = self._world.size / self._engine.data_ranks
+        return Work(*(amount / copies for amount in total_work(self._batches)))
+
+
+def _seed(*parts: int) -> None:
+    """Chance within a step depends on that step alone, so there is no random state to save."""
+    seed = int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+def _if_finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,44 @@
+"""Validation. It counts each sample once, on any number of ranks."""
+
+from collections.abc import Callable, Iterator
+
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.config.watching import Validation
+from deepspeed_trainer.contracts import Batch, Engine, Samples
+from deepspeed_trainer.training.batches import ahead, micro_batches
+from deepspeed_trainer.training.budget import Budget, Position
+from deepspeed_trainer.training.world import World
+
+
+def is_due(config: Validation, budget: Budget, since: Position, now: Position) -> bool:
+    part, dense = budget.whole.part(now), config.dense
+    at_an_end = dense and (part <= dense.first or part >= 1 - dense.last)
+    intervals = [config.every, *([dense.every] if dense and at_an_end else [])]
+    return any(budget.length(every).is_due(since, now) for every in intervals)
+
+
+def validate(
+    config: Train, samples: Samples, engine: Engine, world: World, stopping: Callable[[], bool]
+) -> dict[str, float] | None:
+    """The mean of each measure, or None if the job was asked to stop meanwhile."""
+    size = (config.validation or Validation()).batch_size or config.micro_batches(world.size)[0]
+    stride = size * engine.data_ranks
+    weight, stopped = 0.0, False
+
+    def batch_from(first: int) -> Batch:
+        share = range(
+            first + engine.data_rank, min(first + stride, len(samples)), engine.data_ranks
+        )
+        return micro_batches(samples, share, size, 1)[0]
+
+    def batches() -> Iterator[Batch]:
+        nonlocal weight, stopped
+        for batch in ahead(batch_from, range(0, len(samples), stride), config.loader.workers):
+            stop_requests, batch_weight = world.sum([stopping(), batch.work.weight])
+            if stopped := bool(stop_requests):
+                return
+            weight += batch_weight * engine.data_ranks / world.size
+            yield batch
+
+    sums = engine.evaluate(batches())
+    return None if stopped else {name: total / (weight or 1) for name, total in sums.items()}

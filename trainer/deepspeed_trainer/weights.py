@@ -1,0 +1,116 @@
+"""A model's weights by name: in a module, and as safetensors in transformers' layout."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SHARD_BYTES = 2 << 30
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def stored_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that belong in a state dict. ZeRO-3 makes asking for one costly."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A tied weight appears once."""
+    return dict(model.named_parameters()) | stored_buffers(model)
+
+
+class WeightFiles(Mapping[str, torch.Tensor]):
+    """Reads one tensor at a time. Raises ValueError if the files are damaged."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files: dict[str, Path] = {}
+        self.shapes: dict[str, torch.Size] = {}
+        for path in weight_files(folder):
+            try:
+                with safetensors.safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (it is no dict)
+                        self._files[name] = path
+                        self.shapes[name] = torch.Size(file.get_slice(name).get_shape())
+            except (OSError, safetensors.SafetensorError) as error:
+                raise ValueError(f"can't read {path}: {error}") from error
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        # Opened anew, or every page that was ever read would stay mapped.
+        with safetensors.safe_open(self._files[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / _SINGLE).exists():
+        return [folder / _SINGLE]
+    if (folder / _INDEX).exists():
+        names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+        return [folder / name for name in sorted(set(names))]
+    return []
+
+
+def in_shards(
+    tensors: Iterable[tuple[str, torch.Tensor]], limit: int
+) -> Iterator[dict[str, torch.Tensor]]:
+    shard: dict[str, torch.Tensor] = {}
+    held = 0
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > limit:
+            yield shard
+            shard, held = {}, 0
+        shard[name] = tensor
+        held += tensor.nbytes
+    if shard:
+        yield shard
+
+
+def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> bytes:
+    """Durably, in place and with the usual permissions, none of which `save_file` does."""
+    contents = safetensors.torch.save(tensors, {"format": "pt"})
+    with path.open("wb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
+    return contents
+
+
+def write_weights(
+    weights: Iterable[tuple[str, torch.Tensor]], folder: Path, shard_bytes: int = SHARD_BYTES
+) -> None:
+    """Holds two shards at most, so the model need not fit in memory."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shards = in_shards(((name, weight.contiguous()) for name, weight in weights), shard_bytes)
+    shard, following = next(shards, {}), next(shards, None)
+    if not following:
+        write_tensors(shard, folder / _SINGLE)
+        return
+    files: dict[str, str] = {}
+    number = total = 0
+    while shard:
+        number += 1
+        file = f"model-{number:05d}.safetensors"
+        write_tensors(shard, folder / file)
+        files |= dict.fromkeys(shard, file)
+        total += sum(weight.nbytes for weight in shard.values())
+        shard, following = following or next(shards, {}), None
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    (folder / _INDEX).write_text(json.dumps(index, indent=2))

@@ -1,0 +1,135 @@
+"""The model side of `gpt`: its tokenizer, its first weights and its export. It needs no data."""
+
+import copy
+import hashlib
+import json
+import shutil
+import zlib
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deepspeed_trainer.config.gpt import Gpt
+from deepspeed_trainer.contracts import Context
+from deepspeed_trainer.weights import weight_files
+from deepspeed_trainer.workloads import hub
+from deepspeed_trainer.workloads.gpt import architecture, lora
+from deepspeed_trainer.workloads.gpt.architecture import PRETRAINED
+from deepspeed_trainer.workloads.gpt.tokenizers import byte_tokenizer, load_tokenizer
+from deepspeed_trainer.workloads.pretrained import PretrainedWeights
+from dsjob_runtime import failures
+from dsjob_runtime.failures import JobError
+
+_INITIAL_DEVIATION = 0.02  # GPT-2's and Llama's
+
+
+class LanguageModel:
+    """Each part is loaded when it is first needed."""
+
+    def __init__(self, options: Gpt, context: Context) -> None:
+        self._options, self._context = options, context
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if name := self._options.tokenizer:
+            tokenizer = load_tokenizer(
+                "gpt.tokenizer", hub.fetch("gpt.tokenizer", name, self._context)
+            )
+        else:
+            tokenizer = (
+                load_tokenizer(PRETRAINED, self._folder) if self._folder else byte_tokenizer()
+            )
+        tokenizer.chat_template = self._options.data.chat_template or tokenizer.chat_template
+        return tokenizer
+
+    @cached_property
+    def config(self) -> Any:
+        if self._folder:
+            return architecture.pretrained(self._folder)
+        data, sizes, vocabulary = self._options.data, self._options.model.sizes, len(self.tokenizer)
+        if data.synthetic and not self._options.tokenizer:
+            vocabulary = data.synthetic.vocabulary
+        assert sizes
+        return architecture.llama(sizes, vocabulary, data.sequence_length, self.tokenizer)
+
+    @cached_property
+    def adapter(self) -> lora.Adapter | None:
+        name, settings = self._options.model.pretrained, self._options.lora
+        revision = self._context.pins.get(f"{PRETRAINED}={name}")
+        return lora.Adapter(settings, self._skeleton, name, revision) if settings else None
+
+    @cached_property
+    def flops(self) -> Callable[[int], float]:
+        with torch.device("meta"):
+            return architecture.flops_by_length(self.build())
+
+    def check(self) -> None:
+        """Whatever can be wrong with it is found now, and its files are fetched."""
+        text, length = self.config.get_text_config(), self._options.data.sequence_length
+        if length > (positions := getattr(text, "max_position_embeddings", None) or length):
+            problem = (
+                f"gpt.data.sequenceLength: is {length}, and the model has {positions} positions"
+            )
+            raise JobError(failures.INVALID_SPEC, f"spec.train.{problem}")
+        if len(self.tokenizer) > text.vocab_size and self._options.tokenizer:
+            problem = f"has {len(self.tokenizer)} tokens, and the model only {text.vocab_size}"
+            raise JobError(failures.INVALID_SPEC, f"spec.train.gpt.tokenizer: {problem}")
+        _ = self._weights, self.flops
+
+    def fingerprints(self) -> dict[str, str]:
+        vocabulary = json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode()
+        digests = {"gpt.tokenizer": hashlib.sha256(vocabulary).hexdigest()}
+        if self._folder:
+            files = weight_files(self._folder) or sorted(self._folder.glob("pytorch_model*.bin"))
+            digests[PRETRAINED] = hub.sampled_digest([self._folder / "config.json", *files])
+        return digests
+
+    def build(self) -> Any:
+        model = architecture.build(copy.deepcopy(self.config))
+        if self.adapter:
+            self.adapter.add_to(model)
+        return model
+
+    def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:
+        """A random one depends on the seed and its name, and so on no engine or rank."""
+        chance = torch.Generator().manual_seed(zlib.crc32(f"{self._context.seed} {name}".encode()))
+        if (plain := lora.plain_name(name)) is None:
+            return lora.initial_weight(name, shape, chance)
+        if self._weights:
+            return self._weights.get(plain)
+        if len(shape) == 1:  # a norm's gain
+            return torch.ones(shape)
+        return torch.randn(shape, generator=chance) * _INITIAL_DEVIATION
+
+    def describe(
+        self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
+    ) -> None:
+        config = copy.deepcopy(self._skeleton.config)
+        config.architectures, config.dtype = [type(self._skeleton).__name__], dtype
+        config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        if self._folder and (generation := self._folder / "generation_config.json").exists():
+            shutil.copyfile(generation, folder / generation.name)
+        if self.adapter:
+            self.adapter.write(folder / "adapter", weights)
+
+    @cached_property
+    def _folder(self) -> Path | None:
+        name, revision = self._options.model.pretrained, self._options.model.revision
+        return hub.fetch(PRETRAINED, name, self._context, revision, weights=True) if name else None
+
+    @cached_property
+    def _skeleton(self) -> Any:
+        config = copy.deepcopy(self.config)
+        with torch.device("meta"):
+            return architecture.build(config)
+
+    @cached_property
+    def _weights(self) -> PretrainedWeights | None:
+        if not self._folder:
+            return None
+        cache = self._context.cache / "converted"
+        return PretrainedWeights(PRETRAINED, self._folder, self._skeleton, cache)

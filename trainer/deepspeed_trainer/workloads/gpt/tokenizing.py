@@ -1,0 +1,115 @@
+"""From a job's files to tokens: one stream of text, or conversations with their answers marked."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepspeed_trainer.config.gpt import GptData
+from deepspeed_trainer.workloads.data import records
+from deepspeed_trainer.workloads.data.sources import Source, bad_data
+from deepspeed_trainer.workloads.data.text import read_blocks
+from deepspeed_trainer.workloads.gpt import conversations
+from deepspeed_trainer.workloads.gpt.conversations import BadRecord, Chat
+from deepspeed_trainer.workloads.gpt.tokenizers import BYTES
+
+SUFFIXES = (".txt", *records.SUFFIXES)
+_BATCH_CHARACTERS = 4 << 20  # enough to keep the tokenizer's threads busy
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: NDArray[np.integer]
+    learnt: NDArray[np.bool_] | None = None  # for a conversation
+
+
+@dataclass(frozen=True)
+class _Text:
+    text: str
+    first: bool  # of its document
+    last: bool
+
+
+_Item = tuple[Source, str | None, Any]  # a place in a file, and a text or a conversation's record
+
+
+def tokenize(sources: list[Source], config: GptData, tokenizer: Any) -> Iterator[Tokens]:
+    """The first record decides which kind the data is."""
+    items = (item for source in sources for item in _items(source, config))
+    if not (first := next(items, None)):
+        return
+    is_text = isinstance(first[2], _Text)
+
+    def alike() -> Iterator[_Item]:
+        for source, place, item in itertools.chain([first], items):
+            if isinstance(item, _Text) != is_text:
+                kinds = ("a conversation", "text") if is_text else ("text", "conversations")
+                raise source.bad("this is {}, but what came before is {}".format(*kinds), place)
+            yield source, place, item
+
+    if is_text:
+        yield from _packed((text for _, _, text in alike()), tokenizer)
+        return
+    chat = _chat(tokenizer)
+    for source, place, record in alike():
+        try:
+            yield Tokens(*chat.encode(conversations.as_messages(record), record.get("tools")))
+        except BadRecord as error:
+            raise source.bad(str(error), place) from error
+
+
+def _items(source: Source, config: GptData) -> Iterator[_Item]:
+    if source.suffix not in records.SUFFIXES:
+        blocks = itertools.pairwise(itertools.chain(read_blocks(source), [""]))
+        for number, (block, following) in enumerate(blocks):
+            yield source, None, _Text(block, first=not number, last=not following)
+        return
+    for place, record in records.read_records(source):
+        if not config.text_field and conversations.is_conversation(record):
+            yield source, place, record
+            continue
+        try:
+            text = conversations.text_of(record, config.text_field or "text")
+        except BadRecord as error:
+            advice = "gpt.data.textField names the field of text to learn"
+            raise source.bad(f"{error}. {advice}", place) from error
+        if text:
+            yield source, place, _Text(text, first=True, last=True)
+
+
+def _chat(tokenizer: Any) -> Chat:
+    if not tokenizer.chat_template:
+        problem = "the data is conversations, and the tokenizer has no chat template. Give one here"
+        raise bad_data("gpt.data.chatTemplate", problem)
+    return Chat(tokenizer)
+
+
+def _packed(texts: Iterable[_Text], tokenizer: Any) -> Iterator[Tokens]:
+    """A document begins as the tokenizer begins any text. It ends with the end token, or with a
+    line end where there is none."""
+    bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+    opening = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
+    for batch in _batches(texts):
+        words = [t.text + "\n" * (t.last and eos is None and t.text[-1] != "\n") for t in batch]
+        if tokenizer.name_or_path == BYTES:
+            yield Tokens(np.frombuffer("".join(words).encode(), np.uint8))
+            continue
+        encoded = tokenizer(words, add_special_tokens=False, verbose=False)["input_ids"]
+        ids: list[int] = []
+        for text, tokens in zip(batch, encoded, strict=True):
+            ids += opening * text.first + tokens + [eos] * (text.last and eos is not None)
+        yield Tokens(np.array(ids, np.int64))
+
+
+def _batches(texts: Iterable[_Text]) -> Iterator[list[_Text]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text.text)) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
