@@ -26,6 +26,8 @@ VARIANTS = {
 } | {
     "offload2-fp32": {"offload": {"optimizer": "cpu"}, "deterministic": True},
     "offload3-bf16": {"offload": {"optimizer": "cpu", "parameters": "cpu"}, "precision": "bf16"},
+    "many2-bf16": {"microBatchSize": 1, "precision": "bf16"},  # summed in fp32
+    "many3-bf16": {"microBatchSize": 1, "precision": "bf16", "parallel": {"zero": 3}},
     "recompute-fp32": {"activationCheckpointing": True, "parallel": {"zero": 3}},
 }
 TENSOR = {
@@ -79,7 +81,10 @@ def runs(request, tmp_path_factory):
     for path in CONFIGS:
         train = {"gpt": gpt()["gpt"], "stop": {"steps": 2}, "schedule": {"warmup": {"steps": 2}}}
         cases[path.stem] = {"train": train, "deepspeed": json.loads(path.read_text())}
-    cases["refused"] = {"train": short(), "deepspeed": {"zero_optimization": {"overlap": True}}}
+    cases["refused"] = {
+        "train": short(),
+        "deepspeed": {"zero_optimization": {"overlap_comm": "often"}},
+    }
     runner.many(cases, **({"workers": 2} if runner.device == "cpu" else {"gpusPerWorker": GPUS}))
     runner.reference = plain_pytorch(runner.storage, STEPS)
     return runner

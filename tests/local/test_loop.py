@@ -62,6 +62,14 @@ CASES = {
             logging=TRACKED["logging"] | {"wandb": None},
         )
     },
+    **{
+        f"norm-{stage}": {
+            "train": spirals(
+                custom={"class": "normed:Spirals"}, precision="bf16", parallel={"zero": stage}
+            )
+        }
+        for stage in (2, 3)
+    },
     "plateau": {"train": spirals(earlyStop={"patience": 2, "minImprovement": 5})},
     "too-high": {
         "train": spirals(earlyStop={"validationLimit": {"loss": 1e-4, "after": {"steps": 25}}})
@@ -96,6 +104,8 @@ CASES = {
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     runner = Runner(tmp_path_factory.mktemp("loop"))
+    source = (runner.storage / "spirals.py").read_text()
+    (runner.storage / "normed.py").write_text(source.replace("Dropout(0.1)", "BatchNorm1d(width)"))
     runner.many(CASES, workers=2)
     return runner
 
@@ -127,6 +137,13 @@ def test_a_custom_workload_learns_and_its_validation_is_exact(runs):
     )
     assert files.result["validation"]["accuracy"] > 0.95
     assert "tflops" not in files.result  # it gave no FLOPs
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_buffers_work_in_16_bits_and_are_exported(runs, stage):
+    files = runs.files(f"norm-{stage}")
+    assert files.result["validation"]["accuracy"] > 0.9
+    assert load_file(files.folder / "model/model.safetensors")["4.num_batches_tracked"] == 100
 
 
 def test_cadences_and_exports(runs):
@@ -287,6 +304,10 @@ def test_what_is_left_of_a_run_resumes_or_is_refused_and_never_starts_over_in_si
     (runs.storage / "unsaved" / ".dsjob-saved").unlink()
     copy("longer")
     copy("lora-resumed", "lora-half")
+    adapter = json.loads(
+        (runs.files("lora").folder / "model/adapter/adapter_config.json").read_text()
+    )
+    assert adapter["base_model_name_or_path"] == "base"
     (runs.storage / "base").rename(runs.storage / "gone")
     try:
         names = ("flipped", "no-manifest", "all-damaged", "deleted", "unsaved")

@@ -115,6 +115,16 @@ def test_the_rest_is_passed_on_or_named_as_unused():
         (adam(amsgrad=True), {}, "optimizer.params.amsgrad is not a setting"),
         ({"zero_optimisation": {"stage": 3}}, {}, "did you mean zero_optimization?"),
         ({"zero_optimization": 3}, {}, "zero_optimization must be an object"),
+        (
+            {"zero_optimization": {"offload_optimizer": {"ratio": 0.5}}},
+            {},
+            "offload_optimizer.ratio is not",
+        ),
+        (
+            {"data_types": {"grad_accum_dtype": "fp32"}},
+            {"parallel": {"zero": 1}},
+            "needs ZeRO stage 2",
+        ),
         ({"fp16": True}, {}, "fp16 is not a setting"),
         ({COUNT: 0}, {}, "must be a whole number above 0"),
         ({COUNT: 1}, {"engine": "torch"}, "can't be used with train.engine: torch"),

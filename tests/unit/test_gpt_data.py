@@ -166,6 +166,7 @@ SHAPES = {
     "ShareGPT": {
         "conversations": [{"from": "human", "value": "Hi\n\nyou"}, {"from": "GPT", "value": "Yes"}]
     },
+    "Dolly": {"instruction": "Hi", "context": "you", "response": "Yes", "category": "qa"},
     "Alpaca": {"instruction": "Hi", "input": "you", "output": "Yes", "text": "not this"},
 }
 
@@ -195,10 +196,11 @@ EACH = (
         ("{{ m.content }}</s>", "Q:A A:[A</s>]Q:b A:[ A: </s>]"),
         ("{{ m.content | trim }} </s>", "Q:A A:[A </s>]Q:b A:[A: </s>]"),
         ("{{ m.content }}{{ '\n' }}", "Q:A A:[A\n]Q:b A:[ A: \n]"),
+        ("{{ m.content }}</a></s>.", "Q:A A:[A</a></s>].Q:b A:[ A: </a></s>]"),
         # As Qwen3's does, this one writes the last turn in another way than it writes the others.
         (
             "{{ '<think>' if loop.revindex < 3 }}{{ m.content }}</s>",
-            "Q:A A:[A</s>]Q:b A:<think>[ A: </s>]",
+            "Q:A A:[A</s>]Q:b A:[<think> A: </s>]",
         ),
         ("{% generation %}>{{ m.content }}{% endgeneration %}</s>", "Q:A A:[>A]</s>Q:b A:[> A: ]"),
     ],
@@ -207,6 +209,22 @@ def test_only_answers_are_learnt_whatever_the_template(opened, answer, expected)
     files = {"a.jsonl": jsonl(turns("A", "A", "b", " A: ", "unanswered"))}
     template = EACH.replace("ANSWER", answer)
     assert learnt(opened(files, "words", chatTemplate=template, sequenceLength=99)) == [expected]
+
+
+def test_history_weights_and_tools_are_read(opened):
+    call = {"function": {"name": "f", "arguments": '{"a": 1}'}}
+    calling = turns("a", None) | {"tools": '[{"name": "f"}]'}
+    calling["messages"][1]["tool_calls"] = [call]
+    unweighted = turns("a", "b", "c", "d")
+    unweighted["messages"][1]["weight"] = 0
+    rows = [{"instruction": "c", "output": "d", "history": [["a", "b"]]}, unweighted, calling]
+    answer = "{{ m.tool_calls[0].function.arguments | tojson if m.tool_calls else m.content }}</s>"
+    template = "{{ tools[0].name if tools }}" + EACH.replace("ANSWER", answer)
+    assert learnt(opened({"a.jsonl": jsonl(*rows)}, "words", chatTemplate=template)) == [
+        "Q:a A:[b</s>]Q:c A:[d</s>]",
+        "Q:a A:b</s>Q:c A:[d</s>]",
+        'fQ:a A:[{"a": 1}</s>]',
+    ]
 
 
 def test_long_conversations_are_cut_or_left_out_and_counted(opened, notices):

@@ -31,6 +31,8 @@ FAMILIES = {
     "qwen3": WIDTHS | {"head_dim": 16},
     "gemma2": WIDTHS | {"head_dim": 8},
     "mixtral": WIDTHS | {"num_local_experts": 4},  # its files have a weight for each expert
+    "qwen2_moe": WIDTHS
+    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
 }
 
 
@@ -72,6 +74,22 @@ def test_a_model_of_any_family_is_loaded_trained_and_exported(storage, family, l
     assert not torch.allclose(model(TOKENS).logits, base(TOKENS).logits, atol=1e-3)
     logits = exported(workload, model, storage)(TOKENS).logits
     torch.testing.assert_close(logits, model(TOKENS).logits)
+
+
+def test_a_tower_for_images_is_kept_but_not_trained(storage):
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = transformers.Gemma3Config(text_config=SIZES | FAMILIES["gemma2"], vision_config=tower)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(storage / "base")
+    byte_tokenizer().save_pretrained(storage / "base")
+    model = first_model(workload := pretrained(storage))
+    workload.summed_loss(model, workload.training_samples().batch([0], 0).tensors).backward()
+    assert all(p.requires_grad == (p.grad is not None) for p in model.parameters())
+    torch.testing.assert_close(exported(workload, model, storage).state_dict(), model.state_dict())
 
 
 def test_older_files_load_too(storage):

@@ -21,7 +21,7 @@ from deepspeed_trainer.training.batches import ahead, micro_batches, total_work
 from deepspeed_trainer.training.budget import Budget, Length, Position
 from deepspeed_trainer.training.history import History
 from deepspeed_trainer.training.measuring import peak_flops
-from deepspeed_trainer.training.pieces import SavedPieces, write_pieces
+from deepspeed_trainer.training.pieces import SavedPieces, pack, write_shards
 from deepspeed_trainer.training.run_folder import RunFolder
 from deepspeed_trainer.training.sampling import SampleOrder
 from deepspeed_trainer.training.schedule import LearningRate
@@ -95,7 +95,7 @@ def test_holding_out_loses_and_shares_no_sample(count, fraction):
 
 def test_a_rank_with_too_few_samples_pads_with_weightless_batches():
     batches = micro_batches(Numbers(9), [5, 6, 7], size=2, count=3)
-    assert [batch.tensors["numbers"].tolist() for batch in batches] == [[5, 6], [7], [0]]
+    assert [batch.tensors["numbers"].tolist() for batch in batches] == [[5, 6], [7], [0, 1]]
     assert total_work(batches)[:2] == (3, 3)
 
 
@@ -214,7 +214,8 @@ def pieces_of(whole, layout):
 def test_what_one_layout_saves_any_other_loads(tmp_path_factory, saving, loading):
     folder, whole = tmp_path_factory.mktemp("pieces"), torch.arange(24.0).view(4, 6)
     for rank, piece in enumerate(pieces_of(whole, saving)):
-        write_pieces([piece], folder, rank)
+        small = itertools.repeat(torch.empty(16, dtype=torch.uint8))  # so that pieces are cut
+        write_shards(pack([piece], small), folder, rank)
     assert torch.equal(SavedPieces(folder)["w"], whole)
     pairs = zip(pieces_of(-whole, loading), pieces_of(whole, loading), strict=True)
     for rank, (piece, expected) in enumerate(pairs):

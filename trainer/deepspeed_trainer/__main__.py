@@ -13,7 +13,7 @@ from deepspeed_trainer.config.deepspeed.merge import ConfigError
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.job import train
 from deepspeed_trainer.training.world import World, known_failure
-from dsjob_runtime import exits, failures, records
+from dsjob_runtime import exits, failures, heartbeat, records
 from dsjob_runtime.failures import JobError
 
 
@@ -31,8 +31,10 @@ def read_settings(file: Path, ranks: int) -> Adopted:
 
 
 def run(file: Path) -> int:
+    heartbeat.beat(heartbeat.STARTING)
     world = World()
-    settings = read_settings(file, world.size)
+    # A config may give the batch for each rank, and a resized job keeps its first one.
+    settings = read_settings(file, int(os.environ["DSJOB_FIRST_WORLD_SIZE"]))
     if settings.unused and world.rank == 0:
         message = (
             f"With train, these have no effect in spec.deepspeed: {', '.join(settings.unused)}"

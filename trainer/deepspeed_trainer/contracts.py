@@ -52,6 +52,7 @@ class Context:
     cache: Path  # the workload's own folder, kept until the run succeeds
     # What `prepare` resolved and the run must keep to, such as a branch's commit.
     pins: dict[str, str] = field(default_factory=dict)
+    init_from: str | None = None  # where the first weights came from, if not from the workload
 
 
 class Workload(ABC):
@@ -153,6 +154,7 @@ class Rates(NamedTuple):
 class Update(NamedTuple):
     loss: float
     gradient_norm: float  # before clipping. In fp16 the step was skipped if it is not finite.
+    own_seconds: float = 0  # of work in which this rank waited for no other
 
 
 # A weight's first value by its name and shape, or None to leave it as it is.

@@ -33,7 +33,7 @@ def export_checkpoint(source: Path, target: Path, storage: Path, precision: str)
         raise JobError(failures.INVALID_DATA, f"{path} {problem}")
     with tempfile.TemporaryDirectory() as cache:
         workload = make_workload(
-            config, Context(config.seed, storage, Path(cache), manifest.run.pins)
+            config, Context(config.seed, storage, Path(cache), manifest.run.pins, config.init_from)
         )
         for setting, digest in workload.model_fingerprints().items():
             if manifest.run.data.get(setting, digest) != digest:

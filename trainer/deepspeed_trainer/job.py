@@ -12,18 +12,21 @@ from deepspeed_trainer.exporting import export_checkpoint
 from deepspeed_trainer.training import first_weights
 from deepspeed_trainer.training.budget import Budget
 from deepspeed_trainer.training.checkpoints import Checkpoints
+from deepspeed_trainer.training.fence import Fence
 from deepspeed_trainer.training.journal import Journal
-from deepspeed_trainer.training.loop import Loop, Run
+from deepspeed_trainer.training.loop import Loop
 from deepspeed_trainer.training.measuring import device_name
 from deepspeed_trainer.training.outcome import write_outcome
 from deepspeed_trainer.training.pieces import SavedPieces
+from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.run_folder import RunFolder
 from deepspeed_trainer.training.sampling import SampleOrder
+from deepspeed_trainer.training.shrinking import shrunk
 from deepspeed_trainer.training.splits import split
 from deepspeed_trainer.training.state import RunState, Scaler
 from deepspeed_trainer.training.world import World
 from deepspeed_trainer.weights import WeightFiles, weight_files
-from dsjob_runtime import records
+from dsjob_runtime import heartbeat, records
 from dsjob_runtime.failures import JobError
 
 
@@ -31,8 +34,11 @@ def train(
     config: Train, passed_on: dict[str, Any], world: World, storage: Path, output: Path
 ) -> bool:
     """False if the run was asked to stop before its end. It has then saved a checkpoint."""
+    heartbeat.beat(heartbeat.PREPARING)
     run = _open(config, world, storage, RunFolder(output))
-    engine = make_engine(config, run.workload, _start(run), passed_on)
+    first = _start(run)
+    heartbeat.beat(heartbeat.STARTING, run.state.position.step)
+    engine = make_engine(run.config, run.workload, first, passed_on)
     if run.checkpoints.newest:
         run.checkpoints.load(engine, run.state)
     journal = _begin(run, engine) if world.rank == 0 else None
@@ -40,6 +46,7 @@ def train(
     try:
         loop = Loop(run, engine, journal)
         if reason := loop.train():
+            heartbeat.beat(heartbeat.EXPORTING)
             best = loop.milestones.best_folder(run.state.scores.best_step)
             summary = journal.history.summary() if journal else {}
             world.once(lambda: write_outcome(run, engine, summary, reason, best))
@@ -54,14 +61,18 @@ def train(
 def _open(config: Train, world: World, storage: Path, folder: RunFolder) -> Run:
     """Bad data and a conflicting folder are refused before the costly start of an engine."""
     earlier = world.once(lambda: folder.check_settings(config))
+    fence = Fence(folder.path)
     pins = dict(earlier.pins) if earlier else {}
-    workload = make_workload(config, Context(config.seed, storage, folder.cache / "data", pins))
+    workload = make_workload(
+        config, Context(config.seed, storage, folder.cache / "data", pins, config.init_from)
+    )
     world.once_a_folder(workload.prepare)
     pins.update(world.once(lambda: pins))
     world.each(workload.open)
     training, validation = split(config, workload)
     fingerprints = world.once(lambda: workload.model_fingerprints() | workload.data_fingerprints())
     identity = world.once(lambda: folder.claim(config, fingerprints, pins))
+    world.once(fence.take)
 
     order = SampleOrder(
         len(training),
@@ -70,7 +81,7 @@ def _open(config: Train, world: World, storage: Path, folder: RunFolder) -> Run:
         training.lengths() if config.loader.group_by_length else None,
     )
     budget = Budget(config.stop, order.steps_per_epoch)
-    checkpoints = Checkpoints(folder, identity, world, config.checkpoint.keep)
+    checkpoints = Checkpoints(folder, identity, world, fence, config.checkpoint.keep)
     state = checkpoints.find() or RunState(Scaler(config.loss_scale.initial))
     if budget.last_step and (step := state.position.step) > budget.last_step:
         raise folder.conflict(f"is at step {step}, past train.stop ({budget.last_step} steps)")
@@ -79,7 +90,7 @@ def _open(config: Train, world: World, storage: Path, folder: RunFolder) -> Run:
     if moved and follows_stop and not config.schedule.horizon and world.rank == 0:
         _warn("ScheduleStretched", "train.stop has changed, and the learning rate follows it.")
     parts = training, validation, order, budget, checkpoints, state
-    return Run(config, world, folder, identity, workload, *parts)
+    return Run(shrunk(config, folder.path, world), world, folder, fence, identity, workload, *parts)
 
 
 def _start(run: Run) -> first_weights.Start:

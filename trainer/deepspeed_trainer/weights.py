@@ -1,14 +1,30 @@
 """A model's weights by name: in a module, and as safetensors in transformers' layout."""
 
+import itertools
 import json
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_TYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 SHARD_BYTES = 2 << 30
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -68,7 +84,7 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def in_shards(
+def _in_shards(
     tensors: Iterable[tuple[str, torch.Tensor]], limit: int
 ) -> Iterator[dict[str, torch.Tensor]]:
     shard: dict[str, torch.Tensor] = {}
@@ -83,14 +99,28 @@ def in_shards(
         yield shard
 
 
-def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> bytes:
-    """Durably, in place and with the usual permissions, none of which `save_file` does."""
-    contents = safetensors.torch.save(tensors, {"format": "pt"})
+def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> int:
+    """As safetensors, durably. Returns the file's CRC-32. The library's own writers would copy the
+    tensors while holding the GIL, or rename a private file."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # so that all are aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, tensor in ordered:
+        span = [start, start := start + tensor.nbytes]
+        header[name] = {"dtype": _TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    values: Iterator[Any] = (
+        t.detach().reshape(-1).view(torch.uint8).numpy().data for _, t in ordered
+    )
+    checksum = 0
     with path.open("wb") as file:
-        file.write(contents)
+        for part in itertools.chain([len(text).to_bytes(8, "little") + text], values):
+            file.write(part)
+            checksum = zlib.crc32(part, checksum)
         file.flush()
         os.fsync(file.fileno())
-    return contents
+    return checksum
 
 
 def write_weights(
@@ -98,7 +128,7 @@ def write_weights(
 ) -> None:
     """Holds two shards at most, so the model need not fit in memory."""
     folder.mkdir(parents=True, exist_ok=True)
-    shards = in_shards(((name, weight.contiguous()) for name, weight in weights), shard_bytes)
+    shards = _in_shards(((name, weight.contiguous()) for name, weight in weights), shard_bytes)
     shard, following = next(shards, {}), next(shards, None)
     if not following:
         write_tensors(shard, folder / _SINGLE)

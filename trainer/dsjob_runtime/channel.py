@@ -13,7 +13,7 @@ from dsjob_runtime.protocol import ToAgent, ToLauncher
 
 LINE_LIMIT = 4 << 20
 _BACKLOG_BYTES = 4 << 20
-_SILENCE_SECONDS = 60
+_SILENCE_SECONDS = 30
 
 
 def tls_context(job_files: str, *, server: bool) -> ssl.SSLContext:

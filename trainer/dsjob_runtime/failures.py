@@ -6,6 +6,10 @@ from dataclasses import dataclass
 PROGRAM_ERROR = "ProgramError"
 LAUNCH_ERROR = "LaunchError"
 HOST_OUT_OF_MEMORY = "HostOutOfMemory"
+GPU_OUT_OF_MEMORY = "GpuOutOfMemory"
+SHARED_MEMORY_FULL = "SharedMemoryFull"
+HANG = "Hang"
+NODE_LOST = "NodeLost"
 DIVERGED = "Diverged"
 LOSS_SCALE_COLLAPSED = "LossScaleCollapsed"
 VALIDATION_LOSS_TOO_HIGH = "ValidationLossTooHigh"
@@ -38,16 +42,22 @@ PERMANENT = (
     VALIDATION_LOSS_TOO_HIGH,
 )
 # The cluster's doing, not the job's.
-BLAMELESS = (EVICTED,)
+BLAMELESS = (EVICTED, NODE_LOST)
 REASONS = (
     PROGRAM_ERROR,
     LAUNCH_ERROR,
     HOST_OUT_OF_MEMORY,
+    GPU_OUT_OF_MEMORY,
+    SHARED_MEMORY_FULL,
+    HANG,
     DOWNLOAD_FAILED,
     POD_FAILED,
     *BLAMELESS,
     *PERMANENT,
 )
+
+MORE_HOST_MEMORY = "Raise the workers' memory limit, or use fewer ranks or less offload on each."
+MORE_GPU_MEMORY = "Use a smaller micro-batch, activation checkpointing or a higher ZeRO stage."
 
 
 @dataclass(frozen=True)
@@ -58,14 +68,18 @@ class Failure:
     rank: int | None = None
     exit_code: int | None = None
     log_tail: str = ""
+    secondary: bool = False  # it failed of another rank's end, which is the real cause
+    mended: bool = False  # the next attempt will do something else, and so may well succeed
 
 
 class JobError(Exception):
     """A failure with a known cause, to be shown as a sentence rather than as a traceback."""
 
-    def __init__(self, reason: str, message: str, worker: int | None = None) -> None:
+    def __init__(
+        self, reason: str, message: str, worker: int | None = None, mended: bool = False
+    ) -> None:
         super().__init__(message)
-        self.failure = Failure(reason, message, worker)
+        self.failure = Failure(reason, message, worker, mended=mended)
 
 
 def exit_code(status: int) -> int:

@@ -19,12 +19,14 @@ class Plan:
     listen_host: str | None = None  # None: every address
     channel_port: int
     grace_seconds: int
+    ranks_per_worker: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class LauncherPlan(Plan):
-    workers: int
-    ranks_per_worker: int
+    workers: list[int]  # those of this generation, in the order of their ranks
+    first_workers: int  # how many the job asked for when it began
+    hang_seconds: int
     report_port: int
     last_report_path: str
     retry: RetryPolicy
@@ -40,6 +42,8 @@ class AgentPlan(Plan):
     """It holds no world size, so that a worker can outlive a generation."""
 
     job: str
+    job_id: str
+    warm_spare: bool
     worker: int
     launcher_host: str
     metrics_port: int

@@ -24,10 +24,9 @@ OnLines = Callable[[list[str]], None]
 class Child:
     """A process whose standard output and error arrive together, as lines."""
 
-    def __init__(self, process: "subprocess.Popen[bytes]", output: int, on_lines: OnLines) -> None:
-        self.pid = process.pid
+    def __init__(self, pid: int, output: int, on_lines: OnLines) -> None:
+        self.pid = pid
         self.ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._process = process
         self._output: int | None = output
         self._on_lines = on_lines
         self._unfinished = b""
@@ -35,7 +34,7 @@ class Child:
         asyncio.get_running_loop().add_reader(output, self._read)
 
     def signal(self, number: int) -> None:
-        if self._process.returncode is None:
+        if not self.ended.done():
             os.kill(self.pid, number)
 
     def drain(self) -> None:
@@ -44,7 +43,6 @@ class Child:
         self._finish_line()
 
     def _reaped(self, status: int) -> None:
-        self._process.returncode = status
         self.drain()  # its last words come before the news of its end
         self.ended.set_result(status)
 
@@ -109,12 +107,16 @@ class Children:
             raise
         finally:
             os.close(their_end)
-        child = self._started[process.pid] = Child(process, output, on_lines)
+        process.returncode = 0  # or Popen would reap it before we do
+        return self.adopt(process.pid, output, on_lines)
+
+    def adopt(self, pid: int, output: int, on_lines: OnLines) -> Child:
+        child = self._started[pid] = Child(pid, output, on_lines)
         return child
 
-    async def kill_all(self) -> None:
+    async def kill_all(self, but: Sequence[int] = ()) -> None:
         """Return when no descendant is left, even one that left its session or process group."""
-        while pids := _own_children():
+        while pids := set(_own_children()).difference(but):
             for pid in pids:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGKILL)

@@ -8,7 +8,10 @@
     Looked             ─►
                        ◄─  Start, RunDaemon
     Output, Stepped,
-    Noted, RankEnded   ─►
+    Pulse, Noted,
+    RankEnded          ─►
+                       ◄─  DumpStacks       only after a hang
+    Stacks             ─►
                        ◄─  Stop             only for a graceful stop: SIGTERM, then wait
     Done               ─►
                        ◄─  Reap             kill whatever is left
@@ -21,7 +24,7 @@ The channel keeps order and every attempt ends with Reap, so no message needs an
 from dataclasses import dataclass
 
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.records import Notice, Result, Step
+from dsjob_runtime.records import Beat, Notice, Result, Step
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,8 @@ class Looked:
 class Start:
     attempt: int
     workers: int
-    ranks_per_worker: int
+    first_workers: int
+    position: int  # of this worker among them
     master_address: str
     master_port: int
     shared_output: bool
@@ -83,6 +87,31 @@ class Output:
 class Stepped:
     rank: int
     step: Step
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A rank has given a sign of life, or else has been frozen by a signal."""
+
+    rank: int
+    beat: Beat | None
+    frozen: bool = False
+
+
+@dataclass(frozen=True)
+class DumpStacks:
+    pass
+
+
+@dataclass(frozen=True)
+class Stack:
+    rank: int
+    frames: list[str]  # of its main thread, innermost first
+
+
+@dataclass(frozen=True)
+class Stacks:
+    stacks: list[Stack]
 
 
 @dataclass(frozen=True)
@@ -127,7 +156,18 @@ class Dismiss:
     succeeded: bool
 
 
-ToAgent = Prepare | LookFor | Start | RunDaemon | Stop | Reap | Dismiss
+ToAgent = Prepare | LookFor | Start | RunDaemon | DumpStacks | Stop | Reap | Dismiss
 ToLauncher = (
-    Hello | Prepared | Looked | Output | Stepped | Noted | RankEnded | DaemonEnded | Leaving | Done
+    Hello
+    | Prepared
+    | Looked
+    | Output
+    | Stepped
+    | Pulse
+    | Stacks
+    | Noted
+    | RankEnded
+    | DaemonEnded
+    | Leaving
+    | Done
 )

@@ -27,6 +27,18 @@ class Step:
     flops: float | None = None
     peak_flops: float | None = None  # a second, of this rank's device
     memory: dict[str, int] = field(default_factory=dict)  # bytes by kind
+    own_seconds: float | None = None  # of work in which it waited for no other rank
+    kept_seconds: float | None = None  # in all of this job's steps that led here
+
+
+@dataclass(frozen=True)
+class Beat:
+    """A rank enters a phase: see heartbeat.py."""
+
+    pid: int
+    step: int
+    phase: str
+    usual_seconds: float | None = None  # the longest that it has lately taken
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,7 @@ class Exiting:
     code: int
 
 
-Record = Step | Notice | Result | Failure | Exiting
+Record = Step | Beat | Notice | Result | Failure | Exiting
 
 
 def send(record: Record) -> None:

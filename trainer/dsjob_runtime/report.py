@@ -24,6 +24,9 @@ class Progress:
     tflops: float | None = None
     samples_per_second: float | None = None
     validation_loss: float | None = None
+    kept_seconds: float | None = None
+    slow_rank: int | None = None
+    slow_ratio: float | None = None
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Report:
     result: Result | None = None
     notices: list[Notice] = field(default_factory=list)  # the newest ones
     notice_count: int = 0
+    stuck_workers: list[int] = field(default_factory=list)  # only a new pod can help these
 
     def add(self, notice: Notice) -> None:
         self.notices = [*self.notices, notice][-NOTICES_KEPT:]

@@ -24,6 +24,9 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.workers
+        statusReplicasPath: .status.workers
     additionalPrinterColumns:
     - name: Phase
       type: string
@@ -47,6 +50,10 @@ spec:
       type: integer
       jsonPath: .status.restarts
       priority: 1
+    - name: Goodput
+      type: number
+      jsonPath: .status.goodput
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.message
@@ -65,13 +72,21 @@ spec:
           metadata:
             type: object
           spec:
-            description: What to run, and on how many workers. Once applied, only runPolicy can be edited.
+            description: What to run, and on how many workers. Once applied, workers and runPolicy can
+              be edited.
             properties:
               workers:
-                description: 'Worker pods. Default: 1.'
+                description: 'Worker pods. Changing it restarts the ranks from a checkpoint. Default:
+                  1.'
                 maximum: 2048
                 minimum: 1
                 type: integer
+              minWorkers:
+                maximum: 2048
+                minimum: 1
+                type: integer
+                description: Go on with as few as this where there is no room for all, and grow back when
+                  there is.
               gpusPerWorker:
                 description: 'GPUs that each worker requests. 0 trains on the CPU. Default: 0.'
                 maximum: 128
@@ -817,6 +832,10 @@ spec:
                         description: 'How many of the newest checkpoints stay. Default: 2.'
                         minimum: 1
                         type: integer
+                      background:
+                        description: 'Copy it to host memory, where there is room, and write it while
+                          training goes on. Default: true.'
+                        type: boolean
                     type: object
                   export:
                     description: Writing the model for use elsewhere. That is always done at the end.
@@ -1188,14 +1207,18 @@ spec:
                             - Diverged
                             - DownloadFailed
                             - Evicted
+                            - GpuOutOfMemory
+                            - Hang
                             - HostOutOfMemory
                             - InvalidData
                             - InvalidSpec
                             - LaunchError
                             - LossScaleCollapsed
+                            - NodeLost
                             - OutputConflict
                             - PodFailed
                             - ProgramError
+                            - SharedMemoryFull
                             - StorageFull
                             - StorageNotShared
                             - StorageNotWritable
@@ -1240,6 +1263,16 @@ spec:
                     maximum: 86400
                     minimum: 0
                     type: integer
+                  hangTimeoutSeconds:
+                    description: 'The least silence that can count as a hang. Slow or new phases get more.
+                      0 turns it off. Default: 120.'
+                    maximum: 315360000
+                    minimum: 0
+                    type: integer
+                  warmSpares:
+                    description: 'Keep a process on each worker with the heavy imports done, so that ranks
+                      start at once. Default: true.'
+                    type: boolean
                   ttlSecondsAfterFinished:
                     maximum: 315360000
                     minimum: 0
@@ -1266,10 +1299,20 @@ spec:
               message: must not be more than gpusPerWorker, as each rank of train takes a GPU
               rule: '!has(self.train) || !has(self.ranksPerWorker) || !has(self.gpusPerWorker) || self.gpusPerWorker
                 == 0 || self.ranksPerWorker <= self.gpusPerWorker'
-            - rule: self.?workers.hasValue() == oldSelf.?workers.hasValue() && (!self.?workers.hasValue()
-                || self.workers == oldSelf.workers)
+            - fieldPath: .minWorkers
+              message: must not be more than workers
+              rule: '!has(self.minWorkers) || self.minWorkers <= (has(self.workers) ? self.workers : 1)'
+            - fieldPath: .minWorkers
+              message: can't be used with Kueue, whose groups have a fixed size
+              rule: '!has(self.minWorkers) || self.?scheduling.?provider.orValue('''') != ''kueue'''
+            - fieldPath: .train.parallel.tensor
+              message: must divide the job's ranks
+              rule: 'self.?workers.orValue(1) * self.?ranksPerWorker.orValue(self.?gpusPerWorker.orValue(0)
+                > 0 ? self.gpusPerWorker : 1) % self.?train.?parallel.?tensor.orValue(1) == 0'
+            - rule: self.?minWorkers.hasValue() == oldSelf.?minWorkers.hasValue() && (!self.?minWorkers.hasValue()
+                || self.minWorkers == oldSelf.minWorkers)
               message: 'can''t be changed: delete the job and apply it again'
-              fieldPath: .workers
+              fieldPath: .minWorkers
             - rule: self.?gpusPerWorker.hasValue() == oldSelf.?gpusPerWorker.hasValue() && (!self.?gpusPerWorker.hasValue()
                 || self.gpusPerWorker == oldSelf.gpusPerWorker)
               message: 'can''t be changed: delete the job and apply it again'
@@ -1359,6 +1402,15 @@ spec:
                 == oldSelf.runPolicy.gracePeriodSeconds)
               message: 'can''t be changed: delete the job and apply it again'
               fieldPath: .runPolicy.gracePeriodSeconds
+            - rule: self.?runPolicy.?hangTimeoutSeconds.hasValue() == oldSelf.?runPolicy.?hangTimeoutSeconds.hasValue()
+                && (!self.?runPolicy.?hangTimeoutSeconds.hasValue() || self.runPolicy.hangTimeoutSeconds
+                == oldSelf.runPolicy.hangTimeoutSeconds)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .runPolicy.hangTimeoutSeconds
+            - rule: self.?runPolicy.?warmSpares.hasValue() == oldSelf.?runPolicy.?warmSpares.hasValue()
+                && (!self.?runPolicy.?warmSpares.hasValue() || self.runPolicy.warmSpares == oldSelf.runPolicy.warmSpares)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .runPolicy.warmSpares
           status:
             description: What has become of the job.
             properties:
@@ -1446,12 +1498,24 @@ spec:
                   totalSteps:
                     type: integer
                     description: The step at which the job stops, where that is known.
+                  keptSeconds:
+                    type: number
+                    description: Time in steps, not counting those that a fault undid.
+                  slowRank:
+                    type: integer
+                    description: A rank that is steadily slower than its peers.
+                  slowRatio:
+                    type: number
+                    description: How many times their time it takes.
                 required:
                 - step
                 type: object
               restarts:
                 description: Times that the ranks were started again after a fault.
                 type: integer
+              goodput:
+                type: number
+                description: The time in steps that were kept, over the time with running workers.
               lastFailure:
                 description: The latest failure, whether it was tried again or not.
                 properties:
@@ -1541,12 +1605,33 @@ spec:
                     - job
                     - runtime
                     type: object
+                  firstWorkers:
+                    type: integer
+                    description: spec.workers when the job began.
+                  workers:
+                    type: integer
+                    description: spec.workers when this generation began.
+                  members:
+                    items:
+                      type: integer
+                    type: array
+                    description: The workers that this generation uses, if not all.
+                  resizeAt:
+                    format: date-time
+                    type: string
+                    description: When an elastic job will change to the workers that it has.
                   attempts:
                     description: Attempts begun.
                     type: integer
                   retriesSpent:
                     description: Failures counted against backoffLimit.
                     type: integer
+                  repeats:
+                    description: Pods lost in a row for one reason, with no progress between.
+                    type: integer
+                  lostAtStep:
+                    type: integer
+                    description: The furthest step at which one was lost.
                   noticesSeen:
                     description: This launcher's notices that have become Events.
                     type: integer
@@ -1572,6 +1657,13 @@ spec:
                   activeSeconds:
                     description: What it had counted before that.
                     type: integer
+                  heldSince:
+                    format: date-time
+                    type: string
+                    description: Since when it has had running workers.
+                  heldSeconds:
+                    description: For how long it had them before that.
+                    type: integer
                   supported:
                     description: An earlier generation left the job's Service, Secret, NetworkPolicy and
                       PodGroup.
@@ -1582,6 +1674,11 @@ spec:
                 type: object
             type: object
         x-kubernetes-validations:
+        - rule: '!(oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'']) || (self.?spec.?workers.hasValue()
+            == oldSelf.?spec.?workers.hasValue() && (!self.?spec.?workers.hasValue() || self.spec.workers
+            == oldSelf.spec.workers))'
+          message: 'can''t be changed: the job has finished'
+          fieldPath: .spec.workers
         - rule: '!(oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'']) || (self.?spec.?runPolicy.?suspend.hasValue()
             == oldSelf.?spec.?runPolicy.?suspend.hasValue() && (!self.?spec.?runPolicy.?suspend.hasValue()
             || self.spec.runPolicy.suspend == oldSelf.spec.runPolicy.suspend))'

@@ -12,7 +12,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
 rules:
   - apiGroups: [dsjob.io]
-    resources: [deepspeedjobs{{ if eq $role "view" }}, deepspeedjobs/status{{ end }}]
+    resources: [deepspeedjobs, deepspeedjobs/scale{{ if eq $role "view" }}, deepspeedjobs/status{{ end }}]
     verbs: {{ toJson $granted }}
 {{- end }}
 {{- end }}

@@ -22,6 +22,7 @@ _COLUMNS = (
     ("TFLOPS", "number", ".status.progress.tflops", 0),
     ("Age", "date", ".metadata.creationTimestamp", 0),
     ("Restarts", "integer", ".status.restarts", 1),
+    ("Goodput", "number", ".status.goodput", 1),
     ("Message", "string", ".status.message", 1),
 )
 
@@ -46,7 +47,10 @@ def definition() -> Schema:
         "name": resource.VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
+        "subresources": {
+            "status": {},
+            "scale": {"specReplicasPath": ".spec.workers", "statusReplicasPath": ".status.workers"},
+        },
         "additionalPrinterColumns": [
             {"name": name, "type": kind, "jsonPath": path, **({"priority": 1} if wide else {})}
             for name, kind, path, wide in _COLUMNS
@@ -81,7 +85,7 @@ def definition() -> Schema:
 
 def _fixed_fields(spec: Schema) -> Iterator[Cel]:
     policy = spec["properties"]["runPolicy"]["properties"]
-    editable = ("runPolicy", *_EDITABLE_WHILE_RUNNING, *_ALWAYS_EDITABLE)
+    editable = ("workers", "runPolicy", *_EDITABLE_WHILE_RUNNING, *_ALWAYS_EDITABLE)
     paths = [name for name in spec["properties"] if name not in editable]
     paths += [f"runPolicy.{name}" for name in policy if name not in editable]
     for path in paths:
@@ -90,8 +94,7 @@ def _fixed_fields(spec: Schema) -> Iterator[Cel]:
 
 def _fixed_once_finished() -> Iterator[Cel]:
     unfinished = "!(oldSelf.?status.?phase.orValue('') in ['Succeeded', 'Failed'])"
-    for name in _EDITABLE_WHILE_RUNNING:
-        path = f"spec.runPolicy.{name}"
+    for path in ("spec.workers", *(f"spec.runPolicy.{name}" for name in _EDITABLE_WHILE_RUNNING)):
         yield Cel(
             f"{unfinished} || ({_unchanged(path)})", "can't be changed: the job has finished", path
         )

@@ -57,6 +57,10 @@ class RunPolicy(Model):
     """The job fails if a start or restart takes this long, not counting time Queued."""
     grace_period_seconds: int = Field(30, ge=0, le=86400)
     """How long the ranks get to save and end after SIGTERM."""
+    hang_timeout_seconds: int = Field(120, ge=0, le=_TEN_YEARS)
+    """The least silence that can count as a hang. Slow or new phases get more. 0 turns it off."""
+    warm_spares: bool = True
+    """Keep a process on each worker with the heavy imports done, so that ranks start at once."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=_TEN_YEARS)
     """The job is deleted this long after it finished."""
     clean_pod_policy: Literal["Running", "All"] = "Running"

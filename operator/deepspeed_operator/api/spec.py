@@ -28,15 +28,43 @@ _A_GPU_EACH = Cel(
     "must not be more than gpusPerWorker, as each rank of train takes a GPU",
     "ranksPerWorker",
 )
+_MIN_FITS = Cel(
+    "!has(self.minWorkers) || self.minWorkers <= (has(self.workers) ? self.workers : 1)",
+    "must not be more than workers",
+    "minWorkers",
+)
+KUEUE_IS_RIGID = Cel(
+    "!has(self.minWorkers) || self.?scheduling.?provider.orValue('') != 'kueue'",
+    "can't be used with Kueue, whose groups have a fixed size",
+    "minWorkers",
+)
+# Train.conflicts says the same, but too late for a job that is being resized.
+_TENSOR_DIVIDES = Cel(
+    "self.?workers.orValue(1) * self.?ranksPerWorker.orValue("
+    "self.?gpusPerWorker.orValue(0) > 0 ? self.gpusPerWorker : 1)"
+    " % self.?train.?parallel.?tensor.orValue(1) == 0",
+    "must divide the job's ranks",
+    "train.parallel.tensor",
+)
 
 
 class Spec(Model):
-    """What to run, and on how many workers. Once applied, only runPolicy can be edited."""
+    """What to run, and on how many workers. Once applied, workers and runPolicy can be edited."""
 
-    cel = (_ONE_PROGRAM, _ARGS_FOLLOW, _ONE_CONFIG, _A_GPU_EACH)
+    cel = (
+        _ONE_PROGRAM,
+        _ARGS_FOLLOW,
+        _ONE_CONFIG,
+        _A_GPU_EACH,
+        _MIN_FITS,
+        KUEUE_IS_RIGID,
+        _TENSOR_DIVIDES,
+    )
 
     workers: int = Field(1, ge=1, le=MAX_WORKERS)
-    """Worker pods."""
+    """Worker pods. Changing it restarts the ranks from a checkpoint."""
+    min_workers: int | None = Field(None, ge=1, le=MAX_WORKERS)
+    """Go on with as few as this where there is no room for all, and grow back when there is."""
     gpus_per_worker: int = Field(0, ge=0, le=128)
     """GPUs that each worker requests. 0 trains on the CPU."""
     ranks_per_worker: int | None = Field(None, ge=1, le=128)
@@ -79,6 +107,10 @@ class Spec(Model):
     def ranks_on_a_worker(self) -> int:
         return self.ranks_per_worker or self.gpus_per_worker or 1
 
+    def can_run_on(self, workers: int) -> bool:
+        tensor = self.train.parallel.tensor if self.train else 1
+        return workers >= (self.min_workers or 1) and workers * self.ranks_on_a_worker % tensor == 0
+
     def deepspeed_config(self) -> str | None:
         """As plain JSON. The text is read as DeepSpeed reads a file, comments and all."""
         if self.deepspeed_text is None:
@@ -100,6 +132,8 @@ class Spec(Model):
             (_ARGS_FOLLOW, self.args is not None and not self.command),
             (_ONE_CONFIG, all(has_config)),
             (_A_GPU_EACH, self.train and 0 < self.gpus_per_worker < self.ranks_on_a_worker),
+            (_MIN_FITS, (self.min_workers or 0) > self.workers),
+            (KUEUE_IS_RIGID, self.min_workers and self.scheduling.provider == "kueue"),
         ):
             if broken:
                 raise rule.broken()

@@ -54,6 +54,12 @@ class Progress(Figures):
     """Steps finished."""
     total_steps: int | None = None
     """The step at which the job stops, where that is known."""
+    kept_seconds: float | None = None
+    """Time in steps, not counting those that a fault undid."""
+    slow_rank: int | None = None
+    """A rank that is steadily slower than its peers."""
+    slow_ratio: float | None = None
+    """How many times their time it takes."""
 
 
 class Result(Figures):
@@ -105,10 +111,22 @@ class Run(StatusModel):
     pods_started: bool = False
     """Every pod of this generation has run, so one that is missing now is lost."""
     images: Images | None = None
+    first_workers: int | None = None
+    """spec.workers when the job began."""
+    workers: int | None = None
+    """spec.workers when this generation began."""
+    members: list[int] | None = None
+    """The workers that this generation uses, if not all."""
+    resize_at: datetime | None = None
+    """When an elastic job will change to the workers that it has."""
     attempts: int = 0
     """Attempts begun."""
     retries_spent: int = 0
     """Failures counted against backoffLimit."""
+    repeats: int = 0
+    """Pods lost in a row for one reason, with no progress between."""
+    lost_at_step: int | None = None
+    """The furthest step at which one was lost."""
     notices_seen: int = 0
     """This launcher's notices that have become Events."""
     setbacks: int = 0
@@ -123,6 +141,10 @@ class Run(StatusModel):
     """Since when the active deadline has been running."""
     active_seconds: int = 0
     """What it had counted before that."""
+    held_since: datetime | None = None
+    """Since when it has had running workers."""
+    held_seconds: int = 0
+    """For how long it had them before that."""
     supported: bool = False
     """An earlier generation left the job's Service, Secret, NetworkPolicy and PodGroup."""
     released: bool = False
@@ -150,6 +172,8 @@ class Status(StatusModel):
     progress: Progress | None = None
     restarts: int = 0
     """Times that the ranks were started again after a fault."""
+    goodput: float | None = None
+    """The time in steps that were kept, over the time with running workers."""
     last_failure: LastFailure | None = None
     result: Result | None = None
     start_time: datetime | None = None

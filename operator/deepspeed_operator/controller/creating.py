@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from deepspeed_operator.controller import names
-from deepspeed_operator.controller.api import Api, ApiError
+from deepspeed_operator.controller.api import Api, ApiError, path
 from deepspeed_operator.controller.cache import Cache
+from deepspeed_operator.controller.children.gangs import pod_group
 from deepspeed_operator.controller.children.pods import Pods
 from deepspeed_operator.controller.children.support import support_objects
 from deepspeed_operator.controller.job import Job
@@ -37,6 +38,8 @@ class Creation:
         self._slots = decision.create_pods
         try:
             self._pods = Pods(job, decision.status, settings)
+            renews, pods = decision.renew_group, self._pods
+            self._group = pod_group(job, pods.launcher, pods.worker) if renews else None
             wanted = decision.create_support
             self._support = (
                 support_objects(job, self._pods, settings.network_policy) if wanted else []
@@ -50,6 +53,10 @@ class Creation:
 
     async def make_pods(self) -> None:
         """One pod goes first. What is wrong with it is wrong with all, and then none exists."""
+        if group := self._group:  # the job may have been resized
+            name = group["metadata"]["name"]
+            await self._api.delete(path(group["apiVersion"], "PodGroup", self._job.namespace, name))
+            await self._create(group)
         first, *rest = self._slots
         if None in rest and self._job.spec.launcher_template:
             await self._create(self._pods.manifest(None), dryRun="All")

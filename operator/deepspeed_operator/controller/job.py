@@ -44,10 +44,11 @@ class Job:
 
 def parse_job(body: dict[str, Any], earlier: Job | None = None) -> Job:
     metadata = body["metadata"]
+    status = Status.model_validate(body.get("status", {}))
     if earlier and earlier.generation == metadata["generation"]:
         spec, problems = earlier.spec, earlier.problems
     else:
-        spec, problems = _parse_spec(body["spec"])
+        spec, problems = _parse_spec(body["spec"], status.run.first_workers)
     return Job(
         namespace=metadata["namespace"],
         name=metadata["name"],
@@ -59,13 +60,17 @@ def parse_job(body: dict[str, Any], earlier: Job | None = None) -> Job:
         spec=spec,
         problems=problems,
         labelled_queue=metadata.get("labels", {}).get(KUEUE_QUEUE_LABEL),
-        status=Status.model_validate(body.get("status", {})),
+        status=status,
     )
 
 
-def _parse_spec(given: dict[str, Any]) -> tuple[Spec, tuple[str, ...]]:
+def _parse_spec(given: dict[str, Any], first_workers: int | None) -> tuple[Spec, tuple[str, ...]]:
     try:
-        return Spec.model_validate(given), ()
+        if not first_workers:
+            return Spec.model_validate(given), ()
+        # A DeepSpeed config's batch sizes are read for the size that the job began with.
+        spec = Spec.model_validate(given | {"workers": first_workers})
+        return spec.model_copy(update={"workers": given.get("workers", 1)}), ()
     except ValidationError as error:
         policy = RunPolicy()
         with contextlib.suppress(ValidationError):  # an invalid job still has its time to live

@@ -54,7 +54,7 @@ class Operator:
                 await lease.acquire()
             metrics.LEADER.set(1)
             metrics.QUEUE_DEPTH.set_function(lambda: len(self._reconciler.queue))
-            prometheus_client.REGISTRY.register(metrics.JobsByPhase(self._reconciler.cache))
+            prometheus_client.REGISTRY.register(metrics.Jobs(self._reconciler.cache))
             self._last_resync = time.monotonic()
             await _until_one_ends(self._lead(), *([lease.keep()] if lease else []))
         except asyncio.CancelledError:

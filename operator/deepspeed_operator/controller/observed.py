@@ -28,10 +28,13 @@ class Crew:
 
     def __init__(self, pods: tuple[Pod, ...], workers: int, run: Run) -> None:
         self.slots: dict[Slot, Pod | None] = dict.fromkeys([*range(workers), None])
+        chosen = self.slots if run.members is None else {*run.members, None}
+        self.needed = [slot for slot in self.slots if slot in chosen]  # the rest stand by
         for pod in sorted(pods, key=lambda pod: pod.generation):
             oldest = run.generation if pod.worker is None else run.oldest_generation
             # An earlier generation's dead worker was what ended that one, or died in between.
-            dealt_with = not pod.alive and pod.generation < run.generation and not run.pods_started
+            earlier = pod.generation < run.generation and not run.pods_started
+            dealt_with = not pod.alive and (earlier or pod.worker not in chosen)
             if pod.worker in self.slots and pod.generation >= oldest and not dealt_with:
                 self.slots[pod.worker] = pod
         self.members = [pod for pod in self.slots.values() if pod]
@@ -42,4 +45,4 @@ class Crew:
 
     @property
     def all_running(self) -> bool:
-        return not self.vacant and all(pod.running and pod.alive for pod in self.members)
+        return all(pod and pod.running and pod.alive for pod in map(self.slots.get, self.needed))

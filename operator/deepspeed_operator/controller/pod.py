@@ -40,14 +40,17 @@ class Pod:
     verdict: Cause | None = None  # of its kubelet, on the pod as a whole
     disruption: Cause | None = None  # of whoever evicted or preempted it
     deleted_by: datetime | None = None  # the end of its grace period
+    node_silent: bool = False  # its kubelet has stopped reporting, though the pod may still run
+    given_up: Cause | None = None  # why we no longer count on it
 
     @property
     def alive(self) -> bool:
-        return not (self.exit or self.over or self.deleted_by)
+        return not (self.exit or self.over or self.deleted_by or self.given_up)
 
     def may_have_ranks(self, now: datetime) -> bool:
         """Past its grace period it is on a lost node, and waiting longer would not help."""
-        return self.running and not self.over and not (self.deleted_by and self.deleted_by <= now)
+        overdue = self.deleted_by and self.deleted_by <= now
+        return self.running and not (self.over or overdue or self.given_up)
 
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
@@ -89,6 +92,9 @@ def parse_pod(body: dict[str, Any]) -> Pod | None:
         verdict=_cause(status) if "reason" in status else _failed_init(status),
         disruption=conditions.get(("DisruptionTarget", "True")),
         deleted_by=datetime.fromisoformat(deleted_by) if deleted_by else None,
+        # The node controller turns off Ready alone. A kubelet would turn off both.
+        node_silent={("Ready", "False"), ("ContainersReady", "True")} <= conditions.keys()
+        and not spec.get("readinessGates"),
     )
 
 

@@ -11,8 +11,13 @@ from deepspeed_operator.api.status import Images, Status
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import Crew, Observed, Slot
 from deepspeed_operator.controller.pod import Pod
-from deepspeed_operator.controller.policies import announcing, cleanup, deadlines
-from deepspeed_operator.controller.policies.losses import after_a_loss, next_generation
+from deepspeed_operator.controller.policies import announcing, cleanup, deadlines, sizing
+from deepspeed_operator.controller.policies.goodput import keep_goodput
+from deepspeed_operator.controller.policies.losses import (
+    after_a_loss,
+    give_up_on_pods,
+    next_generation,
+)
 from deepspeed_operator.controller.policies.outcome import failed_for, launchers_verdict
 from deepspeed_operator.controller.policies.reports import current_report, take_reports
 from deepspeed_operator.controller.policies.storage import storage_warning
@@ -34,6 +39,7 @@ class Decision:
     events: list[Notice] = field(default_factory=list)
     delete_pods: list[Pod] = field(default_factory=list)
     create_support: bool = False
+    renew_group: bool = False
     create_pods: list[Slot] = field(default_factory=list)
     remove_support: bool = False
     delete_job: bool = False
@@ -45,6 +51,7 @@ def reconcile(job: Job, seen: Observed, settings: JobSettings, now: datetime) ->
         return Decision(job.status)
 
     status, report = job.status, None
+    seen = give_up_on_pods(status, seen)
     if not status.finished:
         crew = Crew(seen.pods, job.spec.workers, status.run)
         report = current_report(status, crew, seen)
@@ -86,12 +93,17 @@ def _advance(
     if job.policy.suspend:
         if status.phase not in (None, "Suspended"):
             status = next_generation(status, keep_workers=False).with_run(
-                not_before=None, supported=False
+                not_before=None, supported=False, workers=None
             )
         return status.in_phase("Suspended", "Suspended", "spec.runPolicy.suspend is true")
     if not status.run.images:
         images = Images(job=job.spec.image or settings.image, runtime=settings.runtime_image)
         status = status.with_run(images=images)
+    if not status.run.workers:
+        first = status.run.first_workers or job.spec.workers
+        status = status.with_run(first_workers=first, workers=job.spec.workers)
+    if resized := sizing.after_an_edit(job, status):
+        return resized
     if status.run.not_before:
         if now < status.run.not_before:
             return status
@@ -99,6 +111,10 @@ def _advance(
     if recovering := after_a_loss(job, status, crew, now):
         return recovering
     status = standing(job, status, crew, seen, report)
+    fitted = sizing.fit_to_room(job, status, crew, settings.hold_seconds, now)
+    if fitted.run.resize_at or fitted.run.generation != status.run.generation:
+        return fitted
+    status = fitted
     return let_go_if_due(job, status, crew, seen, settings.hold_seconds, now)
 
 
@@ -113,6 +129,7 @@ def _complete(job: Job, status: Status, seen: Observed, now: datetime) -> Status
         start_time=status.start_time or (now if status.run.attempts else None),
         completion_time=status.completion_time or (now if status.finished else None),
     ).with_run(released=_is_idle(status) and has_no_support)
+    status = keep_goodput(job.status, status, now)
     return status.but(conditions=announcing.conditions(status, now))
 
 
@@ -130,13 +147,20 @@ def _add_actions(decision: Decision, job: Job, seen: Observed, now: datetime) ->
         # The NetworkPolicy guards the ranks for as long as they are saving.
         quiet = not any(pod.may_have_ranks(now) for pod in seen.pods)
         decision.remove_support = quiet and not status.run.released
-    elif not (status.run.not_before or status.run.pods_started):
+    elif status.run.pods_started:  # a worker that stands by is made again, once its name is free
+        taken = {pod.worker for pod in crew.strangers if pod.generation == status.run.generation}
+        decision.create_pods = [s for s in crew.vacant if s not in taken and s not in crew.needed]
+    elif not status.run.not_before:
         # New ranks must not look for a checkpoint while the old ones are still writing it.
         quiet = not any(pod.may_have_ranks(now) for pod in crew.strangers)
-        decision.create_pods = crew.vacant if quiet else []
+        # A quota that has no room for every worker must still have room for the launcher.
+        wanted = sorted(crew.vacant, key=lambda s: s is not None) if crew.workers else crew.vacant
+        decision.create_pods = wanted if quiet else []
         # Not made twice, as a full quota would refuse them before it saw that they exist.
         supported = seen.supported or status.run.supported or crew.members
         decision.create_support = bool(decision.create_pods) and not supported
+        resized = status.run.generation > 1 and not (crew.members or job.spec.min_workers)
+        decision.renew_group = bool(decision.create_pods and supported and resized)
 
 
 def _is_idle(status: Status) -> bool:
@@ -148,6 +172,7 @@ def _next_wake(job: Job, status: Status, seen: Observed, now: datetime) -> datet
         deadlines.active_deadline(job.policy, status),
         deadlines.start_deadline(job.policy, status),
         status.run.not_before,
+        status.run.resize_at,
         cleanup.parting_time(status),
         cleanup.expiry(job.policy, status),
         now + LOOK_AGAIN if status.run.waiting_since else None,

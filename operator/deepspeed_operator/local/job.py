@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import tempfile
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ _LONGEST_TEMP_PATH = 60  # sockets go in it, and their paths may have 107 bytes
 class LocalJob:
     def __init__(self, job: DeepSpeedJob, storage: Path) -> None:
         self._name, self._spec = job.metadata.name, job.spec
+        self._id = str(uuid.uuid4())
         self._storage = storage.resolve()
         self.output = Path(output_dir(job.spec, self._name, str(self._storage)))
         self._channel_port, self._report_port = free_port(_HOST), free_port(_HOST)
@@ -81,6 +83,10 @@ class LocalJob:
                 status = agent.ended.result() if agent.ended.done() else exits.SUCCEEDED
                 if status not in (exits.SUCCEEDED, exits.JOB_FAILED):
                     return _failed(report, f"The agent of worker {worker}", status)
+            if report.stuck_workers:  # a cluster would replace it
+                message = f"Worker {report.stuck_workers[0]} has ranks that can't be killed"
+                failure = Failure(failures.HANG, message)
+                return dataclasses.replace(report, state="failed", failure=failure)
             await asyncio.wait([self._launcher.ended], timeout=0.2)
             on_report(report := await self._fetch_report() or report)
         if last_report.exists():
@@ -96,8 +102,9 @@ class LocalJob:
     def _start_launcher(self, scratch: Path, last_report: Path, on_lines: OnLines) -> Child:
         plan = LauncherPlan(
             **self._common_plan(scratch, "launcher"),
-            workers=self._spec.workers,
-            ranks_per_worker=self._spec.ranks_on_a_worker,
+            workers=list(range(self._spec.workers)),
+            first_workers=self._spec.workers,
+            hang_seconds=self._spec.run_policy.hang_timeout_seconds,
             report_port=self._report_port,
             last_report_path=str(last_report),
             retry=self._spec.run_policy.retry_policy(),
@@ -110,6 +117,8 @@ class LocalJob:
         plan = AgentPlan(
             **self._common_plan(scratch, f"worker-{worker}"),
             job=self._name,
+            job_id=self._id,
+            warm_spare=spec.run_policy.warm_spares,
             worker=worker,
             launcher_host=_HOST,
             metrics_port=0,
@@ -136,6 +145,7 @@ class LocalJob:
             "listen_host": _HOST,
             "channel_port": self._channel_port,
             "grace_seconds": self._spec.run_policy.grace_period_seconds,
+            "ranks_per_worker": self._spec.ranks_on_a_worker,
         }
 
     def _start(

@@ -52,6 +52,8 @@ class Checkpoint(Model):
     """Steps, epochs or time, whichever comes first. By default, 15 minutes."""
     keep: int = Field(2, ge=1)
     """How many of the newest checkpoints stay."""
+    background: bool = True
+    """Copy it to host memory, where there is room, and write it while training goes on."""
 
 
 class Export(Model):

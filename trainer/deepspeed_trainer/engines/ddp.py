@@ -11,8 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Batch, FirstWeights, Piece, Rates, Update, Workload
-from deepspeed_trainer.engines.devices import backend, resolve_precision, take_device
+from deepspeed_trainer.engines.devices import PATIENCE, backend, resolve_precision, take_device
 from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates
+from deepspeed_trainer.engines.own_time import OwnTime
 from deepspeed_trainer.engines.passes import Passes, checkpoint_activations
 from deepspeed_trainer.engines.replicas import Replicas, buffer_pieces, trained_parameters
 from deepspeed_trainer.weights import DTYPES, stored_tensors
@@ -22,7 +23,7 @@ class TorchEngine:
     def __init__(self, config: Train, workload: Workload, first_weights: FirstWeights) -> None:
         self.device = take_device(config)
         if not torch.distributed.is_initialized():
-            torch.distributed.init_process_group(backend(self.device))
+            torch.distributed.init_process_group(backend(self.device), timeout=PATIENCE)
         self.data_rank = torch.distributed.get_rank()
         self.data_ranks = torch.distributed.get_world_size()
         self.precision = resolve_precision(config.precision, self.device)
@@ -50,6 +51,7 @@ class TorchEngine:
             self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"
         )(self._ddp.__call__)
         self._passes = Passes(workload, forward, self.device)
+        self._own_time = OwnTime(self.device)
         self._state = Replicas(
             self._trained, self._trained, self._optimizer, self.data_rank, self.data_ranks
         )
@@ -66,7 +68,8 @@ class TorchEngine:
         total = self._passes.zero()
         for number, batch in enumerate(micro_batches, 1):
             with self._ddp.no_sync() if number < len(micro_batches) else contextlib.nullcontext():
-                loss = self._passes.summed_loss(batch)
+                with self._own_time.forward():
+                    loss = self._passes.summed_loss(batch)
                 (loss * scale).backward()
             total += loss.detach()
         for piece in self._state.gradients() if watch else ():
@@ -81,7 +84,7 @@ class TorchEngine:
             set_rates(self._optimizer, rates)
             self._optimizer.step()
         self._optimizer.zero_grad()
-        return Update(self._passes.sum_over_ranks(total) / weight, norm)
+        return Update(self._passes.sum_over_ranks(total) / weight, norm, self._own_time.take())
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         self._ddp.eval()

@@ -27,13 +27,14 @@ from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Batch, FirstWeights, Piece, Rates, Update, Workload
 from deepspeed_trainer.engines import zero
 from deepspeed_trainer.engines.deepspeed_config import DeepSpeedConfig
-from deepspeed_trainer.engines.devices import backend, resolve_precision, take_device
+from deepspeed_trainer.engines.devices import PATIENCE, backend, resolve_precision, take_device
 from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates, whole_shape
+from deepspeed_trainer.engines.own_time import OwnTime
 from deepspeed_trainer.engines.passes import Passes, checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_pieces, trained_parameters
 from deepspeed_trainer.engines.tensor_parallel import TensorBlocks
 from deepspeed_trainer.weights import DTYPES, stored_buffers
-from dsjob_runtime import failures
+from dsjob_runtime import failures, records
 from dsjob_runtime.failures import JobError
 
 
@@ -69,7 +70,13 @@ class DeepSpeedEngine:
         self.parameter_count = sum(sizes.values())
         self.trained_count = sum(sizes[p] for p in trained_parameters(model).values())
 
-        self.settings = _checked(settings.build(self.trained_count, max(sizes.values())))
+        # transformers' models cast their own buffers where that is safe. Others expect them cast.
+        casts = self.precision != "fp32" and not hasattr(model, "base_model_prefix")
+        self.settings = _checked(settings.build(self.trained_count, max(sizes.values()), casts))
+        if self._stage == 3 and not workload.weights_by_name:
+            _shard(model, self.settings, DTYPES[self.precision])
+        if rank == 0 and (warning := settings.warning()):
+            records.send(records.Notice("CoarseGradients", warning, warning=True))
         self._engine, *_ = deepspeed.initialize(
             model=model,
             # A function, because AutoTP replaces parameters.
@@ -84,6 +91,8 @@ class DeepSpeedEngine:
         if config.compile:
             self._engine.compile()
         self._state = zero.state_of(self._engine, self.data_rank, self.data_ranks)
+        by_layer = self._stage == 3 and not config.compile  # hooks would make it compile again
+        self._own_time = OwnTime(self.device, model if by_layer else None)
         self._passes = Passes(workload, self._forward, self.device, copies=tensor)
 
     def train_step(
@@ -105,7 +114,8 @@ class DeepSpeedEngine:
         for number, batch in enumerate(micro_batches, 1):
             # An epoch's last step may have fewer micro-batches than DeepSpeed expects.
             engine.set_gradient_accumulation_boundary(number == len(micro_batches))
-            loss = self._passes.summed_loss(batch)
+            with self._own_time.forward():
+                loss = self._passes.summed_loss(batch)
             engine.backward(loss * scale, scale_wrt_gas=False)
             total += loss.detach()
             if number < len(micro_batches):
@@ -114,7 +124,7 @@ class DeepSpeedEngine:
             for piece in self._placed(self._state.gradients()):
                 watch(piece)
         norm = self._step(rates.loss_scale)
-        return Update(self._passes.sum_over_ranks(total) / weight, norm)
+        return Update(self._passes.sum_over_ranks(total) / weight, norm, self._own_time.take())
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         self._engine.eval()
@@ -177,7 +187,7 @@ def _join_ranks(device: torch.device) -> None:
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     if device.type == "cpu":  # it asks for fast kernels, but PyTorch has slow ones for any CPU
         get_accelerator().is_fp16_supported = lambda: True
-    deepspeed.init_distributed(backend(device), auto_mpi_discovery=False)
+    deepspeed.init_distributed(backend(device), auto_mpi_discovery=False, timeout=PATIENCE)
 
 
 def _set_weights(model: torch.nn.Module, first_weights: FirstWeights, reads: bool) -> None:
@@ -189,6 +199,15 @@ def _set_weights(model: torch.nn.Module, first_weights: FirstWeights, reads: boo
     for name, buffer in stored_buffers(model).items():
         if (value := first_weights(name, buffer.shape)) is not None:
             buffer.copy_(value)
+
+
+def _shard(model: torch.nn.Module, settings: dict[str, Any], dtype: torch.dtype) -> None:
+    """A weight at a time. DeepSpeed would first move the whole model to the GPU."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    deepspeed.zero.Init(model, config_dict_or_path=settings)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(get_accelerator().current_device_name())
 
 
 def _checked(settings: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from deepspeed_trainer.config.train import Train
 _LARGEST_BUCKET = 50_000_000
 # On disk, DeepSpeed pins several buffers of a sub-group's size, which by default is a billion.
 _DISK_SUB_GROUP = 100_000_000
+# Summed in bf16, gradients are off by 1% at 64 micro-batches, and by a third at 1,024.
+_MANY_MICRO_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,9 @@ class DeepSpeedConfig:
     ranks: int
     swap_folder: Path | None
 
-    def build(self, parameters: int | None = None, largest: int = 0) -> dict[str, Any]:
+    def build(
+        self, parameters: int | None = None, largest: int = 0, casts_buffers: bool = False
+    ) -> dict[str, Any]:
         """The number of parameters, and the size of the largest, may not be known yet."""
         train = self.train
         micro_size, micro_count = train.micro_batches(self.ranks)
@@ -33,11 +37,23 @@ class DeepSpeedConfig:
             "zero_optimization": self._zero(parameters, largest),
             "zero_force_ds_cpu_optimizer": False,
         }
+        types = {"buffer_dtype": self.precision} if casts_buffers else {}
+        if self.precision == "bf16" and micro_count >= _MANY_MICRO_BATCHES and train.zero_stage > 1:
+            types["grad_accum_dtype"] = "fp32"
+        config["data_types"] = types | self.passed_on.get("data_types", {})
         if train.parallel.tensor > 1:
             size = train.parallel.tensor
             # The workload's loss needs whole logits.
             config["tensor_parallel"] = {"autotp_size": size, "vocab_parallel_lm_head": False}
         return config
+
+    def warning(self) -> str | None:
+        count = self.train.micro_batches(self.ranks)[1]
+        if self.precision == "bf16" and self.train.zero_stage < 2 and count > 64:
+            return (
+                f"A sum of {count} gradients in bf16 is coarse. ZeRO stage 2 or 3 would use fp32."
+            )
+        return None
 
     def _zero(self, parameters: int | None, largest: int) -> dict[str, Any]:
         offload = self.train.offload

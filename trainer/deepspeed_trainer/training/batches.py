@@ -15,8 +15,9 @@ def micro_batches(
 ) -> list[Batch]:
     """Always `count` of them, since each takes part in collectives. Spare ones have no weight."""
     parts = [share[start : start + size] for start in range(0, size * count, size)]
+    filler = range(min(2, size, len(samples)))  # a batch norm can't take just one
     return [
-        samples.batch(part, epoch) if part else Batch(samples.batch([0], epoch).tensors, Work())
+        samples.batch(part, epoch) if part else Batch(samples.batch(filler, epoch).tensors, Work())
         for part in parts
     ]
 

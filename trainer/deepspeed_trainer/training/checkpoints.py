@@ -1,21 +1,19 @@
-"""Checkpoints. One exists from the moment that its manifest is written, which is done last."""
+"""A run's checkpoints. One exists from the moment that its manifest is written."""
 
-import secrets
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
 from deepspeed_trainer.contracts import Engine
 from deepspeed_trainer.training import stored
-from deepspeed_trainer.training.pieces import SavedPieces, checksum, write_pieces
+from deepspeed_trainer.training.fence import Fence
+from deepspeed_trainer.training.pieces import Files, SavedPieces, checksum
 from deepspeed_trainer.training.run_folder import Identity, RunFolder
 from deepspeed_trainer.training.state import RunState
 from deepspeed_trainer.training.world import World
 from dsjob_runtime import records
-from dsjob_runtime.failures import JobError
 
 MANIFEST = "manifest.json"
 
@@ -24,7 +22,7 @@ MANIFEST = "manifest.json"
 class Manifest:
     run: Identity
     state: RunState
-    files: dict[str, dict[str, int]]
+    files: Files
 
 
 _manifests = TypeAdapter(Manifest)
@@ -61,19 +59,25 @@ def committed(folder: RunFolder) -> list[Path]:
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, run: Identity, world: World, keep: int) -> None:
+    def __init__(
+        self, folder: RunFolder, run: Identity, world: World, fence: Fence, keep: int
+    ) -> None:
         self._folder, self._run, self._world, self._keep = folder, run, world, keep
         self._damaged: set[Path] = set()
+        self._fence = fence
+        self.folder = folder.checkpoints
         self.newest: Path | None = None
+        self.best_step: int | None = None  # as the newest has it
 
     def find(self) -> RunState | None:
         """The state in the newest whole checkpoint. The ranks share the work of checking it."""
         world = self._world
+        world.once(self._remove_unfinished)
         for path in world.once(lambda: committed(self._folder)):
             manifest = world.once(lambda path=path: read_manifest(path))  # type: ignore[misc]
             problems = world.gather(damage(path, manifest, slice(world.rank, None, world.size)))
             if manifest and not any(problems):
-                self.newest = path
+                self.newest, self.best_step = path, manifest.state.scores.best_step
                 return manifest.state
             self._damaged.add(path)
             if world.rank == 0:
@@ -91,35 +95,25 @@ class Checkpoints:
             problem = f"holds a checkpoint of another model: it lacks {error.args[0]}"
             raise self._folder.conflict(problem) from error
 
-    def save(self, engine: Engine, state: RunState) -> None:
-        world = self._world
-        if not world.shares_output:
-            return
-        # A folder of its own, so that no other attempt's files can be among these.
-        name = world.once(lambda: f"step-{state.position.step:09d}-{secrets.token_hex(3)}")
-        path = self._folder.checkpoints / name
-        try:
-            parts = world.each(lambda: write_pieces(engine.pieces(), path, world.rank))
-            files = {file: facts for part in parts for file, facts in part.items()}
-            world.once(lambda: self._commit(path, Manifest(self._run, state, files)))
-        except JobError:  # the disk is full, and what was written would only keep it so
-            world.once(lambda: _remove(path))
-            raise
-        self.newest = path
-        world.once(self._prune)
-
-    def _commit(self, path: Path, manifest: Manifest) -> None:
-        contents: dict[str, Any] = _manifests.dump_python(manifest, mode="json")
+    def commit(self, path: Path, state: RunState, files: Files) -> None:
+        """On rank 0. What to remove is settled before the fence is checked, so that it can never be
+        a later attempt's."""
+        older = {other for other in self.folder.glob("step-*") if other != path}
+        whole = [p for p in committed(self._folder) if p in older - self._damaged]
+        self._fence.check()
+        contents = _manifests.dump_python(Manifest(self._run, state, files), mode="json")
         stored.write(path / MANIFEST, contents)
         self._folder.was_saved.touch()
+        self.best_step = state.scores.best_step
+        for other in older - set(whole[: self._keep - 1]):
+            remove(other)
 
-    def _prune(self) -> None:
-        older = [p for p in committed(self._folder) if p != self.newest and p not in self._damaged]
-        kept = {self.newest, *older[: self._keep - 1]}
-        for path in set(self._folder.checkpoints.glob("step-*")) - kept:
-            _remove(path)
+    def _remove_unfinished(self) -> None:
+        """So that a stale attempt has nowhere to write a manifest."""
+        for path in set(self.folder.glob("step-*")) - set(committed(self._folder)):
+            remove(path)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     (path / MANIFEST).unlink(missing_ok=True)  # first, or half of it would look damaged
     shutil.rmtree(path, ignore_errors=True)

@@ -1,7 +1,7 @@
 """From saved pieces to a model that plain transformers or PyTorch loads. This takes one process."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -16,19 +16,29 @@ RECEIPT = "export.json"  # written last
 
 
 def export(
-    workload: Workload, pieces: Path, frozen: Path, target: Path, step: int, precision: str
+    workload: Workload,
+    pieces: Path,
+    frozen: Path,
+    target: Path,
+    step: int,
+    precision: str,
+    guard: Callable[[], None] = lambda: None,
 ) -> None:
+    """`guard` is called before each write, and raises if that may not be done."""
     weights, dtype = _AllWeights(workload, pieces, frozen), DTYPES[precision]
 
     def exported() -> Iterator[tuple[str, torch.Tensor]]:
         for name in weights:
             if key := workload.exported_name(name):
                 weight = workload.exported_weight(name, weights)
+                guard()
                 yield key, weight.to(dtype) if weight.is_floating_point() else weight
 
+    guard()
     (target / RECEIPT).unlink(missing_ok=True)
     shutil.rmtree(target, ignore_errors=True)
     write_weights(exported(), target)
+    guard()
     workload.finish_export(target, weights, dtype)
     stored.write(target / RECEIPT, {"step": step})
 

@@ -27,13 +27,16 @@ class History:
                 elif line:
                     self.forgotten += 1
         self._file.truncate(length)
+        self._length = length
 
     def add(self, line: Line) -> None:
         """A line for the same step as the last one replaces it."""
         if line["step"] == self.last.get("step"):
-            self._file.truncate(self._last_begins)
-        self.last, self._last_begins = line, self._file.seek(0, os.SEEK_END)
+            self._length = self._last_begins
+        if self._file.seek(0, os.SEEK_END) > self._length:  # or a stale attempt slipped one in
+            self._file.truncate(self._length)
         rest = json.dumps(line, allow_nan=False).encode() + b"\n"
+        self.last, self._last_begins, self._length = line, self._length, self._length + len(rest)
         while rest:  # a full disk takes a part, and only then raises
             rest = rest[self._file.write(rest) :]
 

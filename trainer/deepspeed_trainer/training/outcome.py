@@ -7,8 +7,8 @@ from typing import Any
 from deepspeed_trainer.contracts import Engine
 from deepspeed_trainer.training import stored
 from deepspeed_trainer.training.export import export
-from deepspeed_trainer.training.loop import Run
 from deepspeed_trainer.training.measuring import device_name
+from deepspeed_trainer.training.run import Run
 from dsjob_runtime import records
 
 
@@ -16,6 +16,7 @@ def write_outcome(
     run: Run, engine: Engine, summary: dict[str, Any], reason: str, best: Path
 ) -> None:
     folder, step, scores = run.folder, run.state.position.step, run.state.scores
+    run.fence.check()
     folder.result.unlink(missing_ok=True)  # it vouches for model/, which is about to change
     result = {
         "reason": reason,
@@ -35,9 +36,14 @@ def write_outcome(
             result["best"]["model"] = str(best.relative_to(folder.path))
     if pieces := run.checkpoints.newest:
         precision = run.config.export.precision
-        export(run.workload, pieces, folder.frozen, folder.model, step, precision)
+        export(run.workload, pieces, folder.frozen, folder.model, step, precision, run.fence.check)
         print(f"Wrote the model of step {step} to {folder.model}")
-        result |= run.workload.conclude(folder.model)
+        try:
+            result |= run.workload.conclude(folder.model)
+        except Exception as error:  # the model is written, and no retry would do better
+            message = f"result.json lacks the workload's additions: {error!r}"
+            records.send(records.Notice("ResultIncomplete", message, warning=True))
+    run.fence.check()
     stored.write(folder.result, result)
     shutil.rmtree(folder.cache, ignore_errors=True)
     loss, tflops, rate = (summary.get(name) for name in ("loss", "tflops", "samplesPerSecond"))

@@ -4,6 +4,7 @@ A file is safetensors. Each key is the JSON of a piece's name, kind, shape, bloc
 """
 
 import collections
+import itertools
 import json
 import math
 import zlib
@@ -16,28 +17,48 @@ import safetensors
 import torch
 
 from deepspeed_trainer.contracts import WEIGHT, Block, Piece
-from deepspeed_trainer.weights import in_shards, write_tensors
+from deepspeed_trainer.weights import write_tensors
 
-_FILE_BYTES = 256 << 20  # and so about half of the memory that a rank needs to save
+FILE_BYTES = 256 << 20  # a power of two, to which PyTorch rounds up pinned memory
+
+Files = dict[str, dict[str, int]]  # each one's size and checksum
+Shard = dict[str, torch.Tensor]
 
 
-def write_pieces(pieces: Iterable[Piece], folder: Path, rank: int) -> dict[str, dict[str, int]]:
-    """Returns each file's size and checksum."""
-    copies = (
-        (
-            json.dumps([piece.name, piece.kind, piece.shape, piece.block, piece.start]),
-            piece.values.reshape(-1).to("cpu", copy=True),
-        )
-        for piece in pieces
-        if piece.owned
-    )
+def new_buffer() -> torch.Tensor:
+    return torch.empty(FILE_BYTES, dtype=torch.uint8, pin_memory=torch.cuda.is_initialized())
+
+
+def pack(pieces: Iterable[Piece], buffers: Iterator[torch.Tensor]) -> Iterator[Shard]:
+    """Copy the pieces that this rank owns into buffers, cutting them where one is full."""
+    shard: Shard = {}
+    free = torch.empty(0, dtype=torch.uint8)
+    for piece in (piece for piece in pieces if piece.owned):
+        rest, start = piece.values.reshape(-1), piece.start
+        while len(rest):
+            if not len(free):
+                yield from filter(None, [shard])
+                shard, free = {}, next(buffers)
+            part = rest[: len(free) // rest.itemsize]
+            key = json.dumps([piece.name, piece.kind, piece.shape, piece.block, start])
+            shard[key] = free[: part.nbytes].view(part.dtype).copy_(part)
+            free = free[-(-part.nbytes // 8) * 8 :]  # aligned for any type
+            rest, start = rest[len(part) :], start + len(part)
+    yield from filter(None, [shard])
+
+
+def write_shards(shards: Iterable[Shard], folder: Path, rank: int) -> Files:
     files = {}
-    for number, shard in enumerate(in_shards(copies, _FILE_BYTES)):
+    for number, shard in enumerate(shards):
         folder.mkdir(parents=True, exist_ok=True)
-        name = f"rank-{rank:05d}-{number:04d}.safetensors"
-        contents = write_tensors(shard, folder / name)
-        files[name] = {"bytes": len(contents), "crc32": zlib.crc32(contents)}
+        path = folder / f"rank-{rank:05d}-{number:04d}.safetensors"
+        files[path.name] = {"crc32": write_tensors(shard, path), "bytes": path.stat().st_size}
     return files
+
+
+def write_pieces(pieces: Iterable[Piece], folder: Path, rank: int) -> Files:
+    """With the memory of one file."""
+    return write_shards(pack(pieces, itertools.repeat(new_buffer())), folder, rank)
 
 
 def checksum(path: Path) -> int:

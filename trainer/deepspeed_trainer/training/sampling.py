@@ -82,7 +82,6 @@ class SampleOrder:
 
 def _mixed(values: NDArray[Any]) -> NDArray[Any]:
     """The finalizer of SplitMix64."""
-    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
-    values ^= values >> 31
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values = (values ^ values >> shift) * np.uint64(factor)
     return values

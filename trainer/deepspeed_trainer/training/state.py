@@ -51,4 +51,6 @@ class RunState:
     position: Position = field(default_factory=Position)
     updates: int = 0  # steps that were not skipped
     scores: Scores = field(default_factory=Scores)
+    job: str = ""  # the one that `step_seconds` counts for
+    step_seconds: float = 0.0
     exported_to: Position = field(default_factory=Position)  # no export before this is owed

@@ -4,6 +4,7 @@ import collections
 import hashlib
 import itertools
 import math
+import os
 import random
 import time
 from collections.abc import Callable
@@ -12,20 +13,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import WEIGHT, Batch, Engine, Rates, Samples, Update, Work
+from deepspeed_trainer.contracts import WEIGHT, Batch, Engine, Rates, Update, Work
 from deepspeed_trainer.training.batches import ahead, micro_batches, total_work
-from deepspeed_trainer.training.budget import Budget, Position
+from deepspeed_trainer.training.budget import Position
 from deepspeed_trainer.training.early_stop import diverged
 from deepspeed_trainer.training.histograms import Histogram, Histograms
 from deepspeed_trainer.training.history import Line
 from deepspeed_trainer.training.measuring import device_name, memory_bytes, peak_flops
-from deepspeed_trainer.training.sampling import SampleOrder
+from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.schedule import LearningRate
+from deepspeed_trainer.training.shrinking import shrinking
 from deepspeed_trainer.training.splits import Subset
-from deepspeed_trainer.training.state import RunState
-from deepspeed_trainer.training.world import World
-from dsjob_runtime import records
+from dsjob_runtime import heartbeat, records
 
 
 @dataclass(frozen=True)
@@ -38,18 +37,18 @@ class Taken:
 class Stepper:
     def __init__(
         self,
-        config: Train,
-        samples: Samples,
-        order: SampleOrder,
+        run: Run,
         engine: Engine,
-        world: World,
-        state: RunState,
         asked_to_stop: Callable[[], bool],
+        is_writing: Callable[[], bool],
     ) -> None:
-        self._config, self._samples, self._order = config, samples, order
-        self._engine, self._world, self._state = engine, world, state
-        self._asked_to_stop = asked_to_stop
-        self._budget = Budget(config.stop, order.steps_per_epoch)
+        config, state = run.config, run.state
+        self._config, self._samples, self._order = config, run.training, run.order
+        self._engine, self._world, self._state = engine, run.world, state
+        self._budget, self._folder = run.budget, run.folder.path
+        self._flags = asked_to_stop, is_writing
+        if state.job != (job := os.environ["DSJOB_JOB_ID"]):
+            state.job, state.step_seconds = job, 0.0
         self._schedule = LearningRate(config.schedule, config.optimizer, self._budget)
         self._peak = peak_flops(device_name(engine.device), engine.precision)
         steps = itertools.count(state.position.step + 1)
@@ -61,13 +60,13 @@ class Stepper:
         self.agree()
 
     def agree(self) -> None:
-        """One all-reduce gives every rank the time, any request to stop, and the next step's work.
-        Only rank 0 reads its clock, or they might stop at different steps."""
+        """One all-reduce gives every rank the time, any request to stop, whether a checkpoint is
+        still being written, and the next step's work. Only rank 0 reads its clock, or they might
+        stop at different steps."""
         clock = time.monotonic() - self._clock_zero if self._world.rank == 0 else 0
-        seconds, requests, *work = self._world.sum(
-            [clock, self._asked_to_stop(), *self._own_work()]
-        )
-        self.stopping, self._work = bool(requests), Work(*work)
+        own = [clock, *(flag() for flag in self._flags), *self._own_work()]
+        seconds, requests, writers, *work = self._world.sum(own)
+        self.stopping, self.writing, self._work = bool(requests), bool(writers), Work(*work)
         self._state.position = Position(self._state.position.step, seconds)
 
     def step(self) -> Taken:
@@ -79,10 +78,14 @@ class Stepper:
             rates = rates._replace(loss_scale=state.scaler.scale)
         update, histograms = self._update(aim, rates)
         own, work = self._own_work(), self._work
+        heartbeat.beat(heartbeat.LOADING)
+        waiting = time.monotonic()
         self._batches = next(self._loader)
+        waited = time.monotonic() - waiting
         state.position = aim
         self.agree()
         self._durations.append(state.position.seconds - before.seconds)
+        state.step_seconds += self._durations[-1]
 
         record = records.Step(
             step=aim.step,
@@ -95,6 +98,8 @@ class Stepper:
             tokens=own.tokens or None,
             flops=own.flops if work.flops else None,
             peak_flops=self._peak,
+            own_seconds=update.own_seconds + waited,
+            kept_seconds=state.step_seconds,
             memory=memory_bytes(self._engine.device),
         )
         records.send(record)
@@ -107,7 +112,9 @@ class Stepper:
         watched = every and self._budget.length(every).is_due(self._last_histograms, aim)
         _seed(config.seed, aim.step, engine.data_rank)
         watch = (lambda piece: counts.add(piece, rates.loss_scale)) if watched else None
-        update = engine.train_step(self._batches, self._work.weight or 1, rates, watch)
+        heartbeat.beat(heartbeat.TRAINING, aim.step)
+        with shrinking(self._folder, config.micro_batches(self._world.size)[0]):
+            update = engine.train_step(self._batches, self._work.weight or 1, rates, watch)
 
         finite = math.isfinite(update.gradient_norm)
         if engine.precision == "fp16":

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.watching import Validation
-from deepspeed_trainer.contracts import Batch, Engine, Samples
+from deepspeed_trainer.contracts import Batch, Engine
 from deepspeed_trainer.training.batches import ahead, micro_batches
 from deepspeed_trainer.training.budget import Budget, Position
-from deepspeed_trainer.training.world import World
+from deepspeed_trainer.training.run import Run
+from deepspeed_trainer.training.shrinking import shrinking
+from dsjob_runtime import heartbeat
 
 
 def is_due(config: Validation, budget: Budget, since: Position, now: Position) -> bool:
@@ -17,10 +18,10 @@ def is_due(config: Validation, budget: Budget, since: Position, now: Position) -
     return any(budget.length(every).is_due(since, now) for every in intervals)
 
 
-def validate(
-    config: Train, samples: Samples, engine: Engine, world: World, stopping: Callable[[], bool]
-) -> dict[str, float] | None:
+def validate(run: Run, engine: Engine, stopping: Callable[[], bool]) -> dict[str, float] | None:
     """The mean of each measure, or None if the job was asked to stop meanwhile."""
+    config, samples, world = run.config, run.validation, run.world
+    assert samples is not None
     size = (config.validation or Validation()).batch_size or config.micro_batches(world.size)[0]
     stride = size * engine.data_ranks
     weight, stopped = 0.0, False
@@ -34,11 +35,13 @@ def validate(
     def batches() -> Iterator[Batch]:
         nonlocal weight, stopped
         for batch in ahead(batch_from, range(0, len(samples), stride), config.loader.workers):
+            heartbeat.beat(heartbeat.VALIDATING)
             stop_requests, batch_weight = world.sum([stopping(), batch.work.weight])
             if stopped := bool(stop_requests):
                 return
             weight += batch_weight * engine.data_ranks / world.size
             yield batch
 
-    sums = engine.evaluate(batches())
+    with shrinking(run.folder.path, size, validating=True):
+        sums = engine.evaluate(batches())
     return None if stopped else {name: total / (weight or 1) for name, total in sums.items()}

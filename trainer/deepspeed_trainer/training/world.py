@@ -4,10 +4,9 @@ import errno
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
-from mpi4py import MPI
 
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure, JobError
@@ -19,7 +18,9 @@ _BUSY_SECONDS = 0.002
 
 class World:
     def __init__(self) -> None:
-        self._comm = MPI.COMM_WORLD
+        from mpi4py import MPI  # this joins the job, which a warm spare must not do
+
+        self._mpi, self._comm = MPI, MPI.COMM_WORLD
         self.rank, self.size = self._comm.rank, self._comm.size
         self.shares_output = os.environ["DSJOB_OUTPUT_SHARED"] == "1"
         if self.size != int(os.environ["WORLD_SIZE"]):
@@ -50,14 +51,14 @@ class World:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         sums = np.array(values, dtype=np.float64)
-        _wait(self._comm.Iallreduce(MPI.IN_PLACE, sums))
+        _wait(self._comm.Iallreduce(self._mpi.IN_PLACE, sums))
         return cast(list[float], sums.tolist())
 
     def close(self) -> None:
-        MPI.Finalize()
+        self._mpi.Finalize()
 
 
-def _wait(request: MPI.Request) -> None:
+def _wait(request: Any) -> None:
     """MPI's own wait spins, and would take a core from the rank that is being waited for."""
     began = time.monotonic()
     while not request.Test():

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dsjob_runtime import records
+from dsjob_runtime.heartbeat import STACKS_VARIABLE
 from dsjob_runtime.plan import AgentPlan
 from dsjob_runtime.protocol import Start
 
@@ -18,13 +19,16 @@ def records_socket(plan: AgentPlan) -> str:
     return os.path.join(plan.scratch, "records.sock")
 
 
-def rank_environment(
-    plan: AgentPlan, start: Start, rank: int, from_mpi: Mapping[str, str]
-) -> dict[str, str]:
+def stacks_file(plan: AgentPlan, rank: int) -> Path:
+    return Path(plan.scratch, f"stacks-{rank}")
+
+
+def worker_environment(plan: AgentPlan) -> dict[str, str]:
+    """What is the same for all ranks and attempts, and so is known to the spare."""
+    threads = max(1, usable_cpus() // (plan.ranks_per_worker * plan.workers_on_machine))
     defaults = {
-        "OMP_NUM_THREADS": str(
-            max(1, usable_cpus() // (start.ranks_per_worker * plan.workers_on_machine))
-        ),
+        "OMP_NUM_THREADS": str(threads),
+        "PYTHONFAULTHANDLER": "1",  # or a crash outside Python would leave no trace
         "PYTHONUNBUFFERED": "1",
         # A container may not read another process's memory, and MPICH aborts when it tries.
         "MPIR_CVAR_CH4_CMA_ENABLE": "0",
@@ -32,24 +36,35 @@ def rank_environment(
         "OMPI_MCA_smsc": "^cma",
     }
     ours = {
-        "RANK": rank,
-        "LOCAL_RANK": rank % start.ranks_per_worker,
-        "WORLD_SIZE": start.workers * start.ranks_per_worker,
-        "LOCAL_WORLD_SIZE": start.ranks_per_worker,
-        "MASTER_ADDR": start.master_address,
-        "MASTER_PORT": start.master_port,
+        "LOCAL_WORLD_SIZE": plan.ranks_per_worker,
         "DSJOB_AGENT_PID": os.getpid(),
-        "DSJOB_ATTEMPT": start.attempt,
-        "DSJOB_OUTPUT_DIR": plan.output_dir,
-        "DSJOB_OUTPUT_SHARED": int(start.shared_output),
         "DSJOB_GPUS": plan.gpus,
+        "DSJOB_GRACE_SECONDS": plan.grace_seconds,
+        "DSJOB_JOB_ID": plan.job_id,
+        "DSJOB_OUTPUT_DIR": plan.output_dir,
         records.SOCKET_VARIABLE: records_socket(plan),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
     }
+    return {**defaults, **os.environ, **{name: str(value) for name, value in ours.items()}}
+
+
+def rank_environment(
+    plan: AgentPlan, start: Start, rank: int, from_mpi: Mapping[str, str]
+) -> dict[str, str]:
+    ours = {
+        "RANK": rank,
+        "LOCAL_RANK": rank % plan.ranks_per_worker,
+        "WORLD_SIZE": start.workers * plan.ranks_per_worker,
+        "MASTER_ADDR": start.master_address,
+        "MASTER_PORT": start.master_port,
+        "DSJOB_ATTEMPT": start.attempt,
+        "DSJOB_FIRST_WORLD_SIZE": start.first_workers * plan.ranks_per_worker,
+        "DSJOB_OUTPUT_SHARED": int(start.shared_output),
+        STACKS_VARIABLE: stacks_file(plan, rank),
+    }
     return {
-        **defaults,
         **{name: value for name, value in from_mpi.items() if name not in _NOT_FOR_RANKS},
-        **os.environ,
+        **worker_environment(plan),
         **{name: str(value) for name, value in ours.items()},
     }
 

@@ -93,6 +93,8 @@ class Agent:
                     self._ranks.start(order)
                 case p.RunDaemon():
                     self._ranks.run_daemon(order.command)
+                case p.DumpStacks():
+                    channel.send(p.Stacks(await self._ranks.stacks()))
                 case p.Stop():
                     await self._ranks.stop(order.seconds)
                     channel.send(p.Done())

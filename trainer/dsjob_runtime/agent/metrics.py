@@ -28,6 +28,10 @@ _EVERY_RANK: dict[str, tuple[str, Reading]] = {
         "Model FLOPs over the device's dense peak.",
         lambda step: _over(_over(step.flops, step.seconds), step.peak_flops),
     ),
+    "dsjob_own_seconds": (
+        "The part of the last step in which the rank loaded data or ran forward by itself.",
+        lambda step: step.own_seconds,
+    ),
     "dsjob_step_seconds": ("How long the last step took.", lambda step: step.seconds),
 }
 _RANK_ZERO: dict[str, tuple[str, Reading]] = {

@@ -7,8 +7,11 @@ import signal
 from collections.abc import Callable, Iterable
 
 from dsjob_runtime import failures
+from dsjob_runtime.agent.causes import diagnose, oom_kills
+from dsjob_runtime.agent.vitals import Vitals
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.processes import Child
+from dsjob_runtime.records import Beat
 
 _TAIL_LINES = 20
 _TAIL_CHARACTERS = 2000
@@ -21,6 +24,10 @@ class Tail:
 
     def extend(self, lines: Iterable[str]) -> None:
         self._lines.extend(filter(str.strip, lines))
+
+    @property
+    def lines(self) -> list[str]:
+        return list(self._lines)
 
     def __str__(self) -> str:
         return "\n".join(self._lines)[-_TAIL_CHARACTERS:]
@@ -35,6 +42,10 @@ class Rank:
     tail: Tail = dataclasses.field(default_factory=Tail)
     own_account: Failure | None = None  # what it said was wrong before it ended
     ended: bool = False
+    beat: Beat | None = None
+    vitals: Vitals = dataclasses.field(default_factory=Vitals)
+    frozen: bool = False
+    earlier_oom_kills: int = dataclasses.field(default_factory=oom_kills)
 
     def hear(self, lines: list[str]) -> None:
         self.tail.extend(lines)
@@ -52,9 +63,10 @@ class Rank:
     def failure(self, status: int) -> Failure | None:
         if status == 0:
             return None
-        plain = f"Rank {self.number} on worker {self.worker} {failures.describe_exit(status)}"
+        who = f"Rank {self.number} on worker {self.worker}"
+        oom_killed = oom_kills() > self.earlier_oom_kills
         return dataclasses.replace(
-            self.own_account or Failure(failures.PROGRAM_ERROR, plain),
+            self.own_account or diagnose(who, status, self.tail.lines, oom_killed),
             worker=self.worker,
             rank=self.number,
             exit_code=failures.exit_code(status),

@@ -1,6 +1,7 @@
 """This worker's part in an attempt: MPI's daemon and the ranks."""
 
 import asyncio
+import functools
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
@@ -8,9 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dsjob_runtime import failures, shim
 from dsjob_runtime import protocol as p
 from dsjob_runtime.agent.environment import daemon_environment, rank_environment
+from dsjob_runtime.agent.leftovers import clear_leftovers
 from dsjob_runtime.agent.rank import Rank, Tail
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.shims import Shim, listen_for_shims
+from dsjob_runtime.agent.stacks import dump_stacks
+from dsjob_runtime.agent.starter import Starter
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.host import say, say_event
 from dsjob_runtime.plan import AgentPlan
@@ -25,6 +29,8 @@ class Ranks:
         self._command = command
         self._relay = relay
         self._children = Children()
+        self._starter = Starter(plan, command, self._children, relay)
+        self._starting: set[asyncio.Task[None]] = set()
         self._start: p.Start | None = None  # None once the attempt is being stopped
         self._shims: list[Shim] = []
         self._shim_socket = os.path.join(plan.scratch, "shims.sock")
@@ -32,6 +38,8 @@ class Ranks:
 
     def start(self, start: p.Start) -> None:
         self._start = start
+        clear_leftovers()
+        self._starter.refresh()
         if start.by_mpi:
             asyncio.get_running_loop().call_later(_LAUNCH_SECONDS, self._check_launched, start)
             return
@@ -67,22 +75,25 @@ class Ranks:
         if children:
             await asyncio.wait([child.ended for child in children], timeout=seconds)
 
+    async def stacks(self) -> list[p.Stack]:
+        return await dump_stacks(self._plan, list(self._relay.ranks.values()), self._relay.mask)
+
     async def reap(self) -> None:
         self._start = None
-        await self._children.kill_all()
+        await self._children.kill_all(but=self._starter.lasting)
         self._relay.forget_ranks()
         while self._shims:
             self._shims.pop().close()
 
     def _check_launched(self, start: p.Start) -> None:
-        if self._start is start and len(self._relay.ranks) < start.ranks_per_worker:
+        if self._start is start and len(self._shims) < self._plan.ranks_per_worker:
             worker = self._plan.worker
             message = f"mpiexec did not start the ranks of worker {worker} in {_LAUNCH_SECONDS} s"
             self._relay.send(p.DaemonEnded(Failure(failures.LAUNCH_ERROR, message, worker)))
 
     def _own_numbers(self, start: p.Start) -> range:
-        first = self._plan.worker * start.ranks_per_worker
-        return range(first, first + start.ranks_per_worker)
+        first = start.position * self._plan.ranks_per_worker
+        return range(first, first + self._plan.ranks_per_worker)
 
     def _start_for_shim(self, caller: Shim) -> None:
         if not (start := self._start):
@@ -114,17 +125,21 @@ class Ranks:
                 self._relay.send(p.RankEnded(number, failure))
                 tell_mpi(failures.exit_code(status))
 
-        rank = self._relay.ranks[number] = Rank(number, self._plan.worker, ended)
-        try:
-            rank.child = self._children.start(
-                self._command,
-                rank_environment(self._plan, start, number, from_mpi),
-                lambda lines: self._relay.output(rank, lines),
-                pass_fds=fds,
-            )
-        except OSError as error:
-            message = f"Can't run {self._relay.mask(self._command[0])!r}: {error.strerror}"
-            rank.own_account = Failure(failures.COMMAND_NOT_FOUND, message)
-            rank.end(127)
-        else:
-            rank.child.ended.add_done_callback(lambda done: rank.end(done.result()))
+        async def begin() -> None:
+            await self._starter.warmed()
+            if self._start is not start:
+                return
+            rank = self._relay.ranks[number] = Rank(number, self._plan.worker, ended)
+            environment = rank_environment(self._plan, start, number, from_mpi)
+            try:
+                hear = functools.partial(self._relay.output, rank)
+                rank.child = self._starter.start(environment, hear, fds)
+            except OSError as error:
+                message = f"Can't run {self._relay.mask(self._command[0])!r}: {error.strerror}"
+                rank.own_account = Failure(failures.COMMAND_NOT_FOUND, message)
+                rank.end(127)
+            else:
+                rank.child.ended.add_done_callback(lambda done: rank.end(done.result()))
+
+        self._starting.add(task := asyncio.create_task(begin()))
+        task.add_done_callback(self._starting.discard)

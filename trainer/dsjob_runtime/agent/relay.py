@@ -5,12 +5,13 @@ import contextlib
 import dataclasses
 import socket
 
+from dsjob_runtime import heartbeat, records
 from dsjob_runtime import protocol as p
-from dsjob_runtime import records
 from dsjob_runtime.agent.environment import records_socket
 from dsjob_runtime.agent.metrics import RankMetrics
 from dsjob_runtime.agent.rank import Rank
 from dsjob_runtime.agent.secrecy import Mask
+from dsjob_runtime.agent.vitals import usage_by_session
 from dsjob_runtime.channel import Channel
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.host import say
@@ -27,10 +28,12 @@ class Relay:
         self.metrics = RankMetrics(plan.job)
         self.mask = Mask.of(plan)
         self._untold: dict[int, records.Step] = {}
+        self._beating: set[int] = set()  # since the last pulse
         self._records = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._records.bind(records_socket(plan))
         self._records.setblocking(False)
         asyncio.get_running_loop().add_reader(self._records, self._read_records)
+        self._take_pulses()
 
     def send(self, message: p.ToLauncher) -> None:
         if self.launcher:
@@ -71,6 +74,9 @@ class Relay:
                 if not self._untold:
                     asyncio.get_running_loop().call_later(_STEP_NEWS_SECONDS, self._tell_steps)
                 self._untold[rank.number] = record
+            case records.Beat():
+                rank.beat = record
+                self._beating.add(rank.number)
             case records.Notice():
                 self.send(p.Noted(notice=record))
             case records.Result():
@@ -80,6 +86,21 @@ class Relay:
             case records.Exiting() if rank.child:
                 rank.child.drain()
                 rank.end(record.code)
+
+    def _take_pulses(self) -> None:
+        asyncio.get_running_loop().call_later(1, self._take_pulses)
+        running = [rank for rank in self.ranks.values() if rank.child and not rank.ended]
+        silent = [rank for rank in running if rank.number not in self._beating]
+        sessions = usage_by_session() if silent else {}
+        for rank in running:
+            alive, frozen = rank.number in self._beating, False
+            if not alive and rank.child and (usage := sessions.get(rank.child.pid)):
+                solitary = rank.beat is not None and rank.beat.phase in heartbeat.SOLITARY
+                alive, frozen = rank.vitals.is_working(usage, solitary), usage.frozen
+            if (alive and rank.beat) or frozen != rank.frozen:
+                self.send(p.Pulse(rank.number, rank.beat, frozen and not alive))
+            rank.frozen = frozen and not alive
+        self._beating.clear()
 
     def _tell_steps(self) -> None:
         while self._untold:

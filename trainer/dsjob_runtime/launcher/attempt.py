@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
 import time
 from collections.abc import Callable
@@ -11,8 +12,17 @@ from dsjob_runtime import failures
 from dsjob_runtime import protocol as p
 from dsjob_runtime.failures import Failure, JobError
 from dsjob_runtime.host import own_address, say
+from dsjob_runtime.launcher.hangs import Watchdog
 from dsjob_runtime.launcher.journal import Journal
-from dsjob_runtime.launcher.members import Happening, Left, Member, Members, MpiexecEnded, Terminate
+from dsjob_runtime.launcher.members import (
+    Happening,
+    Left,
+    Member,
+    Members,
+    MpiexecEnded,
+    Terminate,
+    Tick,
+)
 from dsjob_runtime.launcher.mpi import Mpiexec
 from dsjob_runtime.plan import LauncherPlan
 from dsjob_runtime.records import Notice
@@ -21,8 +31,10 @@ T = TypeVar("T")
 
 # Network file systems may show another machine's new file late.
 _VISIBILITY_SECONDS = 10
-# A rank that calls MPI_Abort may end mpiexec before itself, and its own exit says more.
+# We may hear of mpiexec's end, or of a peer's, before that of the rank which caused it.
 _ABORT_SECONDS = 2
+_STACKS_SECONDS = 5
+_REAP_SECONDS = 60
 
 
 class Interrupted(Exception):
@@ -37,10 +49,13 @@ class Attempt:
         self._members = members
         self._journal = journal
         self._mpiexec = mpiexec
-        self._crew = [members.present[worker] for worker in range(plan.workers)]
+        self._crew = [members.present[worker] for worker in plan.workers]
         self._connected = set(self._crew)
         self._leaving: set[Member] = set()
         self._mpi_output: list[str] = []
+        ranks = range(len(plan.workers) * plan.ranks_per_worker)
+        self._workers = {rank: plan.workers[rank // plan.ranks_per_worker] for rank in ranks}
+        self._watchdog = Watchdog(plan.hang_seconds, set(ranks))
 
     async def run(self) -> Failure | None:
         """None if every rank succeeded. However it ends, no rank is left."""
@@ -69,31 +84,33 @@ class Attempt:
 
     async def _prepare(self) -> p.Start:
         plan, number = self._plan, self._journal.report.attempts
-        nonce = secrets.token_hex(8)
+        nonce, count = secrets.token_hex(8), len(plan.workers)
         prepared = await self._ask(
-            lambda worker: p.Prepare(plan.generation, number, f"{nonce}-{worker}"), p.Prepared
+            lambda place: p.Prepare(plan.generation, number, f"{nonce}-{place}"), p.Prepared
         )
-        for worker, answer in enumerate(prepared):
+        for worker, answer in zip(plan.workers, prepared, strict=True):
             if answer.failure:
                 raise JobError(answer.failure.reason, answer.failure.message, worker)
 
         patience = _VISIBILITY_SECONDS if plan.needs_shared_output else 0
         looked = await self._ask(
-            lambda worker: p.LookFor(f"{nonce}-{(worker + 1) % plan.workers}", patience), p.Looked
+            lambda place: p.LookFor(f"{nonce}-{(place + 1) % count}", patience), p.Looked
         )
-        blind = [worker for worker, answer in enumerate(looked) if not answer.found]
+        blind = [place for place, answer in enumerate(looked) if not answer.found]
         if blind and plan.needs_shared_output:
+            worker, writer = plan.workers[blind[0]], plan.workers[(blind[0] + 1) % count]
             raise JobError(
                 failures.STORAGE_NOT_SHARED,
-                f"Worker {blind[0]} does not see a file that worker "
-                f"{(blind[0] + 1) % plan.workers} wrote in the output folder. All workers need "
+                f"Worker {worker} does not see a file that worker "
+                f"{writer} wrote in the output folder. All workers need "
                 "the same folder: use a ReadWriteMany claim on a network file system.",
-                blind[0],
+                worker,
             )
         return p.Start(
             attempt=number,
-            workers=plan.workers,
-            ranks_per_worker=plan.ranks_per_worker,
+            workers=count,
+            first_workers=plan.first_workers,
+            position=0,
             master_address=self._crew[0].hello.address,
             master_port=prepared[0].free_port,
             shared_output=not blind,
@@ -101,9 +118,9 @@ class Attempt:
         )
 
     def _start(self, start: p.Start) -> None:
-        for member in self._crew:
-            member.channel.send(start)
-        ranks = start.workers * start.ranks_per_worker
+        plan, ranks = self._plan, len(self._workers)
+        for position, member in enumerate(self._crew):
+            member.channel.send(dataclasses.replace(start, position=position))
         how = f"with {self._mpiexec.mpi}" if self._mpiexec else "without MPI"
         self._journal.enter(
             "running",
@@ -114,35 +131,55 @@ class Attempt:
             self._journal.notice(Notice("NoMpi", message))
             return
         address = own_address(self._crew[0].channel.own_address)
-        child = self._mpiexec.start(start.workers, start.ranks_per_worker, address, self._hear_mpi)
+        child = self._mpiexec.start(plan.workers, plan.ranks_per_worker, address, self._hear_mpi)
         child.ended.add_done_callback(
             lambda ended: self._members.inbox.put_nowait((None, MpiexecEnded(ended.result())))
         )
 
     async def _watch(self) -> Failure | None:
         """Exit codes come from the agents: mpiexec often gives that of a rank which it killed."""
-        running = self._plan.workers * self._plan.ranks_per_worker
-        mpi_failure: Failure | None = None
+        watchdog = self._watchdog
+        suspect: Failure | None = None  # until a rank's own fault says more
         deadline: float | None = None
-        while running:
+        while watchdog.running:
             try:
                 sender, news = await asyncio.wait_for(
                     self._next(), deadline and deadline - time.monotonic()
                 )
             except asyncio.TimeoutError:
-                return mpi_failure
+                return suspect
             if isinstance(news, p.RankEnded):
-                if news.failure:
+                if news.failure and not news.failure.secondary:
                     return news.failure
-                running -= 1
+                watchdog.forget(news.rank)
+            if isinstance(news, p.Pulse):
+                watchdog.hear(news)
+            if isinstance(news, Tick):
+                self._journal.current()  # which looks for a slow rank
+                if watchdog.tick():
+                    return watchdog.blame(await self._stacks(), self._workers)
             if isinstance(news, p.DaemonEnded) and sender and self._mpiexec:
                 self._mpiexec.hang_up(sender.hello.worker)
-            if not mpi_failure and (mpi_failure := self._blame_mpi(news)):
+            if not suspect and (suspect := self._suspect(news)):
                 deadline = time.monotonic() + _ABORT_SECONDS
-        return None
+        return suspect if suspect and suspect.secondary else None
 
-    def _blame_mpi(self, news: Happening) -> Failure | None:
-        if isinstance(news, p.DaemonEnded):
+    async def _stacks(self) -> dict[int, p.Stack]:
+        stacks: dict[int, p.Stack] = {}
+
+        async def collect() -> None:
+            while self._watchdog.running - stacks.keys():
+                if isinstance(news := (await self._next())[1], p.Stacks):
+                    stacks.update((stack.rank, stack) for stack in news.stacks)
+
+        for member in self._crew:
+            member.channel.send(p.DumpStacks())
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(collect(), _STACKS_SECONDS)
+        return stacks
+
+    def _suspect(self, news: Happening) -> Failure | None:
+        if isinstance(news, p.DaemonEnded | p.RankEnded):
             return news.failure
         if not isinstance(news, MpiexecEnded):
             return None
@@ -154,8 +191,8 @@ class Attempt:
         say(*(f"[mpiexec] {line}" for line in lines))
 
     async def _ask(self, question: Callable[[int], p.ToAgent], kind: type[T]) -> list[T]:
-        for worker, member in enumerate(self._crew):
-            member.channel.send(question(worker))
+        for place, member in enumerate(self._crew):
+            member.channel.send(question(place))
         answers: dict[Member | None, T] = {}
         while len(answers) < len(self._crew):
             sender, news = await self._next()
@@ -164,7 +201,8 @@ class Attempt:
         return [answers[member] for member in self._crew]
 
     async def _tell_all(self, order: p.Stop | p.Reap) -> None:
-        busy = set(self._connected)
+        busy, report = set(self._connected), self._journal.report
+        patience = time.monotonic() + _REAP_SECONDS
         for member in busy:
             member.channel.send(order)
         while busy := busy & self._connected:
@@ -172,6 +210,11 @@ class Attempt:
                 sender, news = await self._next()
                 if sender and isinstance(news, p.Done):
                     busy.discard(sender)
+            # The kernel can't kill a process that is stuck in a driver.
+            if isinstance(order, p.Reap) and time.monotonic() > patience:
+                report.stuck_workers = sorted(member.hello.worker for member in busy)
+                if busy and report.state != "restarting":
+                    self._journal.enter("restarting", f"Worker {report.stuck_workers[0]} is stuck")
 
     async def _next(self) -> tuple[Member | None, Happening]:
         sender, news = await self._members.inbox.get()

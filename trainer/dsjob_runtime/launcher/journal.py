@@ -3,6 +3,7 @@
 from dsjob_runtime import codec
 from dsjob_runtime.host import say, say_event
 from dsjob_runtime.launcher.progress import combine
+from dsjob_runtime.launcher.stragglers import Stragglers
 from dsjob_runtime.plan import LauncherPlan
 from dsjob_runtime.protocol import Noted, Output, Stepped
 from dsjob_runtime.records import Notice, Step
@@ -17,7 +18,10 @@ class Journal:
             restarts=plan.restarts,
             retries_spent=plan.retries_spent,
         )
-        self._ranks = plan.workers * plan.ranks_per_worker
+        self.furthest_step = 0
+        self._plan = plan
+        self._stragglers = Stragglers()
+        self._slow_ranks: set[int] = set()
         self._latest: dict[int, Step] = {}
 
     def enter(self, state: State, message: str) -> None:
@@ -34,13 +38,25 @@ class Journal:
             say(*(f"[rank 0] {line}" for line in news.lines))
         elif isinstance(news, Stepped):
             self._latest[news.rank] = news.step
+            self._stragglers.hear(news.rank, news.step)
+            self.furthest_step = max(self.furthest_step, news.step.step)
         elif news.notice:
             self.notice(news.notice)
         else:
             self.report.result = news.result
 
     def current(self) -> Report:
-        self.report.progress = combine(self._latest, self._ranks)
+        plan, slow = self._plan, self._stragglers.slowest()
+        if slow and slow[0] not in self._slow_ranks:
+            self._slow_ranks.add(rank := slow[0])
+            message = (
+                f"Rank {rank} on worker {plan.workers[rank // plan.ranks_per_worker]} takes "
+                f"{slow[1]:.1f} times as long as its peers, and they wait for it in each step. "
+                "Look at its GPU, its node's load and its storage."
+            )
+            self.notice(Notice("SlowRank", message, warning=True))
+        ranks = len(plan.workers) * plan.ranks_per_worker
+        self.report.progress = combine(self._latest, ranks, slow)
         return self.report
 
     def page(self) -> tuple[str, bytes]:

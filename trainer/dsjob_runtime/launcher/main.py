@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from dsjob_runtime import exits
-from dsjob_runtime.failures import Failure
+from dsjob_runtime.failures import HANG, Failure
 from dsjob_runtime.host import settle_in
 from dsjob_runtime.launcher.attempt import Attempt, Interrupted
 from dsjob_runtime.launcher.journal import Journal
@@ -20,7 +20,7 @@ from dsjob_runtime.protocol import Dismiss, RunDaemon
 from dsjob_runtime.records import Notice
 from dsjob_runtime.retry import pause_after
 
-_HEALTHY_SECONDS = 60  # after so long an attempt, a failure is not one more in a row
+_HEALTHY_SECONDS = 60  # so long an attempt counts as progress
 
 
 class Launcher:
@@ -53,13 +53,13 @@ class Launcher:
 
     async def _attempts(self, mpiexec: Mpiexec | None) -> int:
         journal, report = self._journal, self._journal.report
-        journal.enter("starting", f"Waiting for {self._plan.workers} worker(s)")
-        failures_in_a_row = 0
+        journal.enter("starting", f"Waiting for {len(self._plan.workers)} worker(s)")
+        failures_in_a_row = repeats = 0
         while await self._gather():
             report.restarts += report.state == "restarting"
             seen = [member.hello.last_attempt for member in self._members.present.values()]
             report.attempts = max(report.attempts, *seen) + 1
-            began = time.monotonic()
+            began, furthest = time.monotonic(), journal.furthest_step
             try:
                 failure = await Attempt(self._plan, self._members, journal, mpiexec).run()
             except Interrupted:
@@ -70,25 +70,29 @@ class Launcher:
             if not failure:
                 journal.enter("succeeded", "Every rank succeeded")
                 return exits.SUCCEEDED
-            if not self._may_retry(failure):
+            progressed = journal.furthest_step > furthest
+            if not journal.furthest_step:  # it may be a script that tells of no steps
+                progressed = time.monotonic() - began > _HEALTHY_SECONDS and failure.reason != HANG
+            alike = report.failure and _kind(report.failure) == _kind(failure)
+            repeats = repeats + 1 if alike and not progressed else 1
+            if not self._may_retry(failure, repeats):
                 return exits.JOB_FAILED
-            healthy = time.monotonic() - began > _HEALTHY_SECONDS
-            failures_in_a_row = 1 if healthy else failures_in_a_row + 1
+            failures_in_a_row = 1 if progressed or failure.mended else failures_in_a_row + 1
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._terminating.wait(), pause_after(failures_in_a_row))
         journal.enter("interrupted", "Stopped before the job ended")
         return exits.INTERRUPTED
 
-    def _may_retry(self, failure: Failure) -> bool:
+    def _may_retry(self, failure: Failure, repeats: int) -> bool:
         report = self._journal.report
-        verdict = self._plan.retry.judge(failure, report.retries_spent)
-        report.failure, report.retries_spent = failure, verdict.retries_spent
+        verdict = self._plan.retry.judge(failure, report.retries_spent, repeats)
+        report.failure, report.retries_spent = verdict.failure, verdict.retries_spent
         if verdict.retry:
             message = f"Attempt {report.attempts} failed: {failure.message}"
             self._journal.notice(Notice(failure.reason, message, warning=True))
             self._journal.enter("restarting", "Restarting the ranks in place")
         else:
-            self._journal.enter("failed", failure.message)
+            self._journal.enter("failed", verdict.failure.message)
         return verdict.retry
 
     async def _gather(self) -> bool:
@@ -111,6 +115,10 @@ class Launcher:
     def _terminate(self) -> None:
         self._terminating.set()
         self._members.inbox.put_nowait((None, Terminate()))
+
+
+def _kind(failure: Failure) -> tuple[str, int | None, bool]:
+    return failure.reason, failure.exit_code, failure.mended
 
 
 def main(arguments: list[str]) -> int:

@@ -25,16 +25,22 @@ class Terminate:
 
 
 @dataclass(frozen=True)
+class Tick:
+    """A second has passed."""
+
+
+@dataclass(frozen=True)
 class MpiexecEnded:
     status: int
 
 
-Happening = ToLauncher | Left | Terminate | MpiexecEnded
+Happening = ToLauncher | Left | Terminate | Tick | MpiexecEnded
 
 
 class Members:
     def __init__(self, plan: LauncherPlan) -> None:
         self.inbox: asyncio.Queue[tuple[Member | None, Happening]] = asyncio.Queue()
+        # Also workers that this generation does not use. They wait here for the next one.
         self.present: dict[int, Member] = {}
         self._plan = plan
 
@@ -48,15 +54,20 @@ class Members:
             limit=LINE_LIMIT,
             backlog=4096,
         )
+        self._tick()
 
     def missing(self) -> list[int]:
-        return [worker for worker in range(self._plan.workers) if worker not in self.present]
+        return [worker for worker in self._plan.workers if worker not in self.present]
 
     def drop(self, member: Member) -> None:
         member.channel.close()
         if self.present.get(member.hello.worker) is member:
             del self.present[member.hello.worker]
             self.inbox.put_nowait((member, Left()))
+
+    def _tick(self) -> None:
+        asyncio.get_running_loop().call_later(1, self._tick)
+        self.inbox.put_nowait((None, Tick()))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         channel = Channel(reader, writer)
@@ -77,4 +88,4 @@ class Members:
         """A worker on a node that was given up for lost must not displace its replacement."""
         holder = self.present.get(hello.worker)
         oldest = holder.hello.born if holder else 0
-        return hello.worker < self._plan.workers and oldest <= hello.born <= self._plan.generation
+        return oldest <= hello.born <= self._plan.generation

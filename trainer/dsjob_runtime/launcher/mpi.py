@@ -40,10 +40,10 @@ class Mpi:
             *("--allow-run-as-root", "--bind-to", "none", "--wdir", "/"),
         ]
 
-    def hostfile(self, workers: int, slots: int) -> str:
+    def hostfile(self, workers: list[int], slots: int) -> str:
         # Not addresses: mpiexec would start the ranks by itself for one that it took for its own.
         separator = ":" if self.family == "MPICH" else " slots="
-        return "".join(f"{_HOST_PREFIX}{worker}{separator}{slots}\n" for worker in range(workers))
+        return "".join(f"{_HOST_PREFIX}{worker}{separator}{slots}\n" for worker in workers)
 
 
 def recognise(path: str, version_text: str) -> Mpi | None:
@@ -87,12 +87,12 @@ class Mpiexec:
         if shell := self._shells.pop(worker, None):
             shell.close()
 
-    def start(self, workers: int, ranks_per_worker: int, address: str, on_lines: OnLines) -> Child:
-        self._hostfile.write_text(self.mpi.hostfile(workers, ranks_per_worker))
+    def start(self, workers: list[int], slots: int, address: str, on_lines: OnLines) -> Child:
+        self._hostfile.write_text(self.mpi.hostfile(workers, slots))
         command = [
             self.mpi.path,
             *self.mpi.options(self._hostfile, address),
-            *("-n", str(workers * ranks_per_worker), sys.executable, "-I", "-S", shim.__file__),
+            *("-n", str(len(workers) * slots), sys.executable, "-I", "-S", shim.__file__),
         ]
         variables = {
             "DSJOB_PYTHON": sys.executable,

@@ -6,7 +6,9 @@ from dsjob_runtime.records import Step
 from dsjob_runtime.report import Progress
 
 
-def combine(latest: dict[int, Step], ranks: int) -> Progress | None:
+def combine(
+    latest: dict[int, Step], ranks: int, slow: tuple[int, float] | None = None
+) -> Progress | None:
     if not (first := latest.get(0)):
         return None
 
@@ -26,4 +28,7 @@ def combine(latest: dict[int, Step], ranks: int) -> Progress | None:
         validation_loss=first.validation_loss,
         tflops=rate(lambda step: step.flops, 1e12),
         samples_per_second=rate(lambda step: step.samples),
+        kept_seconds=first.kept_seconds,
+        slow_rank=slow[0] if slow else None,
+        slow_ratio=slow[1] if slow else None,
     )

@@ -55,8 +55,9 @@ def pod_group(job: Job, launcher: Opaque, worker: Opaque) -> Opaque | None:
     scheduling = job.scheduling
     if scheduling.provider not in POD_GROUP_VERSIONS:
         return None
+    workers = job.spec.min_workers or job.spec.workers
     total: Counter[str] = Counter()
-    for template, count in ((launcher, 1), (worker, job.spec.workers)):
+    for template, count in ((launcher, 1), (worker, workers)):
         for container in template["spec"]["containers"]:
             resources = container.get("resources", {})
             for name, amount in (
@@ -64,7 +65,7 @@ def pod_group(job: Job, launcher: Opaque, worker: Opaque) -> Opaque | None:
             ).items():
                 total[name] += int(parse_quantity(amount) * Decimal(1000)) * count
     spec = {
-        "minMember": job.spec.workers + 1,
+        "minMember": workers + 1,
         "minResources": {name: _from_thousandths(amount) for name, amount in total.items()},
     }
     if scheduling.provider == "volcano":

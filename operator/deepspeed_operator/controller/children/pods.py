@@ -50,8 +50,9 @@ class Pods:
         path = main_container(self.launcher).get("terminationMessagePath", "/dev/termination-log")
         return LauncherPlan(
             **self._common_plan(),
-            workers=spec.workers,
-            ranks_per_worker=spec.ranks_on_a_worker,
+            workers=status.run.members or list(range(spec.workers)),
+            first_workers=status.run.first_workers or spec.workers,
+            hang_seconds=spec.run_policy.hang_timeout_seconds,
             report_port=common.REPORT_PORT,
             last_report_path=path,
             retry=spec.run_policy.retry_policy(),
@@ -66,6 +67,8 @@ class Pods:
         return AgentPlan(
             **self._common_plan(),
             job=job.name,
+            job_id=job.uid,
+            warm_spare=job.policy.warm_spares,
             worker=worker,
             launcher_host=f"{common.support_name(job)}.{job.namespace}.svc",
             metrics_port=common.METRICS_PORT,
@@ -82,4 +85,5 @@ class Pods:
             "scratch": templates.SCRATCH_DIR,
             "channel_port": common.CHANNEL_PORT,
             "grace_seconds": self._job.policy.grace_period_seconds,
+            "ranks_per_worker": self._job.spec.ranks_on_a_worker,
         }

@@ -7,7 +7,15 @@ from deepspeed_operator.api.status import Condition, Status
 from dsjob_runtime.records import Notice
 from dsjob_runtime.report import Report
 
-_UNREMARKABLE = ("Creating", "Queued", "Connecting", "Running", "Suspended", "Succeeded")
+_UNREMARKABLE = (
+    "Creating",
+    "Queued",
+    "Connecting",
+    "Resizing",
+    "Running",
+    "Suspended",
+    "Succeeded",
+)
 
 
 def conditions(status: Status, now: datetime) -> list[Condition]:

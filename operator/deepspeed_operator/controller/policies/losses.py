@@ -1,11 +1,12 @@
 """A pod is lost: name the cause, and begin a new generation or give up."""
 
+import dataclasses
 from datetime import datetime, timedelta
 
 from deepspeed_operator.api.status import Status
 from deepspeed_operator.controller.job import Job
-from deepspeed_operator.controller.observed import Crew, Slot
-from deepspeed_operator.controller.pod import Pod
+from deepspeed_operator.controller.observed import Crew, Observed, Slot
+from deepspeed_operator.controller.pod import Cause, Pod
 from deepspeed_operator.controller.policies.outcome import DISMISSED, failed
 from deepspeed_operator.controller.policies.reports import locate
 from deepspeed_operator.controller.report import printable
@@ -17,20 +18,47 @@ from dsjob_runtime.retry import pause_after
 _OWN_FAULTS = ("Evicted", "DeadlineExceeded", "InitFailed")
 
 
+def give_up_on_pods(status: Status, seen: Observed) -> Observed:
+    """Kubernetes would wait five more minutes for a silent node. But only the kubelet may be down,
+    so a job whose launcher says that all is well is left alone."""
+    report = (
+        seen.report if seen.report and seen.report.generation == status.run.generation else None
+    )
+    troubled = (
+        status.phase != "Running" or seen.report_problem or (report and report.state != "running")
+    )
+
+    def judged(pod: Pod) -> Pod:
+        if pod.node_silent and troubled and not pod.exit:
+            words = f"was on node {pod.node}, which stopped answering"
+            return dataclasses.replace(pod, given_up=Cause(failures.NODE_LOST, words))
+        if report and pod.worker in report.stuck_workers:
+            words = f"has ranks that can't be killed. Look at the GPUs and mounts of {pod.node}."
+            return dataclasses.replace(pod, given_up=Cause(failures.HANG, words))
+        return pod
+
+    return dataclasses.replace(seen, pods=tuple(map(judged, seen.pods)))
+
+
 def after_a_loss(job: Job, status: Status, crew: Crew, now: datetime) -> Status | None:
     if any(pod.exit and pod.exit.code in DISMISSED for pod in crew.workers):
         return None  # the launcher is about to give its verdict
     lost = [
         (pod, _diagnose(slot, pod))
-        for slot, pod in crew.slots.items()
-        if (not pod.alive if pod else status.run.pods_started)
+        for slot in crew.needed
+        if (not pod.alive if (pod := crew.slots[slot]) else status.run.pods_started)
     ]
     if not lost:
         return None
     # One fault is one retry, however many pods it took. The cluster's fault explains the others.
     pod, failure = min(lost, key=lambda loss: loss[1].reason not in failures.BLAMELESS)
-    verdict = job.policy.retry_policy().judge(failure, status.run.retries_spent)
-    last_failure = locate(failure, crew, pod)
+    step, furthest = status.progress and status.progress.step, status.run.lost_at_step
+    alike = status.last_failure and status.last_failure.reason == failure.reason
+    # A script that tells of no steps may have been making progress. `train` would have told.
+    stalled = (step or 0) <= (furthest or 0) and bool(step or job.spec.train)
+    repeats = status.run.repeats + 1 if alike and stalled else 1
+    verdict = job.policy.retry_policy().judge(failure, status.run.retries_spent, repeats)
+    last_failure = locate(verdict.failure, crew, pod)
     if not verdict.retry:
         return failed(status, last_failure)
     setbacks = status.run.setbacks + 1
@@ -42,6 +70,8 @@ def after_a_loss(job: Job, status: Status, crew: Crew, now: datetime) -> Status 
         .with_run(
             retries_spent=verdict.retries_spent,
             setbacks=setbacks,
+            repeats=repeats,
+            lost_at_step=max(step or 0, furthest or 0) or None,
             not_before=now + timedelta(seconds=pause) if pause else None,
         )
     )
@@ -55,12 +85,18 @@ def next_generation(status: Status, *, keep_workers: bool) -> Status:
         pods_started=False,
         notices_seen=0,
         holding_since=None,
+        members=None,
+        resize_at=None,
         supported=True,
     )
 
 
 def _diagnose(slot: Slot, pod: Pod | None) -> Failure:
     who = "The launcher" if slot is None else f"Worker {slot}"
+    if pod and pod.given_up:
+        return Failure(pod.given_up.reason, f"{who} {pod.given_up.message}")
+    if pod and pod.disruption and pod.disruption.reason == "DeletionByPodGC":
+        return Failure(failures.NODE_LOST, f"{who} was on a node that is gone, {pod.node}")
     if pod and pod.disruption:
         return Failure(failures.EVICTED, f"{who} was evicted: {pod.disruption.message}")
     if not pod or pod.deleted_by:
@@ -73,7 +109,8 @@ def _diagnose(slot: Slot, pod: Pod | None) -> Failure:
 
     code, words = pod.exit.code, printable(pod.exit.message).strip()[-2000:]
     if pod.exit.reason == "OOMKilled":
-        reason, what = failures.HOST_OUT_OF_MEMORY, "ran out of memory. Raise its memory limit."
+        advice = "Raise its memory limit." if slot is None else failures.MORE_HOST_MEMORY
+        reason, what = failures.HOST_OUT_OF_MEMORY, f"ran out of host memory. {advice}"
     elif code == exits.UNUSABLE_IMAGE or (pod.exit.reason == "StartError" and "python3" in words):
         reason, what = (
             failures.UNUSABLE_IMAGE,

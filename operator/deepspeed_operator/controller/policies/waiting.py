@@ -21,7 +21,9 @@ def standing(job: Job, status: Status, crew: Crew, seen: Observed, report: Repor
     if crew.all_running:
         status = status.with_run(pods_started=True)
     if report and report.state in ("running", "succeeded", "failed"):
-        return status.in_phase("Running", "Running", "The ranks are running").with_run(setbacks=0)
+        some = status.run.members and f" on {len(status.run.members)} of {job.spec.workers} workers"
+        message = f"The ranks are running{some or ''}"
+        return status.in_phase("Running", "Running", message).with_run(setbacks=0)
     if report and report.state in ("restarting", "interrupted"):
         return status.in_phase("Restarting", "RestartingInPlace", report.message)
     if status.run.pods_started:

@@ -6,74 +6,13 @@ A value that `train` has a field for moves there, unless it is "auto", and must 
 
 import copy
 import difflib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from deepspeed_trainer.config.deepspeed import keys
 from deepspeed_trainer.config.deepspeed.merge import ConfigError, Merge
 from deepspeed_trainer.config.train import Train
-
-_SAME_MEANING = {
-    "train_batch_size": "globalBatchSize",
-    "train_micro_batch_size_per_gpu": "microBatchSize",
-    "gradient_clipping": "optimizer.gradientClipping",
-    "deterministic_mode": "deterministic",
-    "optimizer.params.lr": "optimizer.lr",
-    "optimizer.params.betas": "optimizer.betas",
-    "optimizer.params.eps": "optimizer.eps",
-    "optimizer.params.weight_decay": "optimizer.weightDecay",
-    "optimizer.params.min_coeff": "optimizer.minTrust",
-    "optimizer.params.max_coeff": "optimizer.maxTrust",
-    "optimizer.params.bias_correction": "optimizer.biasCorrection",
-    "scheduler.params.warmup_max_lr": "optimizer.lr",
-    "scheduler.params.total_num_steps": "schedule.horizon.steps",
-    "fp16.loss_scale_window": "lossScale.window",
-    "fp16.hysteresis": "lossScale.hysteresis",
-    "tensor_parallel.autotp_size": "parallel.tensor",
-    "zero_optimization.stage": "parallel.zero",
-    "zero_optimization.offload_optimizer.device": "offload.optimizer",
-    "zero_optimization.offload_optimizer.nvme_path": "offload.path",
-    "zero_optimization.offload_param.device": "offload.parameters",
-    "zero_optimization.offload_param.nvme_path": "offload.path",
-}
-_OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "lamb": "lamb"}  # its Adam decouples the decay
-_SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
-_CURVES = {"log": "logarithmic", "linear": "linear"}
-_PASSED_ON = (
-    "aio",
-    "comms_logger",
-    "communication_data_type",
-    "data_types",
-    "disable_allgather",
-    "dump_state",
-    "flops_profiler",
-    "gradient_predivide_factor",
-    "memory_breakdown",
-    "prescale_gradients",
-    "wall_clock_breakdown",
-    "zero_optimization",
-)
-# These choose a kernel or quiet a check, and the trainer makes those choices itself.
-_HARMLESS = (
-    "fp16.auto_cast",
-    "optimizer.legacy_fusion",
-    "optimizer.params.torch_adam",
-    "steps_per_print",
-    "zero_allow_untested_optimizer",
-    "zero_force_ds_cpu_optimizer",
-)
-# These are for a script's own code, or for work that `train` does in its own way.
-_NO_EFFECT = (
-    "activation_checkpointing",
-    "checkpoint",
-    "comet",
-    "csv_monitor",
-    "fp16.consecutive_hysteresis",
-    "sparse_attention",
-    "tensorboard",
-    "wandb",
-    "zero_optimization.offload_optimizer.pipeline_read",
-    "zero_optimization.offload_optimizer.pipeline_write",
-)
 
 
 @dataclass(frozen=True)
@@ -90,28 +29,45 @@ def adopt(train: Train, config: dict[str, Any], ranks: int) -> Adopted:
         merge.suggest_unless("optimizer.params.weight_decay", "optimizer.weightDecay", 0.0)
         merge.suggest_unless("optimizer.params.lr", "optimizer.lr", 1e-3)
     one_micro_batch = merge.peek("gradient_accumulation_steps") is None
-    for key, field in _SAME_MEANING.items():
+    for key, field in keys.SAME_MEANING.items():
         merge.claim(key, field, merge.take(key))
     _optimizer(merge)
     _precision(merge)
     _schedule(merge)
     _accumulation(merge, ranks, one_micro_batch)
 
-    unused = [key for key in _NO_EFFECT if merge.take(key)]
-    for key in _HARMLESS:
+    unused = [key for key in keys.NO_EFFECT if merge.take(key)]
+    for key in keys.HARMLESS:
         merge.take(key)
     rest = _without_autos(merge.config)
-    for key in rest.keys() - set(_PASSED_ON):
+    for key in rest.keys() - set(keys.PASSED_ON):
         raise ConfigError(_unknown(key, rest[key]))
     if not isinstance(rest.get("zero_optimization", {}), dict):
         raise ConfigError("zero_optimization must be an object")
-    return Adopted(merge.train(), rest, unused)
+    for key, value in _leaves(rest.get("zero_optimization", {})):
+        if not keys.ZERO_PASSED_ON.fullmatch(key) and (key, value) != (
+            "offload_optimizer.ratio",
+            1,
+        ):
+            raise ConfigError(f"zero_optimization.{key} is not a setting that train can use")
+    train = merge.train()
+    if merge.peek("data_types.grad_accum_dtype") == "fp32" and train.zero_stage < 2:
+        raise ConfigError("data_types.grad_accum_dtype: with train, fp32 needs ZeRO stage 2 or 3")
+    return Adopted(train, rest, unused)
+
+
+def _leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _optimizer(merge: Merge) -> None:
     decoupled = merge.take("optimizer.params.adam_w_mode")
     if (kind := merge.take("optimizer.type")) is not None:
-        name = _choice("optimizer.type", kind, _OPTIMIZERS)
+        name = _choice("optimizer.type", kind, keys.OPTIMIZERS)
         plain = decoupled is False and kind.lower() == "adam"
         merge.claim("optimizer.type", "optimizer.name", "adam" if plain else name)
     if merge.peek("zero_optimization.cpu_offload") is True:  # the older spelling
@@ -120,10 +76,10 @@ def _optimizer(merge: Merge) -> None:
 
 
 def _precision(merge: Merge) -> None:
-    keys = {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "bfloat16.enabled": "bf16"}
-    if all(merge.peek(key) != "auto" for key in keys):
+    switches = {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "bfloat16.enabled": "bf16"}
+    if all(merge.peek(key) != "auto" for key in switches):
         merge.suggest_unless("precision", "precision", "fp32")
-    for key, precision in keys.items():
+    for key, precision in switches.items():
         enabled = merge.take(key)
         if not isinstance(enabled, bool | None):
             raise ConfigError(f'{key} must be true, false or "auto"')
@@ -146,11 +102,11 @@ def _precision(merge: Merge) -> None:
 def _schedule(merge: Merge) -> None:
     if (kind := merge.take("scheduler.type")) is None:
         return
-    name, prefix = _choice("scheduler.type", kind, _SCHEDULES), "scheduler.params."
+    name, prefix = _choice("scheduler.type", kind, keys.SCHEDULES), "scheduler.params."
     merge.claim("scheduler.type", "schedule.name", name)
     merge.suggest_unless(prefix + "warmup_type", "schedule.warmupCurve", "logarithmic")
     if curve := merge.take(key := prefix + "warmup_type"):
-        merge.claim(key, "schedule.warmupCurve", _choice(key, curve, _CURVES))
+        merge.claim(key, "schedule.warmupCurve", _choice(key, curve, keys.CURVES))
     if merge.given("schedule.warmup") is None:
         merge.suggest_unless(prefix + "warmup_num_steps", "schedule.warmup", {"steps": 1000})
     if steps := merge.take(key := prefix + "warmup_num_steps"):
@@ -204,7 +160,7 @@ def _choice(key: str, value: Any, choices: dict[str, str]) -> str:
 
 
 def _unknown(key: str, value: Any) -> str:
-    sections = {path.partition(".")[0] for path in (*_SAME_MEANING, *_PASSED_ON, "bf16")}
+    sections = {path.partition(".")[0] for path in (*keys.SAME_MEANING, *keys.PASSED_ON, "bf16")}
     close = difflib.get_close_matches(key, {*sections, "gradient_accumulation_steps"}, 1)
     while key.partition(".")[0] in sections and isinstance(value, dict):
         name, value = next(iter(value.items()))

@@ -55,13 +55,20 @@ def build(config: Any) -> Any:
     return model
 
 
+def text_parts(model: Any) -> list[torch.nn.Module]:
+    """All of it, unless it also has a tower for images or sound."""
+    if model.config.get_text_config() is model.config:
+        return [model]
+    return [model.get_decoder(), model.get_output_embeddings()]
+
+
 def flops_by_length(model: Any) -> Callable[[int], float]:
     """PaLM's count: 6 for each weight in a matrix product, and attention with no discount for the
     causal mask. A frozen weight needs no gradient of its own, so it counts 4."""
     config = model.config.get_text_config()
     chosen = getattr(config, "num_experts_per_tok", 0)
     per_token = 0.0
-    for module in model.modules():
+    for module in (module for part in text_parts(model) for module in part.modules()):
         if not isinstance(module, torch.nn.Embedding):  # a tied head is another module
             for weight in (w for w in module.parameters(recurse=False) if w.ndim > 1):
                 is_experts = chosen and weight.ndim == 3 and not isinstance(module, torch.nn.Conv1d)

@@ -1,5 +1,6 @@
 """Conversations in their three usual shapes, and which of their tokens are answers."""
 
+import json
 import os
 import re
 from typing import Any
@@ -12,6 +13,7 @@ from deepspeed_trainer.workloads.data.records import Record
 Messages = list[dict[str, Any]]
 
 _LISTS = ("messages", "conversations", "conversation")
+_QUESTION = ("instruction", "input", "context")  # the last is Dolly's
 _ROLES = {
     "system": "system",
     "developer": "developer",
@@ -42,9 +44,13 @@ def as_messages(record: Record) -> Messages:
             raise BadRecord(f"`{key}` must be a list of turns")
         messages = [_turn(turn, f"{key}[{number}]") for number, turn in enumerate(record[key])]
     else:  # Alpaca
-        parts = [text_of(record, key) for key in ("instruction", "input") if record.get(key)]
+        parts = [text_of(record, key) for key in _QUESTION if record.get(key)]
         answer = text_of(record, "response" if "response" in record else "output")
-        messages = [_said("user", "\n\n".join(parts)), _said("assistant", answer)]
+        messages = [
+            *_history(record),
+            _said("user", "\n\n".join(parts)),
+            _said("assistant", answer),
+        ]
     if record.get("system") and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, _said("system", text_of(record, "system")))
     if not any(message["role"] == "assistant" for message in messages):
@@ -62,6 +68,33 @@ def text_of(record: Record, key: str) -> str:
     if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
         raise BadRecord(f"`{key}` has \\u{ord(half[0]):x}, which is half of a character")
     return text
+
+
+def tools_of(record: Record) -> list[Any] | None:
+    tools = _unquoted(record.get("tools") or None, "`tools`")
+    if not isinstance(tools, list | None):
+        raise BadRecord("`tools` must be a list")
+    return tools or None
+
+
+def _unquoted(value: Any, what: str) -> Any:
+    """JSON inside JSON is often saved as text, and templates expect the value."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise BadRecord(f"{what} is text, but not JSON: {error}") from error
+
+
+def _history(record: Record) -> Messages:
+    match pairs := record.get("history") or []:
+        case list() if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            roles = ("user", "assistant")
+            return [
+                _turn(_said(*said), "history")
+                for pair in pairs
+                for said in zip(roles, pair, strict=True)
+            ]
+    raise BadRecord("`history` must be a list of pairs: a question and its answer")
 
 
 def _said(role: str, content: str) -> dict[str, Any]:
@@ -83,6 +116,9 @@ def _turn(turn: Any, where: str) -> dict[str, Any]:
         raise BadRecord(f"in {where}, {error}") from error
     if role.lower() not in _ROLES:
         raise BadRecord(f"{where} has the role {role!r}, not one of {', '.join(_ROLES)}")
+    for call in turn.get("tool_calls") or ():
+        if isinstance(call, dict) and "arguments" in (function := call.get("function") or call):
+            function["arguments"] = _unquoted(function["arguments"] or {}, f"{where}'s arguments")
     others = {key: value for key, value in turn.items() if key not in (speaker, said)}
     return others | _said(_ROLES[role.lower()], content)
 
@@ -103,7 +139,6 @@ class Chat:
 
     def encode(self, messages: Messages, tools: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """The tokens, and whether each is part of an answer."""
-        tools = tools if isinstance(tools, list) else None
         if self._marked:
             marked = self._apply(messages, tools, return_assistant_tokens_mask=True)
             return np.array(marked["input_ids"]), np.array(marked["assistant_masks"], bool)
@@ -114,7 +149,7 @@ class Chat:
         starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
         learnt = np.zeros(len(starts), bool)
         for number, message in enumerate(messages):
-            if message["role"] == "assistant":
+            if message["role"] == "assistant" and message.get("weight") != 0:
                 first, last = self._answer(text, messages, number, tools)
                 # Some tokenizers give a token of spaces no width.
                 learnt |= (ends > first) & ((starts < last) | (ends == last))
@@ -129,7 +164,21 @@ class Chat:
             raise BadRecord("the chat template leaves out the assistant's turn")
         first = _common_start(text, changed)
         after = _common_start(text[first:][::-1], changed[first:][::-1])
-        end = self._turn_end.match(text, len(text) - after)
+        # It also has whatever the model must write after the prompt, such as a <think>.
+        prompt = (
+            self._apply(messages[:number], tools, tokenize=False, add_generation_prompt=True)
+            if number
+            else ""
+        )
+        if prompt and text.startswith(prompt):
+            first = min(first, len(prompt))
+        # The turn's closing is what follows the answer where the conversation ends with it.
+        ending = self._apply(other[: number + 1], tools, tokenize=False).rpartition(_STAND_IN)[2]
+        last = len(text) - after
+        closing = ending[: _common_start(ending, text[last:])]
+        if (eos := self._tokenizer.eos_token) and eos in closing:
+            return first, last + closing.index(eos) + len(eos)
+        end = self._turn_end.match(text, last)
         assert end
         return first, end.end()
 

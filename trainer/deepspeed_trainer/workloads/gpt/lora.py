@@ -40,7 +40,10 @@ class Adapter:
             for name, module in model.named_modules()
             if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
         }
-        targets = sorted(config.targets or layers)
+        # In a mixture, peft takes these names for the experts' joined weights too.
+        is_mixture = any("experts" in name for name, _ in model.named_parameters())
+        ambiguous = {"gate_proj", "up_proj", "down_proj", "gate"} if is_mixture else set()
+        targets = sorted(config.targets or layers.keys() - ambiguous)
         if unknown := [target for target in targets if target not in layers]:
             raise _refusal(
                 f"the model has no layer {unknown[0]!r}, only {', '.join(sorted(layers))}"

@@ -59,6 +59,8 @@ class LanguageModel:
     def adapter(self) -> lora.Adapter | None:
         name, settings = self._options.model.pretrained, self._options.lora
         revision = self._context.pins.get(f"{PRETRAINED}={name}")
+        if self._context.init_from:  # then that is what the addition belongs to
+            name, revision = self._context.init_from, None
         return lora.Adapter(settings, self._skeleton, name, revision) if settings else None
 
     @cached_property
@@ -91,6 +93,9 @@ class LanguageModel:
         model = architecture.build(copy.deepcopy(self.config))
         if self.adapter:
             self.adapter.add_to(model)
+        used = {p for part in architecture.text_parts(model) for p in part.parameters()}
+        for parameter in set(model.parameters()) - used:
+            parameter.requires_grad_(False)
         return model
 
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:

@@ -56,7 +56,8 @@ def tokenize(sources: list[Source], config: GptData, tokenizer: Any) -> Iterator
     chat = _chat(tokenizer)
     for source, place, record in alike():
         try:
-            yield Tokens(*chat.encode(conversations.as_messages(record), record.get("tools")))
+            messages, tools = conversations.as_messages(record), conversations.tools_of(record)
+            yield Tokens(*chat.encode(messages, tools))
         except BadRecord as error:
             raise source.bad(str(error), place) from error
 

@@ -9,6 +9,8 @@ import transformers
 
 from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.contracts import Context, Samples, Tensors, Workload
+from deepspeed_trainer.memory import free_memory
+from deepspeed_trainer.weights import weight_files
 from deepspeed_trainer.workloads.data.sources import find_sources
 from deepspeed_trainer.workloads.gpt import corpus, lora, samples, tokenizing
 from deepspeed_trainer.workloads.gpt.model import LanguageModel
@@ -101,6 +103,8 @@ class GptWorkload(Workload):
         """The sample comes from the export, as a user would load it."""
         if not (wanted := self.options.sample):
             return {}
+        if 2 * sum(file.stat().st_size for file in weight_files(model)) > free_memory():
+            raise MemoryError("the model is too large to write gpt.sample on one CPU")
         transformers.logging.set_verbosity_error()
         tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(model), wanted.prompt
         if is_chat := _TRAINING in self._corpora and self._corpora[_TRAINING].of_conversations:

@@ -1,0 +1,78 @@
+"""What `train` makes of each key of a DeepSpeed config."""
+
+import re
+
+SAME_MEANING = {
+    "train_batch_size": "globalBatchSize",
+    "train_micro_batch_size_per_gpu": "microBatchSize",
+    "gradient_clipping": "optimizer.gradientClipping",
+    "deterministic_mode": "deterministic",
+    "optimizer.params.lr": "optimizer.lr",
+    "optimizer.params.betas": "optimizer.betas",
+    "optimizer.params.eps": "optimizer.eps",
+    "optimizer.params.weight_decay": "optimizer.weightDecay",
+    "optimizer.params.min_coeff": "optimizer.minTrust",
+    "optimizer.params.max_coeff": "optimizer.maxTrust",
+    "optimizer.params.bias_correction": "optimizer.biasCorrection",
+    "scheduler.params.warmup_max_lr": "optimizer.lr",
+    "scheduler.params.total_num_steps": "schedule.horizon.steps",
+    "fp16.loss_scale_window": "lossScale.window",
+    "fp16.hysteresis": "lossScale.hysteresis",
+    "tensor_parallel.autotp_size": "parallel.tensor",
+    "zero_optimization.stage": "parallel.zero",
+    "zero_optimization.offload_optimizer.device": "offload.optimizer",
+    "zero_optimization.offload_optimizer.nvme_path": "offload.path",
+    "zero_optimization.offload_param.device": "offload.parameters",
+    "zero_optimization.offload_param.nvme_path": "offload.path",
+}
+OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "lamb": "lamb"}  # its Adam decouples the decay
+SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
+CURVES = {"log": "logarithmic", "linear": "linear"}
+PASSED_ON = (
+    "aio",
+    "comms_logger",
+    "communication_data_type",
+    "data_types",
+    "disable_allgather",
+    "dump_state",
+    "flops_profiler",
+    "gradient_predivide_factor",
+    "memory_breakdown",
+    "prescale_gradients",
+    "wall_clock_breakdown",
+    "zero_optimization",
+)
+# Others move values to where engines/zero.py would not find them, or need DeepSpeed's optimizers.
+ZERO_PASSED_ON = re.compile(
+    r"(stage3_)?(max_live_parameters|max_reuse_distance|module_granularity_threshold"
+    r"|(param|model)_persistence_threshold|prefetch_bucket_size|use_all_reduce_for_fetch_params)"
+    r"|(allgather|reduce)_bucket_size|allgather_partitions|contiguous_gradients|leaf_module\..*"
+    r"|ignore_unused_parameters|log_trace_cache_warnings|memory_efficient_linear|overlap_comm"
+    r"|reduce_scatter|sub_group_size|use_multi_rank_bucket_allreduce|zero_hpz_partition_size"
+    r"|offload_(optimizer|param)\.(buffer_count|buffer_size|fast_init|max_in_cpu|pin_memory)"
+)
+# These choose a kernel or quiet a check, and the trainer makes those choices itself.
+HARMLESS = (
+    "fp16.auto_cast",
+    "optimizer.legacy_fusion",
+    "optimizer.params.torch_adam",
+    "steps_per_print",
+    "zero_allow_untested_optimizer",
+    "zero_force_ds_cpu_optimizer",
+    "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+    "zero_optimization.stage3_gather_fp16_weights_on_model_save",
+)
+# These are for a script's own code, or for work that `train` does in its own way.
+NO_EFFECT = (
+    "activation_checkpointing",
+    "checkpoint",
+    "comet",
+    "csv_monitor",
+    "fp16.consecutive_hysteresis",
+    "sparse_attention",
+    "tensorboard",
+    "wandb",
+    "zero_optimization.offload_optimizer.pipeline_read",
+    "zero_optimization.offload_optimizer.pipeline_write",
+    "zero_optimization.round_robin_gradients",
+)

@@ -1,0 +1,36 @@
+"""Every rank's stacks, for the log and for the launcher."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+
+from dsjob_runtime import protocol as p
+from dsjob_runtime.agent.environment import stacks_file
+from dsjob_runtime.agent.rank import Rank
+from dsjob_runtime.heartbeat import STACKS_SIGNAL
+from dsjob_runtime.host import say
+from dsjob_runtime.plan import AgentPlan
+
+_WRITING_SECONDS = 0.5
+_FRAMES_TOLD = 12
+
+
+async def dump_stacks(
+    plan: AgentPlan, ranks: list[Rank], mask: Callable[[str], str]
+) -> list[p.Stack]:
+    for rank in ranks:
+        with contextlib.suppress(OSError):
+            stacks_file(plan, rank.number).write_bytes(b"")
+            if rank.beat and not rank.ended:  # so it has a handler
+                os.kill(rank.beat.pid, STACKS_SIGNAL)
+    await asyncio.sleep(_WRITING_SECONDS)
+    stacks = []
+    for rank in ranks:
+        text = ""
+        with contextlib.suppress(OSError):
+            text = mask(stacks_file(plan, rank.number).read_text(errors="replace")).strip()
+        say(*(f"[rank {rank.number}] {line}" for line in text.splitlines() if line))
+        main_thread = text.rpartition("\n\n")[2].splitlines()  # Python lists it last
+        stacks.append(p.Stack(rank.number, main_thread[1 : _FRAMES_TOLD + 1]))
+    return stacks

@@ -1,0 +1,86 @@
+"""When silence is a hang, and which rank the others are waiting for."""
+
+import collections
+import re
+from dataclasses import dataclass, field
+
+from dsjob_runtime import failures
+from dsjob_runtime.failures import Failure
+from dsjob_runtime.protocol import Pulse, Stack
+from dsjob_runtime.records import Beat
+
+_TIMES_USUAL = 10
+_TIMES_FLOOR = 15  # in a phase that has no usual time yet
+# Where the innermost frames of a rank are while it waits for the others.
+_WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel)/|deepspeed/comm/|/world\.py")
+
+
+@dataclass
+class Watchdog:
+    """It counts ticks, not time, so that a launcher which was itself held up blames no one."""
+
+    floor: int  # seconds; 0 turns it off
+    running: set[int]
+    beats: dict[int, Beat] = field(default_factory=dict)
+    silence: int = 0
+    _frozen: dict[int, int] = field(default_factory=dict)
+
+    def hear(self, pulse: Pulse) -> None:
+        if pulse.beat:
+            self.beats[pulse.rank] = pulse.beat
+        if pulse.frozen:
+            self._frozen.setdefault(pulse.rank, 0)
+        else:
+            self._frozen.pop(pulse.rank, None)
+            self.silence = 0
+
+    def forget(self, rank: int) -> None:
+        self.running.discard(rank)
+        self._frozen.pop(rank, None)
+        self.silence = 0
+
+    def tick(self) -> bool:
+        """A second has passed. Whether the job hangs."""
+        self.silence += 1
+        self._frozen = {rank: seconds + 1 for rank, seconds in self._frozen.items()}
+        if not self.floor:
+            return False
+        frozen = any(seconds > self.floor for seconds in self._frozen.values())
+        tells = any(rank in self.beats for rank in self.running)
+        return frozen or (tells and self.silence > max(map(self._allowance, self.running)))
+
+    def blame(self, stacks: dict[int, Stack], workers: dict[int, int]) -> Failure:
+        """`stacks` lacks the ranks whose agent did not answer. `workers` is by rank."""
+        places = collections.Counter(_place(stack) for stack in stacks.values())
+
+        def innocence(rank: int) -> tuple[bool, bool, int, int]:
+            stack, beat = stacks.get(rank), self.beats.get(rank)
+            if rank in self._frozen or not stack:
+                return False, False, 0, 0
+            waits = bool(_WAITING.search(_place(stack)))
+            return True, waits, places[_place(stack)], beat.step if beat else 0
+
+        rank, *others = sorted(self.running, key=lambda rank: (innocence(rank), rank))
+        beat, stack = self.beats.get(rank), stacks.get(rank)
+        state = "is frozen" if rank in self._frozen else "is stuck" if stack else "does not answer"
+        doing = f" at step {beat.step}, {beat.phase}" if beat else ""
+        who = f"Rank {rank} on worker {workers[rank]}"
+        if others and innocence(rank) == innocence(others[-1]):
+            what = f"All ranks are stuck alike{doing}, which suggests the network"
+        else:
+            what = f"{who} {state}{doing}" + ", and the others wait for it" * bool(others)
+        seconds = max([self.silence, *self._frozen.values()])
+        advice = "The workers' logs have the stacks. If it was only slow, raise hangTimeoutSeconds."
+        message = f"{what}: no sign of life for {seconds} s. {advice}"
+        tail = "\n".join(stack.frames) if stack else ""
+        return Failure(failures.HANG, message, workers[rank], rank, log_tail=tail)
+
+    def _allowance(self, rank: int) -> float:
+        beat = self.beats.get(rank)
+        if beat is None or beat.usual_seconds is None:
+            return self.floor * _TIMES_FLOOR
+        return max(self.floor, beat.usual_seconds * _TIMES_USUAL)
+
+
+def _place(stack: Stack) -> str:
+    return "\n".join(stack.frames[:2])
