@@ -38,4 +38,7 @@ cluster-down: $(INSTALLED)
 	$(BIN)/python -m tests.cluster.demo --down
 
 bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.checkpoint_stall
 	$(BIN)/python -m benchmarks.operator_speed
+	$(BIN)/python -m benchmarks.chaos

@@ -5,9 +5,9 @@ Each measurement gets a new control plane with no nodes, so none pays for anothe
 
 import argparse
 import json
-import statistics
 import sys
 
+from benchmarks.figures import spread
 from tests.cluster.clusters import OwnCluster, run
 from tests.cluster.deployment import CHART
 
@@ -24,10 +24,6 @@ def measure(*arguments):
         return json.loads(run(*inside, *arguments))
     finally:
         cluster.down()
-
-
-def spread(values):
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def race(name, rounds):

@@ -13,6 +13,9 @@ def train(**change):
 MISTAKES = {
     "misspelt": ({"wrokers": 2}, "spec.wrokers"),
     "misspelt-deep": (train(optimizer={"learningRate": 1}), "spec.train.optimizer.learningRate"),
+    "too-few-workers": ({"minWorkers": 3}, "spec.minWorkers"),
+    "elastic-in-kueue": ({"minWorkers": 1, "scheduling": {"provider": "kueue"}}, "spec.minWorkers"),
+    "uneven-cut": (train(parallel={"tensor": 4}), "spec.train.parallel.tensor"),
     "no-workers": ({"workers": 0}, "spec.workers"),
     "too-many-workers": ({"workers": 2049}, "spec.workers"),
     "text-for-a-number": ({"workers": "2"}, "spec.workers"),

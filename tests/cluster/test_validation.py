@@ -68,7 +68,7 @@ def test_edits_that_cannot_apply_are_refused(space):
     space.wait("j", phase="Running")
     for path, change in {
         "spec.command": {"command": python("pass")},
-        "spec.workers": {"workers": 3},
+        "spec.gpusPerWorker": {"gpusPerWorker": 3},
         "spec.env": {"env": [{"name": "NEW"}]},
         "spec.storage": {"storage": None},
         "spec.deepspeed": {"deepspeed": {"a": {"b": 2}}},

@@ -121,7 +121,7 @@ def test_a_run_killed_at_random_and_inside_saves_ends_as_an_unbroken_one(run):
 
     def ranks():
         children = psutil.Process(process.pid).children(recursive=True)
-        return [p for p in children if p.cmdline()[1:3] == ["-m", "deepspeed_trainer"]]
+        return [p for p in children if any("libmpi" in part.path for part in p.memory_maps())]
 
     def saving():
         folders = files.folder.glob("checkpoints/*")

@@ -199,7 +199,7 @@ EACH = (
         ("{{ m.content }}</a></s>.", "Q:A A:[A</a></s>].Q:b A:[ A: </a></s>]"),
         # As Qwen3's does, this one writes the last turn in another way than it writes the others.
         (
-            "{{ '<think>' if loop.revindex < 3 }}{{ m.content }}</s>",
+            "{{ '<think>' if loop.index == 4 }}{{ m.content }}</s>",
             "Q:A A:[A</s>]Q:b A:[<think> A: </s>]",
         ),
         ("{% generation %}>{{ m.content }}{% endgeneration %}</s>", "Q:A A:[>A]</s>Q:b A:[> A: ]"),

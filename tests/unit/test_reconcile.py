@@ -182,14 +182,14 @@ CASES = {
         deletes=["launcher-g1"],
     ),
     "then only the lost worker and the launcher are made": case(
-        make_job(status("Restarting", generation=2)), pod(0), creates=[1, None], phase="Restarting"
+        make_job(status("Restarting", generation=2)), pod(0), creates=[None, 1], phase="Restarting"
     ),
     "a lost node is not waited for past the grace period": case(
         make_job(status("Restarting", generation=2)),
         pod(0),
         pod(1, **DRAINED),
         now=at(30),
-        creates=[1, None],
+        creates=[None, 1],
     ),
     "a stopped launcher's counts carry over": case(
         make_job(status("Restarting", generation=2)),

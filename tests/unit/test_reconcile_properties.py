@@ -20,6 +20,8 @@ class World:
         self.random = random.Random(seed)
         self.workers = self.random.randint(1, 3)
         self.provider = self.random.choice([None, "kueue", "volcano"])
+        self.least = self.random.choice([None, 1]) if self.provider != "kueue" else None
+        self.room = 3  # for workers
         self.job = self._job(None, suspend=False)
         self.pods, self.past_pods, self.past_jobs = {}, [()], [self.job]
         self.has_support, self.supported = False, None
@@ -28,7 +30,8 @@ class World:
     def _job(self, status, suspend):
         policy = {"suspend": suspend, "backoffLimit": BACKOFF_LIMIT}
         scheduling = {"provider": self.provider}
-        return make_job(status, workers=self.workers, runPolicy=policy, scheduling=scheduling)
+        size = {"workers": self.workers, "minWorkers": self.least}
+        return make_job(status, **size, runPolicy=policy, scheduling=scheduling)
 
     def change(self, pod, **fields):
         self.pods[pod.name] = dataclasses.replace(self.pods[pod.name], **fields)
@@ -39,8 +42,11 @@ class World:
     def kubelet(self, pod):
         if pod.deleted_by:
             del self.pods[pod.name]
-        elif pod.alive:
+        elif pod.alive and (pod.worker is None or self.placed() < self.room):
             self.change(pod, node="node", running=True)
+
+    def placed(self):
+        return sum(pod.running for pod in self.pods.values() if pod.worker is not None)
 
     def something_happens(self):
         self.seconds += self.random.choice([0, 0, 1, 5])
@@ -49,6 +55,11 @@ class World:
             self.supported = None  # the operator restarted
         elif chance < 0.04 and not self.job.status.finished:
             self.job = self._job(self.job.status, not self.job.policy.suspend)
+        elif chance > 0.97 and not self.job.status.finished:
+            self.workers = self.random.randint(1, 3)
+            self.job = self._job(self.job.status, self.job.policy.suspend)
+        elif chance > 0.93 and self.least:
+            self.room = self.random.randint(1, 3)
         elif not pod:
             pass
         elif chance < 0.06:
@@ -72,7 +83,8 @@ class World:
 
     def decide(self, job, pods):
         launchers = [pod for pod in pods if pod.worker is None and pod.running]
-        whole = sum(pod.running and pod.alive for pod in pods) > self.workers
+        needed = len(job.status.run.members or range(job.spec.workers))
+        whole = sum(pod.running and pod.alive for pod in pods) > needed
         news = report(generation=launchers[-1].generation) if launchers and whole else None
         seen = Observed(pods=pods, report=news, supported=self.supported)
         return reconcile(job, seen, SETTINGS, at(self.seconds))
@@ -130,7 +142,7 @@ def test_it_converges_with_no_duplicate_and_no_orphan(seeds):
                     before.completion_time,
                 )
 
-        for _ in range(10):
+        for _ in range(14):
             world.seconds += 61
             for pod in list(world.pods.values()):
                 world.kubelet(pod)
@@ -141,6 +153,8 @@ def test_it_converges_with_no_duplicate_and_no_orphan(seeds):
         holding = [pod.worker for pod in world.pods.values() if not pod.over]
         if phase == "Running":
             assert world.has_support, seed
+            in_use = len(world.job.status.run.members or range(world.workers))
+            assert in_use == world.placed() >= min(world.room, world.workers), seed
             assert sorted(holding, key=str) == [*range(world.workers), None], seed
         else:
             assert phase in ("Succeeded", "Failed", "Suspended"), seed

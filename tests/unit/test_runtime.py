@@ -18,7 +18,7 @@ from dsjob_runtime.failures import Failure
 from dsjob_runtime.launcher.progress import combine
 from dsjob_runtime.records import Notice, Step
 from dsjob_runtime.report import LAST_REPORT_BYTES, Report
-from dsjob_runtime.retry import RetryPolicy, Rule, Verdict, pause_after
+from dsjob_runtime.retry import RetryPolicy, Rule, pause_after
 from tests.helpers import ROOT
 
 RULES = [
@@ -31,18 +31,30 @@ RULES = [
 @pytest.mark.parametrize(
     ("reason", "code", "spent", "verdict"),
     [
-        ("ProgramError", 1, 0, Verdict(True, 1)),
-        ("ProgramError", 1, 2, Verdict(False, 2)),
-        ("Evicted", None, 2, Verdict(True, 2)),
-        ("OutputConflict", 1, 0, Verdict(False, 0)),
-        ("ProgramError", 3, 0, Verdict(False, 0)),
-        ("PodFailed", 3, 0, Verdict(True, 1)),  # a rule needs both its parts
-        ("ProgramError", 75, 2, Verdict(True, 2)),  # the first rule wins
-        ("InvalidData", 1, 0, Verdict(True, 1)),
+        ("ProgramError", 1, 0, (True, 1)),
+        ("ProgramError", 1, 2, (False, 2)),
+        ("Evicted", None, 2, (True, 2)),
+        ("OutputConflict", 1, 0, (False, 0)),
+        ("ProgramError", 3, 0, (False, 0)),
+        ("PodFailed", 3, 0, (True, 1)),  # a rule needs both its parts
+        ("ProgramError", 75, 2, (True, 2)),  # the first rule wins
+        ("InvalidData", 1, 0, (True, 1)),
     ],
 )
 def test_retry_policy(reason, code, spent, verdict):
-    assert RetryPolicy(2, RULES).judge(Failure(reason, "", exit_code=code), spent) == verdict
+    found = RetryPolicy(2, RULES).judge(Failure(reason, "", exit_code=code), spent)
+    assert (found.retry, found.retries_spent) == verdict
+
+
+@pytest.mark.parametrize(
+    ("reason", "attempts"),
+    [("Hang", 3), ("HostOutOfMemory", 2), ("NodeLost", None), ("InvalidData", None)],
+)
+def test_a_fault_that_repeats_ends_the_job_unless_it_is_the_clusters_or_has_a_rule(
+    reason, attempts
+):
+    verdicts = {n: RetryPolicy(99, RULES).judge(Failure(reason, ""), 0, n) for n in range(1, 9)}
+    assert next((n for n, verdict in verdicts.items() if not verdict.retry), None) == attempts
 
 
 def test_pauses_grow_to_a_minute():

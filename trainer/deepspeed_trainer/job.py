@@ -35,7 +35,7 @@ def train(
 ) -> bool:
     """False if the run was asked to stop before its end. It has then saved a checkpoint."""
     heartbeat.beat(heartbeat.PREPARING)
-    run = _open(config, world, storage, RunFolder(output))
+    run = open_run(config, world, storage, RunFolder(output))
     first = _start(run)
     heartbeat.beat(heartbeat.STARTING, run.state.position.step)
     engine = make_engine(run.config, run.workload, first, passed_on)
@@ -58,7 +58,7 @@ def train(
     return reason is not None
 
 
-def _open(config: Train, world: World, storage: Path, folder: RunFolder) -> Run:
+def open_run(config: Train, world: World, storage: Path, folder: RunFolder) -> Run:
     """Bad data and a conflicting folder are refused before the costly start of an engine."""
     earlier = world.once(lambda: folder.check_settings(config))
     fence = Fence(folder.path)

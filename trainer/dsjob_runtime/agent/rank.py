@@ -23,7 +23,8 @@ class Tail:
         self._lines: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
 
     def extend(self, lines: Iterable[str]) -> None:
-        self._lines.extend(filter(str.strip, lines))
+        # Python ends its account of a crash with a list so long that it would be the whole tail.
+        self._lines.extend(x for x in lines if x.strip() and not x.startswith("Extension modules:"))
 
     @property
     def lines(self) -> list[str]:

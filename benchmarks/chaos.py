@@ -1,0 +1,156 @@
+"""A job on two nodes, through seeded faults, beside the same job left in peace."""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import time
+from collections import defaultdict
+
+from tests.cluster import images
+from tests.cluster.clusters import OwnCluster, run
+from tests.cluster.deployment import SYSTEM, Deployment, Space
+from tests.helpers import CORPUS, eventually, example
+from tests.training import RunFiles
+
+# The ranks are the processes that have loaded MPI.
+_SIGNAL_A_RANK = """
+import glob, os, sys
+for maps in glob.glob("/proc/[0-9]*/maps"):
+    if "/libmpi." in open(maps).read():
+        os.kill(int(maps.split("/")[2]), int(sys.argv[1]))
+"""
+_STEPS_BETWEEN = 12  # more than between checkpoints, so that the job gets on
+
+
+class Chaos:
+    def __init__(self, space, seed, steps):
+        self.space, self.chance, self.steps = space, random.Random(seed), steps
+        self.files = self.start("chaos")
+        self.recoveries = defaultdict(list)
+
+    def start(self, name):
+        manifest = example("tiny-gpt.yaml")
+        manifest["metadata"]["name"] = name
+        manifest["spec"] |= {
+            "gpusPerWorker": 1,  # made up, and only there to be held
+            "env": [{"name": "OMP_NUM_THREADS", "value": "1"}],
+            "runPolicy": {"backoffLimit": 50, "hangTimeoutSeconds": 5},
+        }
+        manifest["spec"]["train"] |= {
+            "stop": {"steps": self.steps},
+            "checkpoint": {"every": {"steps": 10}},
+            "schedule": {"name": "cosine", "warmup": {"steps": 10}},
+        }
+        self.space.write("corpus.txt", CORPUS)
+        self.space.apply(manifest)
+        return RunFiles(self.space.cluster.state / "shared" / self.space.name / name)
+
+    def suffer(self, fault):
+        self.wait_for_step(len(self.files.lines) + _STEPS_BETWEEN)
+        pods = [p for p in self.space.pods("chaos") if "deletionTimestamp" not in p["metadata"]]
+        attempt, began = self.attempt(), time.monotonic()
+        repair = fault(self, pods[0], self.chance.choice(pods[1:]))
+        eventually(lambda: self.attempt() > attempt, 240, lambda: self.space.describe("chaos"))
+        self.wait_for_a_new_step()
+        self.recoveries[fault.__name__].append(time.monotonic() - began)
+        print(f"{fault.__name__}: {time.monotonic() - began:.1f} s", flush=True)
+        if repair:
+            repair()
+
+    def attempt(self):
+        return json.loads((self.files.folder / ".dsjob-writer").read_text())[1]
+
+    def wait_for_step(self, step):
+        eventually(lambda: len(self.files.lines) >= step, 240, lambda: self.space.describe("chaos"))
+
+    def wait_for_a_new_step(self):
+        before = self.files.lines
+        eventually(lambda: self.files.lines[-1] not in before, 240)
+
+    def signal_a_rank(self, worker, number):
+        self.space.kubectl("exec", _name(worker), "--", "python3", "-c", _SIGNAL_A_RANK, number)
+
+    def killed_rank(self, launcher, worker):
+        self.signal_a_rank(worker, 9)
+
+    def frozen_rank(self, launcher, worker):
+        self.signal_a_rank(worker, 19)
+
+    def deleted_worker(self, launcher, worker):
+        self.space.kubectl("delete", "pod", _name(worker), "--wait=false")
+
+    def deleted_launcher(self, launcher, worker):
+        self.space.kubectl("delete", "pod", _name(launcher), "--wait=false")
+
+    def drained_node(self, launcher, worker):
+        node, only = worker["spec"]["nodeName"], "--pod-selector=dsjob.io/job=chaos"
+        self.space.cluster.kubectl("drain", node, only, "--delete-emptydir-data", "--force")
+        return lambda: self.space.cluster.kubectl("uncordon", node)
+
+    def lost_node(self, launcher, worker):
+        cluster, node = self.space.cluster, worker["spec"]["nodeName"]
+        run(*cluster.script, "node-stop", node.removeprefix("node"))
+        return lambda: run(*cluster.script, "node-start", node.removeprefix("node"))
+
+    def killed_operator(self, launcher, worker):
+        """With a worker too, or training would not even notice."""
+        leader = self.space.deployment.leader()
+        self.space.cluster.kubectl("-n", SYSTEM, "delete", "pod", leader, "--force")
+        self.deleted_worker(launcher, worker)
+
+    def finish(self):
+        """The two jobs' statuses, once their losses are known to be the same."""
+        disturbed = self.space.wait("chaos", phase="Succeeded", seconds=600)
+        peaceful = self.start("peace")
+        calm = self.space.wait("peace", phase="Succeeded", restarts=0, seconds=600)
+        assert self.files.each("step") == list(range(1, self.steps + 1))
+        assert self.files.each("loss") == peaceful.each("loss")
+        return disturbed, calm
+
+
+FAULTS = [
+    Chaos.killed_rank,
+    Chaos.frozen_rank,
+    Chaos.deleted_worker,
+    Chaos.deleted_launcher,
+    Chaos.drained_node,
+    Chaos.killed_operator,
+    Chaos.lost_node,
+]
+
+
+def _name(pod):
+    return pod["metadata"]["name"]
+
+
+def measure(space, seed):
+    faults = FAULTS + FAULTS[:-1] + FAULTS[:4] * 2
+    random.Random(seed).shuffle(faults)
+    chaos = Chaos(space, seed, steps=1500)
+    for fault in faults:
+        chaos.suffer(fault)
+    disturbed, calm = chaos.finish()
+    for name, seconds in chaos.recoveries.items():
+        print(f"{name}: {len(seconds)} times, {statistics.median(seconds):.1f} s to the next step")
+    for words, status in ((f"{len(faults)} faults", disturbed), ("No faults", calm)):
+        print(f"{words}: goodput {status['goodput']} over {status['run']['heldSeconds']} s")
+    print("The losses are the same, bit for bit.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    seed = parser.parse_args().seed
+    if obstacle := OwnCluster.obstacle():
+        sys.exit(f"The test cluster can't run here: {obstacle}")
+    cluster = OwnCluster("chaos")
+    try:
+        cluster.up()
+        deployment = Deployment(cluster)
+        deployment.install()
+        images.provide(cluster, "trainer")
+        measure(Space(deployment), seed)
+    finally:
+        cluster.down()

@@ -1,0 +1,53 @@
+"""The chaos benchmark in short: each kind of fault once, and then a change of size."""
+
+import json
+
+from benchmarks.chaos import FAULTS, Chaos
+from tests.helpers import eventually, job
+from tests.training import TEXT, close_to, gpt, plain_pytorch
+
+
+def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, image, tmp_path):
+    """The config gives the batch for each rank, and there are two of them at first."""
+    image("trainer")
+    space.write("corpus.txt", TEXT)
+    (tmp_path / "corpus.txt").write_text(TEXT)
+    train = gpt(
+        stop={"steps": None, "time": "1h"},
+        globalBatchSize=None,
+        microBatchSize=None,
+        logging={"samples": True},
+    )
+    config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
+    space.apply(job("j", workers=2, train=train, deepspeed=config, storage={"claimName": "runs"}))
+
+    def lines():
+        return list(map(json.loads, space.read("j/metrics.jsonl").split("\n")[:-1]))
+
+    eventually(lines, 120, lambda: space.describe("j"))
+    space.kubectl("scale", "dsjob/j", "--replicas=1")
+    eventually(lambda: len(lines()[-1]["samples"]) == 1, 90, lambda: space.describe("j"))
+    space.patch("j", activeDeadlineSeconds=1)
+    space.wait("j", phase="Failed", reason="DeadlineExceeded", restarts=0)
+    eventually(lambda: not space.busy_pods("j"))
+
+    taken = lines()
+    sizes = [sum(map(len, line["samples"])) for line in taken]
+    assert sizes == [12 if line["step"] % 10 == 0 else 16 for line in taken]
+    assert [line["loss"] for line in taken[:12]] == close_to(
+        plain_pytorch(tmp_path, 12).losses, 1e-5
+    )
+    assert "done again" not in dict(space.events("j"))["Resumed"]
+    saved = space.deployment.shell('ls "$1"', f"/shared/{space.name}/j/checkpoints").split()
+    assert int(saved[-1].split("-")[1]) == len(taken)  # the deadline lost none either
+
+
+def test_a_job_comes_through_every_fault_with_the_losses_of_an_undisturbed_one(space, image, gpus):
+    image("trainer")
+    chaos = Chaos(space, seed=1, steps=330)
+    for fault in FAULTS:
+        chaos.suffer(fault)
+    disturbed, calm = chaos.finish()
+    assert disturbed["run"]["retriesSpent"] == 2  # the killed rank and the frozen one
+    assert {"ProgramError", "Hang", "Evicted", "NodeLost"} <= dict(space.events("chaos")).keys()
+    assert 0 < disturbed["goodput"] < calm["goodput"] < 1

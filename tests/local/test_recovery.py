@@ -1,0 +1,174 @@
+"""Faults on this machine: what is named, what is tried again, and what a restart is like."""
+
+import json
+import re
+import shutil
+import signal
+
+import psutil
+import pytest
+import torch
+
+from tests.helpers import SCRIPTS, eventually, job, python
+from tests.training import GPUS, close_to, gpt, spirals
+
+NO_RETRY = {"backoffLimit": 0}
+PROBE = '''"""Writes down all that could tell a warm start from a cold one."""
+import json, multiprocessing, os, signal, sys
+from sys import modules as loaded
+WARM = "numpy" in loaded
+import numpy
+
+def square(x):
+    return x * x
+
+if __name__ == "__main__":
+    from mpi4py import MPI
+    main = sys.modules["__main__"]
+    seen = {
+        "argv": sys.argv,
+        "path": sys.path,
+        "main": [getattr(main, "__file__", None), main.__spec__ and main.__spec__.name],
+        "is main": main.square is square,
+        "sum": MPI.COMM_WORLD.allreduce(int(os.environ["RANK"]) + 1),
+        "own session": os.getsid(0) == os.getpid(),
+        "parent": os.getppid() == int(os.environ["DSJOB_AGENT_PID"]),
+        "signals": [str(signal.getsignal(n)) for n in (2, 13, 15, 17)],
+        "input": sys.stdin.read(),
+        "variables": sorted(set(os.environ) - {"PYTORCH_NVML_BASED_CUDA_CHECK"}),
+    }
+    if sys.argv[0] != "-c":
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            seen["spawned"] = pool.apply(square, [3])
+    print(json.dumps([WARM, numpy.random.rand(), seen]))
+'''
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["-u", "tool/probe.py"], ["-m", "tool.probe"], ["-c", PROBE]],
+    ids=lambda words: words[0],
+)
+def test_a_warm_start_is_like_a_cold_one(run, arguments):
+    (run.storage / "tool").mkdir()
+    (run.storage / "tool" / "probe.py").write_text(PROBE)
+    found = {}
+    for warm in (True, False):
+        command, policy = ["python", *arguments, "a b"], {"warmSpares": warm, **NO_RETRY}
+        output = run(
+            job(ranksPerWorker=2, command=command, workingDir="/storage", runPolicy=policy)
+        )
+        ranks = [json.loads(line) for line in re.findall(r"\[rank \d\] (\[.*)", output)]
+        assert [was_warm for was_warm, _, _ in ranks] == [warm] * 2
+        assert ranks[0][1] != ranks[1][1]  # each has its own chance
+        found[warm] = ranks[0][2]
+    assert found[True] == found[False]
+    assert found[True]["sum"] == 3
+
+
+def test_a_killed_spare_is_replaced_and_a_killed_builds_lock_is_cleared(run, tmp_path):
+    """Its helper is gone too, and so is the lock that the next attempt would wait on for ever."""
+    code = """
+import os, sys
+import numpy, psutil
+lock = os.open(os.environ["TORCH_EXTENSIONS_DIR"] + "/op/lock", os.O_CREAT | os.O_EXCL)
+family = psutil.Process().parent().children()
+sleepers = sum(process.name() == "sleep" for process in family)
+print("warm", "__dsjob_spare__" in sys.modules, "sleepers", sleepers)
+if os.environ["DSJOB_ATTEMPT"] == "1":
+    os.system("setsid sleep 1000 &")
+    min(family, key=psutil.Process.create_time).kill()
+    os.kill(os.getpid(), 9)
+"""
+    (tmp_path / "op").mkdir()
+    output = run(
+        job(command=python(code), env=[{"name": "TORCH_EXTENSIONS_DIR", "value": str(tmp_path)}])
+    )
+    assert output.count("warm True sleepers 0") == 2
+    assert "after 1 restart(s)" in output
+
+
+def test_a_script_whose_imports_fail_starts_cold_and_is_not_tried_for_long(run):
+    output = run(job(command=python("import numpy.absent"), runPolicy={"backoffLimit": 50}), code=1)
+    assert "ranks start cold" in output
+    assert (
+        "ProgramError: Rank 0 on worker 0 exited with code 1: ModuleNotFoundError: No module named "
+        "'numpy.absent' (3 times in a row, with no progress between)"
+    ) in output
+
+
+def test_a_crash_outside_python_is_blamed_before_the_peers_that_fail_of_it(run):
+    code = """
+import ctypes, os, time, torch.distributed as ranks
+ranks.init_process_group("gloo")
+if ranks.get_rank() == 1:
+    time.sleep(0.2)
+    ranks.destroy_process_group()
+    time.sleep(1)
+    ctypes.string_at(0)
+ranks.barrier()
+"""
+    output = run(job(ranksPerWorker=2, command=python(code), runPolicy=NO_RETRY), code=1)
+    assert "ProgramError: Rank 1 on worker 0 was killed by SIGSEGV" in output
+    assert "in string_at" in output[output.index("job failed in") :]
+
+
+def test_hangs_kills_and_a_full_gpu_cost_no_accuracy_and_each_is_named(run):
+    shutil.copy(SCRIPTS / "faulty.py", run.storage)
+    train = spirals(stop={"epochs": 4}, checkpoint={"every": {"steps": 5}}, validation={"limit": 9})
+    policy = {"hangTimeoutSeconds": 3, "gracePeriodSeconds": 0}
+    faulty = train | {"custom": train["custom"] | {"class": "faulty:Faulty"}}
+    output = run(job(workers=2, train=faulty, runPolicy=policy))
+
+    expected = [
+        "Attempt 1 failed: Rank 1 on worker 1 is stuck at step 8, training, and the others wait",
+        "Attempt 2 failed: Rank 0 on worker 0 is frozen at step 1",
+        "Attempt 3 failed: Rank 1 on worker 1 was killed by SIGKILL",
+        "Attempt 4 failed: Rank 1 ran out of GPU memory with train.microBatchSize at 50. Trying 25",
+        "Attempt 5 failed: Rank 1 ran out of GPU memory with train.microBatchSize at 25. Trying 13",
+        "Going on with train.microBatchSize at 13",
+        "after 5 restart(s)",  # backoffLimit is 3, so the last two were not counted
+        "in wait_for_ever",
+        "[rank 0]   File",
+        "gracePeriodSeconds is 0. An eviction would lose",
+    ]
+    assert [words for words in expected if words not in output] == [], output
+    assert re.findall(r"Warning: (Rank \d) on worker \d takes [\d.]+ times", output) == ["Rank 1"]
+
+    healthy = train | {"custom": train["custom"] | {"class": "faulty:Healthy"}, "engine": "torch"}
+    run(job("healthy", train=healthy))
+    assert run.files().each("loss") == close_to(run.files("healthy").each("loss"), 1e-5)
+
+
+def test_a_job_that_was_given_up_writes_nothing_once_another_has_its_folder(run):
+    train = spirals(
+        engine="torch", stop={"epochs": None, "steps": 10**6}, checkpoint={"every": {"steps": 3}}
+    )
+    stale, files = run.start(job(train=train)), run.files()
+    eventually(lambda: len(files.checkpoints) == 2)
+    family = psutil.Process(stale.pid).children(recursive=True)
+    for process in family:
+        process.send_signal(signal.SIGSTOP)
+    try:
+        run(job(train=train | {"stop": {"steps": len(files.lines) + 20}}))
+        before = files.lines, files.checkpoints, files.result
+    finally:
+        for process in family:
+            process.send_signal(signal.SIGCONT)
+    assert "OutputConflict: Another job has taken over" in run.finish(stale, 1)
+    assert (files.lines, files.checkpoints, files.result) == before
+
+
+@pytest.mark.skipif(not GPUS, reason="there is no GPU")
+def test_on_a_gpu_the_spare_works_and_a_real_lack_of_memory_shrinks_the_micro_batch(run):
+    model = {
+        "model": {"hidden": 1024, "heads": 8},
+        "data": {"path": None, "synthetic": {}, "sequenceLength": 1024},
+    }
+    train = gpt(
+        gpt=model, globalBatchSize=1024, microBatchSize=None, stop={"steps": 2}, precision="auto"
+    )
+    output = run(job(gpusPerWorker=1, train=train, runPolicy=NO_RETRY))
+    assert "Going on with train.microBatchSize at" in output
+    assert "start cold" not in output
+    assert torch.cuda.get_device_name() == run.files().result["device"]
