@@ -113,6 +113,22 @@ ranks.barrier()
     assert "in string_at" in output[output.index("job failed in") :]
 
 
+def test_only_the_ranks_are_asked_to_stop_and_their_helpers_stay_for_the_save(run):
+    code = """
+import signal, subprocess, sys, time
+loader = subprocess.Popen(["sleep", "1000"])
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("ready")
+signal.sigwait([signal.SIGTERM])
+time.sleep(0.5)
+print("loader", loader.poll())
+"""
+    process = run.start(job(command=python(code)))
+    assert any("ready" in line for line in process.stdout)
+    process.send_signal(signal.SIGINT)
+    assert "loader None" in run.finish(process, 130)
+
+
 def test_hangs_kills_and_a_full_gpu_cost_no_accuracy_and_each_is_named(run):
     shutil.copy(SCRIPTS / "faulty.py", run.storage)
     train = spirals(stop={"epochs": 4}, checkpoint={"every": {"steps": 5}}, validation={"limit": 9})

@@ -25,26 +25,26 @@ STARTING, LOADING, TRAINING, VALIDATING, SAVING = (
 PREPARING, COMPILING, EXPORTING = SOLITARY = ("preparing", "compiling", "exporting")
 
 _REMEMBERED = 50
-_KNOWN_AFTER = 2  # times in a phase
+_KNOWN_AFTER = 1  # times in a phase, besides the first
 
 
 class _Heart:
     def __init__(self) -> None:
         self.phase, self._step, self._since = "", 0, 0.0
-        self._durations: dict[str, collections.deque[float]] = collections.defaultdict(
-            lambda: collections.deque(maxlen=_REMEMBERED)
-        )
+        self._durations: dict[str, collections.deque[float]] = {}
 
     def beat(self, phase: str, step: int | None = None) -> None:
         now = time.monotonic()
-        if self.phase:
+        if self.phase in self._durations:
             self._durations[self.phase].append(now - self._since)
+        elif self.phase:  # a first time also warms things up, so it is not the usual
+            self._durations[self.phase] = collections.deque(maxlen=_REMEMBERED)
         elif path := os.environ.get(STACKS_VARIABLE):
             with contextlib.suppress(OSError):  # the handler needs no GIL, so it works in a hang
                 file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
                 faulthandler.register(STACKS_SIGNAL, file)
         self.phase, self._step, self._since = phase, self._step if step is None else step, now
-        known = self._durations[phase]
+        known = self._durations.get(phase, ())
         repeats = phase not in (STARTING, *SOLITARY) and len(known) >= _KNOWN_AFTER
         records.send(records.Beat(os.getpid(), self._step, phase, max(known) if repeats else None))
 

@@ -10,7 +10,9 @@ _SEGMENTS = ("mpich_*", "nccl-*", "torch_*", "sm_segment.*", "vader_segment.*")
 
 def clear_leftovers() -> None:
     # A build waits for ever on the lock of one that was killed. A live one holds its lock open.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_extensions")
+    cache = Path(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_extensions"
+    )
     builds = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache)
     stale = {path.resolve() for pattern in ("*/lock", "*/*/lock") for path in builds.glob(pattern)}
     for link in glob.glob("/proc/[0-9]*/fd/*") if stale else ():

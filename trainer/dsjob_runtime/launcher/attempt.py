@@ -53,6 +53,7 @@ class Attempt:
         self._connected = set(self._crew)
         self._leaving: set[Member] = set()
         self._mpi_output: list[str] = []
+        self._reaping = False
         ranks = range(len(plan.workers) * plan.ranks_per_worker)
         self._workers = {rank: plan.workers[rank // plan.ranks_per_worker] for rank in ranks}
         self._watchdog = Watchdog(plan.hang_seconds, set(ranks))
@@ -78,6 +79,7 @@ class Attempt:
                 await self._tell_all(p.Stop(self._plan.grace_seconds))
             raise
         finally:
+            self._reaping = True
             await self._tell_all(p.Reap())
             for member in self._leaving:
                 self._members.drop(member)
@@ -141,6 +143,7 @@ class Attempt:
         watchdog = self._watchdog
         suspect: Failure | None = None  # until a rank's own fault says more
         deadline: float | None = None
+        all_succeeded = True
         while watchdog.running:
             try:
                 sender, news = await asyncio.wait_for(
@@ -151,6 +154,7 @@ class Attempt:
             if isinstance(news, p.RankEnded):
                 if news.failure and not news.failure.secondary:
                     return news.failure
+                all_succeeded &= not news.failure
                 watchdog.forget(news.rank)
             if isinstance(news, p.Pulse):
                 watchdog.hear(news)
@@ -162,7 +166,7 @@ class Attempt:
                 self._mpiexec.hang_up(sender.hello.worker)
             if not suspect and (suspect := self._suspect(news)):
                 deadline = time.monotonic() + _ABORT_SECONDS
-        return suspect if suspect and suspect.secondary else None
+        return None if all_succeeded else suspect
 
     async def _stacks(self) -> dict[int, p.Stack]:
         stacks: dict[int, p.Stack] = {}
@@ -188,7 +192,8 @@ class Attempt:
 
     def _hear_mpi(self, lines: list[str]) -> None:
         self._mpi_output = [*self._mpi_output, *lines][-20:]
-        say(*(f"[mpiexec] {line}" for line in lines))
+        if not self._reaping:  # then it only complains of our killing its daemons
+            say(*(f"[mpiexec] {line}" for line in lines))
 
     async def _ask(self, question: Callable[[int], p.ToAgent], kind: type[T]) -> list[T]:
         for place, member in enumerate(self._crew):
