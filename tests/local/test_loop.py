@@ -48,6 +48,9 @@ CASES = {
     "full": {"train": FULL},
     "full-half": {"train": FULL, "stopAt": 30},
     "full-resumed": {"train": FULL, "copy": "full-half"},
+    "saving": {"train": FULL, "stopWhile": "saving"},
+    "exporting-half": {"train": FULL | {"export": {"at": [0.25]}}, "stopWhile": "exporting"},
+    "exporting": {"train": FULL | {"export": {"at": [0.25]}}, "copy": "exporting-half"},
     "timed-half": {"train": TIMED, "stopAt": 5},
     "timed": {"train": TIMED, "copy": "timed-half"},
     "overflow": {"train": OVERFLOWING},
@@ -184,6 +187,15 @@ def test_a_resumed_run_with_dropout_is_the_unbroken_one(runs):
     marker = "exports/step-000000025/export.json"  # it was passed, so it is not written again
     before = runs.files("full-half").folder / marker
     assert (resumed.folder / marker).stat().st_mtime == before.stat().st_mtime
+
+
+def test_a_stop_inside_a_save_or_an_export_loses_nothing(runs):
+    for name, step in (("saving", 20), ("exporting-half", 25)):
+        files = runs.files(name)
+        assert (len(files.lines), files.checkpoints[-1].name[:14]) == (step, f"step-{step:09d}")
+    receipt = "exports/step-000000025/export.json"
+    assert not (runs.files("exporting-half").folder / receipt).exists()
+    assert (runs.files("exporting").folder / receipt).exists()
 
 
 def test_one_clock_drives_the_schedule_and_the_end_across_a_resume(runs):

@@ -4,6 +4,7 @@ The argument is a JSON file of cases by name. Each has `train`, and may have:
   deepspeed  a config
   copy       the case whose folder it begins with
   stopAt     the step in which the last rank gets SIGTERM
+  stopWhile  the phase in which all ranks get it
   fillAt     the step after which the disk is all but full
 """
 
@@ -41,6 +42,8 @@ def run(name, case):
     def watch(record):
         if isinstance(record, records.Notice):
             seen["notices"][record.reason] = record.message
+        if isinstance(record, records.Beat) and record.phase == case.get("stopWhile"):
+            os.kill(os.getpid(), signal.SIGTERM)
         if isinstance(record, records.Step) and world.rank == world.size - 1:
             if record.step + 1 == case.get("stopAt"):
                 os.kill(os.getpid(), signal.SIGTERM)

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from deepspeed_trainer.training.fence import Fence
 from deepspeed_trainer.training.history import History
 from deepspeed_trainer.training.pieces import SavedPieces
 from deepspeed_trainer.training.snapshots import Snapshots
+from dsjob_runtime import heartbeat, records
 from dsjob_runtime.agent.causes import diagnose, oom_kills
 from dsjob_runtime.agent.preloads import plan_preload
 from dsjob_runtime.agent.vitals import Usage, Vitals
@@ -128,6 +130,19 @@ def test_silence_is_a_hang_only_far_beyond_the_usual_time():
     assert seconds_to_a_hang(beating(0, 0.1), beating(1, 0.1), floor=0) is None
 
 
+def test_compiling_does_not_make_a_step_look_short(monkeypatch):
+    monkeypatch.setattr(records, "send", (beats := []).append)
+    heart = type(heartbeat.beat.__self__)()
+    for step in (1, 2, 3):
+        heart.beat("training", step)
+        for _ in range(2):
+            time.sleep(0.01)
+            with heart.during("compiling"):
+                pass
+    known = [(beat.step, beat.usual_seconds) for beat in beats if beat.usual_seconds]
+    assert [(step, seconds >= 0.02) for step, seconds in known] == [(3, True)]
+
+
 def test_moving_data_is_a_sign_of_life_and_spinning_is_none():
     vitals = Vitals()
     looks = [(Usage(100, 0), False), (Usage(200, 3 << 20), False), (Usage(200, 6 << 20), False)]
@@ -177,12 +192,13 @@ def test_a_steadily_slow_rank_is_named(own, samples, slowest):
 
 
 def test_a_stale_attempt_is_fenced_off(tmp_path, monkeypatch):
-    def attempt(number):
+    def attempt(generation, number):
+        monkeypatch.setenv("DSJOB_GENERATION", str(generation))
         monkeypatch.setenv("DSJOB_JOB_ID", "job")
         monkeypatch.setenv("DSJOB_ATTEMPT", str(number))
         return Fence(tmp_path)
 
-    first, second = attempt(1), attempt(2)
+    first, second = attempt(1, 3), attempt(2, 2)
     first.take()
     first.check()
     second.take()

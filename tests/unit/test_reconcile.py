@@ -1,21 +1,29 @@
 """Named cases: a job and its facts, and what must come of them."""
 
 import dataclasses
-from operator import attrgetter
 
 import pytest
 
-from deepspeed_operator.api.status import LastFailure
-from deepspeed_operator.api.status import Progress as StatusProgress
-from deepspeed_operator.controller.observed import Observed
 from deepspeed_operator.controller.pod import Cause, Exit
-from deepspeed_operator.controller.reconcile import reconcile
-from dsjob_runtime.failures import Failure
-from dsjob_runtime.records import Notice, Result
+from dsjob_runtime.records import Notice
 from dsjob_runtime.report import Progress
+from tests.unit.cases import (
+    ALL,
+    DRAINED,
+    EVERY_POD,
+    FAILED,
+    HALF_PLACED,
+    HOLDING,
+    KUEUE,
+    NO_GPU,
+    RUNNING,
+    SUCCEEDED,
+    case,
+    check,
+    check_it_settles,
+)
 from tests.unit.facts import (
     NOW,
-    SETTINGS,
     at,
     ended,
     make_job,
@@ -25,26 +33,6 @@ from tests.unit.facts import (
     status,
     unplaced,
 )
-
-ALL = [0, 1, None]
-EVERY_POD = ["launcher-g1", "worker-0-g1", "worker-1-g1"]
-RUNNING = status("Running", attempts=1)
-NO_GPU = "0/2 nodes are available: 2 Insufficient nvidia.com/gpu."
-HALF_PLACED = (pod(None), pod(0), unplaced(1, unschedulable=NO_GPU))
-HOLDING = status("Pending", "Unschedulable", holding_since=NOW)
-EXIT_3 = Failure("ProgramError", "Rank 1 exited", worker=1, rank=1, exit_code=3, log_tail="oops")
-FAILED = report("failed", failure=EXIT_3).abridged()
-SUCCEEDED = report("succeeded", result=Result(7, loss=1.23456)).abridged()
-DRAINED = {"deleted_by": at(30), "disruption": Cause("EvictionByEvictionAPI", "drain")}
-KUEUE = {"labels": {"kueue.x-k8s.io/queue-name": "team"}}
-SILENT = pod(1, node_silent=True)
-OUT_OF_MEMORY_AT_7 = RUNNING.with_run(repeats=1, lost_at_step=7).but(
-    last_failure=LastFailure(reason="HostOutOfMemory", message=""), progress=StatusProgress(step=7)
-)
-
-
-def case(job, *pods, now=NOW, seen=None, **expected):
-    return job, Observed(pods=pods, **(seen or {})), now, expected
 
 
 def policy(job_status=None, **fields):
@@ -388,121 +376,10 @@ CASES = {
         creates=ALL,
         create_support=False,
     ),
-    "a silent node is left alone while training goes on": case(
-        make_job(RUNNING), pod(None), pod(0), SILENT, seen={"report": report()}, phase="Running"
-    ),
-    "a silent node is lost once the launcher misses it, and spends no retry": case(
-        make_job(RUNNING),
-        pod(None),
-        pod(0),
-        SILENT,
-        seen={"report": report("restarting")},
-        reason="NodeLost",
-        run__retries_spent=0,
-        deletes=["launcher-g1", "worker-1-g1"],
-    ),
-    "ranks that can't be killed cost their worker its pod": case(
-        make_job(RUNNING),
-        *running_crew(),
-        seen={"report": report("restarting", stuck_workers=[0])},
-        reason="Hang",
-        deletes=["launcher-g1", "worker-0-g1"],
-    ),
-    "a container killed for memory twice at one step ends the job": case(
-        make_job(OUT_OF_MEMORY_AT_7),
-        pod(None),
-        pod(0),
-        ended(1, 137, "OOMKilled"),
-        phase="Failed",
-        says="2 times in a row",
-        deletes=["launcher-g1", "worker-0-g1"],
-    ),
-    "but not if it got further": case(
-        make_job(OUT_OF_MEMORY_AT_7),
-        pod(None),
-        pod(0),
-        ended(1, 137, "OOMKilled"),
-        seen={"report": report(progress=Progress(8))},
-        phase="Restarting",
-        deletes=["launcher-g1", "worker-1-g1"],
-    ),
-    "fewer workers: the launcher goes, and stops the ranks": case(
-        make_job(status("Running", attempts=1, workers=2), workers=1),
-        *running_crew(),
-        reason="Resizing",
-        restarts=0,
-        deletes=["launcher-g1", "worker-1-g1"],
-    ),
-    "a gang that is resized queues again as a whole": case(
-        make_job(status("Running", workers=2), workers=3, scheduling={"provider": "volcano"}),
-        *running_crew(),
-        deletes=EVERY_POD,
-    ),
-    "and gets a group of its new size": case(
-        make_job(
-            status("Restarting", generation=2, supported=True), scheduling={"provider": "volcano"}
-        ),
-        creates=ALL,
-        renew_group=True,
-    ),
-    "an elastic job waits a moment for its other workers": case(
-        make_job(HOLDING, minWorkers=1), *HALF_PLACED, run__generation=1, wake_at=at(5)
-    ),
-    "and then goes on without them, but keeps their pods": case(
-        make_job(HOLDING.with_run(resize_at=NOW), minWorkers=1),
-        *HALF_PLACED,
-        run__members=[0],
-        deletes=["launcher-g1"],
-    ),
-    "but not with fewer than its least": case(
-        make_job(HOLDING.with_run(resize_at=NOW), minWorkers=2), *HALF_PLACED, run__generation=1
-    ),
-    "it grows as soon as all are there": case(
-        make_job(RUNNING.with_run(members=[0]), minWorkers=1),
-        *running_crew(),
-        seen={"report": report()},
-        run__members=None,
-        deletes=["launcher-g1"],
-    ),
-    "a worker that stood by is replaced with no restart": case(
-        make_job(RUNNING.with_run(members=[0]), minWorkers=1),
-        pod(None),
-        pod(0),
-        seen={"report": report()},
-        phase="Running",
-        creates=[1],
-    ),
-    "Kueue's label refuses minWorkers too": case(
-        make_job(minWorkers=1, **KUEUE), phase="Failed", says="fixed size"
-    ),
-    "goodput is the kept time over the time with workers": case(
-        make_job(RUNNING.with_run(held_since=at(-30), held_seconds=70)),
-        *running_crew(),
-        seen={"report": report(progress=Progress(8, kept_seconds=60))},
-        goodput=0.6,
-    ),
 }
 
 
 @pytest.mark.parametrize(("job", "seen", "now", "expected"), CASES.values(), ids=CASES)
 def test_case(job, seen, now, expected):
-    """A case that names no pods to create or delete must have none."""
-    decision = reconcile(job, seen, SETTINGS, now)
-    expected = {"creates": [], "deletes": [], "says": "", **expected}
-    assert decision.create_pods == expected.pop("creates")
-    assert sorted(pod.name for pod in decision.delete_pods) == expected.pop("deletes")
-    assert expected.pop("says") in decision.status.message
-    if "events" in expected:
-        assert [event.reason for event in decision.events] == expected.pop("events")
-    for name, value in expected.items():
-        source = decision if hasattr(decision, name) else decision.status
-        assert attrgetter(name.replace("__", "."))(source) == value, name
-
-
-@pytest.mark.parametrize(("job", "seen", "now", "expected"), CASES.values(), ids=CASES)
-def test_the_same_facts_soon_stop_causing_writes(job, seen, now, expected):
-    for _ in range(2):
-        job = dataclasses.replace(job, status=reconcile(job, seen, SETTINGS, now).status)
-    again = reconcile(job, seen, SETTINGS, now)
-    assert (again.status, again.events) == (job.status, [])
-    assert type(job.status).model_validate(job.status.as_json()) == job.status
+    check(job, seen, now, expected)
+    check_it_settles(job, seen, now)

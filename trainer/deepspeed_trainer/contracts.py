@@ -154,7 +154,7 @@ class Rates(NamedTuple):
 class Update(NamedTuple):
     loss: float
     gradient_norm: float  # before clipping. In fp16 the step was skipped if it is not finite.
-    own_seconds: float = 0  # of work in which this rank waited for no other
+    own_seconds: float | None = None  # of work in which this rank waited for no other
 
 
 # A weight's first value by its name and shape, or None to leave it as it is.

@@ -25,37 +25,50 @@ STARTING, LOADING, TRAINING, VALIDATING, SAVING = (
 PREPARING, COMPILING, EXPORTING = SOLITARY = ("preparing", "compiling", "exporting")
 
 _REMEMBERED = 50
-_KNOWN_AFTER = 1  # times in a phase, besides the first
 
 
 class _Heart:
     def __init__(self) -> None:
-        self.phase, self._step, self._since = "", 0, 0.0
+        self._phase, self._step, self._since = "", 0, 0.0
         self._durations: dict[str, collections.deque[float]] = {}
 
     def beat(self, phase: str, step: int | None = None) -> None:
-        now = time.monotonic()
-        if self.phase in self._durations:
-            self._durations[self.phase].append(now - self._since)
-        elif self.phase:  # a first time also warms things up, so it is not the usual
-            self._durations[self.phase] = collections.deque(maxlen=_REMEMBERED)
-        elif path := os.environ.get(STACKS_VARIABLE):
-            with contextlib.suppress(OSError):  # the handler needs no GIL, so it works in a hang
-                file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-                faulthandler.register(STACKS_SIGNAL, file)
-        self.phase, self._step, self._since = phase, self._step if step is None else step, now
-        known = self._durations.get(phase, ())
-        repeats = phase not in (STARTING, *SOLITARY) and len(known) >= _KNOWN_AFTER
-        records.send(records.Beat(os.getpid(), self._step, phase, max(known) if repeats else None))
+        """One phase ends, and this one begins."""
+        if not self._phase:
+            _allow_stack_dumps()
+        self._note_duration()
+        self._step = self._step if step is None else step
+        self._enter(phase)
+
+    @contextlib.contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        """The phase under way is paused, not ended: its parts would make it look short."""
+        outer, elapsed = self._phase, time.monotonic() - self._since
+        self._enter(phase)
+        yield
+        self._note_duration()
+        # New kernels are tuned after they are compiled, which can take as long again.
+        self._enter(outer or STARTING, is_usual=phase != COMPILING)
+        self._since -= elapsed
+
+    def _note_duration(self) -> None:
+        if self._phase in self._durations:
+            self._durations[self._phase].append(time.monotonic() - self._since)
+        else:  # a first time also warms things up, so it is not the usual
+            self._durations[self._phase] = collections.deque(maxlen=_REMEMBERED)
+
+    def _enter(self, phase: str, is_usual: bool = True) -> None:
+        self._phase, self._since = phase, time.monotonic()
+        repeats = is_usual and phase not in (STARTING, *SOLITARY)
+        usual = max(self._durations.get(phase, ()), default=None) if repeats else None
+        records.send(records.Beat(os.getpid(), self._step, phase, usual))
+
+
+def _allow_stack_dumps() -> None:
+    with contextlib.suppress(KeyError, OSError):  # the handler needs no GIL, so it works in a hang
+        file = os.open(os.environ[STACKS_VARIABLE], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        faulthandler.register(STACKS_SIGNAL, file)
 
 
 _heart = _Heart()
-beat = _heart.beat
-
-
-@contextlib.contextmanager
-def during(phase: str) -> Iterator[None]:
-    before = _heart.phase
-    beat(phase)
-    yield
-    beat(before or STARTING)
+beat, during = _heart.beat, _heart.during

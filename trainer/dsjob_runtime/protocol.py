@@ -61,6 +61,7 @@ class Looked:
 
 @dataclass(frozen=True)
 class Start:
+    generation: int
     attempt: int
     workers: int
     first_workers: int

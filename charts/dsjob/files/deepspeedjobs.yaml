@@ -1616,10 +1616,20 @@ spec:
                       type: integer
                     type: array
                     description: The workers that this generation uses, if not all.
-                  resizeAt:
+                  unfitSince:
                     format: date-time
                     type: string
-                    description: When an elastic job will change to the workers that it has.
+                    description: Since when an elastic job's running workers have not been those that
+                      it uses.
+                  standbyAt:
+                    format: date-time
+                    type: string
+                    description: No worker that it does not use is made again until this time.
+                  condemned:
+                    items:
+                      type: string
+                    type: array
+                    description: The uids of pods that we gave up on while they still looked alive.
                   attempts:
                     description: Attempts begun.
                     type: integer

@@ -117,8 +117,12 @@ class Run(StatusModel):
     """spec.workers when this generation began."""
     members: list[int] | None = None
     """The workers that this generation uses, if not all."""
-    resize_at: datetime | None = None
-    """When an elastic job will change to the workers that it has."""
+    unfit_since: datetime | None = None
+    """Since when an elastic job's running workers have not been those that it uses."""
+    standby_at: datetime | None = None
+    """No worker that it does not use is made again until this time."""
+    condemned: list[str] | None = None
+    """The uids of pods that we gave up on while they still looked alive."""
     attempts: int = 0
     """Attempts begun."""
     retries_spent: int = 0

@@ -45,4 +45,11 @@ class Crew:
 
     @property
     def all_running(self) -> bool:
-        return all(pod and pod.running and pod.alive for pod in map(self.slots.get, self.needed))
+        return all(map(self.is_running, self.needed))
+
+    @property
+    def all_workers_running(self) -> bool:
+        return all(self.is_running(slot) for slot in self.needed if slot is not None)
+
+    def is_running(self, slot: Slot) -> bool:
+        return bool((pod := self.slots[slot]) and pod.running and pod.alive)

@@ -111,8 +111,8 @@ def _advance(
     if recovering := after_a_loss(job, status, crew, now):
         return recovering
     status = standing(job, status, crew, seen, report)
-    fitted = sizing.fit_to_room(job, status, crew, settings.hold_seconds, now)
-    if fitted.run.resize_at or fitted.run.generation != status.run.generation:
+    fitted = sizing.fit_to_room(job, status, crew, seen, settings.hold_seconds, now)
+    if fitted.run.unfit_since or fitted.run.generation != status.run.generation:
         return fitted
     status = fitted
     return let_go_if_due(job, status, crew, seen, settings.hold_seconds, now)
@@ -149,7 +149,8 @@ def _add_actions(decision: Decision, job: Job, seen: Observed, now: datetime) ->
         decision.remove_support = quiet and not status.run.released
     elif status.run.pods_started:  # a worker that stands by is made again, once its name is free
         taken = {pod.worker for pod in crew.strangers if pod.generation == status.run.generation}
-        decision.create_pods = [s for s in crew.vacant if s not in taken and s not in crew.needed]
+        if not (status.run.standby_at and now < status.run.standby_at):
+            decision.create_pods = [s for s in crew.vacant if s not in {*taken, *crew.needed}]
     elif not status.run.not_before:
         # New ranks must not look for a checkpoint while the old ones are still writing it.
         quiet = not any(pod.may_have_ranks(now) for pod in crew.strangers)
@@ -172,7 +173,8 @@ def _next_wake(job: Job, status: Status, seen: Observed, now: datetime) -> datet
         deadlines.active_deadline(job.policy, status),
         deadlines.start_deadline(job.policy, status),
         status.run.not_before,
-        status.run.resize_at,
+        status.run.standby_at,
+        sizing.next_look(status, now),
         cleanup.parting_time(status),
         cleanup.expiry(job.policy, status),
         now + LOOK_AGAIN if status.run.waiting_since else None,

@@ -1,6 +1,7 @@
 """What all models of the resource share, and how their errors are put into words."""
 
 import difflib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, get_args
 
@@ -59,6 +60,15 @@ class Model(BaseModel):
 def refusal(message: str, field: str | None = None) -> PydanticCustomError:
     """An error of a whole model that points at one of its fields."""
     return PydanticCustomError("refused", "{text}", {"text": message, "field": field})
+
+
+def leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value, by its dotted path."""
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def explain(error: ValidationError, root: type[BaseModel], prefix: str = "") -> list[str]:

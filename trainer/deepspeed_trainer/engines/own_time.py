@@ -20,7 +20,7 @@ class OwnTime:
         modules = sharded.modules() if sharded else ()
         self._layers = [m for m in modules if not any(m.children()) and list(m.parameters())]
         self._marks: list[Any] = []
-        self._steps, self._seconds = 0, 0.0
+        self._steps = 0
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
@@ -35,15 +35,12 @@ class OwnTime:
                 hooks.enter_context(layer.register_forward_hook(self._mark, prepend=True))
             yield
 
-    def take(self) -> float:
-        """The seconds in the last step that was timed. The device must have finished this one."""
+    def take(self) -> float | None:
+        """The seconds in this step, if it was timed. The device must have finished it."""
         marks, self._marks, self._steps = self._marks, [], self._steps + 1
-        if marks:
-            spans = zip(marks[::2], marks[1::2], strict=False)
-            self._seconds = sum(
-                a.elapsed_time(b) / 1000 if self._on_gpu else b - a for a, b in spans
-            )
-        return self._seconds
+        spans = zip(marks[::2], marks[1::2], strict=False)
+        seconds = [a.elapsed_time(b) / 1000 if self._on_gpu else b - a for a, b in spans]
+        return sum(seconds) if seconds else None
 
     def _mark(self, *_: object) -> None:
         self._marks.append(mark := torch.cuda.Event(True) if self._on_gpu else time.monotonic())

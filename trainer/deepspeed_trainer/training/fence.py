@@ -19,7 +19,9 @@ class Fence:
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / ".dsjob-writer"
-        self._job, self._attempt = os.environ["DSJOB_JOB_ID"], int(os.environ["DSJOB_ATTEMPT"])
+        self._job = os.environ["DSJOB_JOB_ID"]
+        # A new launcher may not know how many attempts the last one made.
+        self._attempt = [int(os.environ[f"DSJOB_{name}"]) for name in ("GENERATION", "ATTEMPT")]
         self._signature = [self._job, self._attempt, secrets.token_hex(8)]
 
     def take(self) -> None:
@@ -38,7 +40,7 @@ class Fence:
         try:
             job, attempt, mark = json.loads(self._file.read_bytes())
         except (FileNotFoundError, ValueError, TypeError):
-            return ["", 0, ""]
+            return ["", [], ""]
         return [job, attempt, mark]
 
     def _lost(self, job: object) -> JobError:

@@ -27,7 +27,7 @@ class Loop:
         signal.signal(signal.SIGTERM, lambda *_: self._asked.set())
         self._saved, self._unsaved = state.position, False
         self._spent = run.budget.whole.part(state.position) >= 1
-        self.milestones = Milestones(run)
+        self.milestones = Milestones(run, self._asked.is_set)
         flush = journal.history.make_durable if journal else lambda: None
         self._saver = saver = Saver(run.config, run.checkpoints, engine, run.world, flush)
         self._stepper = Stepper(run, engine, self._asked.is_set, lambda: saver.is_writing)
@@ -39,8 +39,10 @@ class Loop:
             # After a resume too, since a request to stop may have left some of this undone.
             validated = self._validate()
             self._record(taken, validated)
-            if not self._stepper.stopping:
-                self.milestones.export_what_is_due(self._engine, run.state, self._saver.best_steps)
+            if not self._stepper.stopping and not self.milestones.export_what_is_due(
+                self._engine, run.state, self._saver.best_steps
+            ):
+                self._stepper.agree()  # which tells every rank of the request to stop
             ending = BUDGET_SPENT if self._spent else None
             if not ending and early_stop.has_plateaued(run.config.early_stop, run.state):
                 ending = NO_IMPROVEMENT
@@ -96,6 +98,6 @@ class Loop:
             if not at_once:
                 self._stepper.agree()
             self._saved, self._unsaved = state.position, False
-        if at_once:
+        if at_once or self._stepper.stopping:  # the request may have come during the save
             saver.finish()
             self.milestones.keep_best(state.scores.best_step)

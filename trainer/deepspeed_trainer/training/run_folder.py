@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from deepspeed_trainer.config.base import leaves
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.training import stored
 from dsjob_runtime import failures
@@ -110,16 +111,8 @@ def _has_contents(file: Path) -> bool:
 
 
 def differences(earlier: Train, now: Train) -> Iterator[str]:
-    before, after = dict(_flatten(earlier.as_json())), dict(_flatten(now.as_json()))
+    before, after = dict(leaves(earlier.as_json())), dict(leaves(now.as_json()))
     for setting in sorted({*before, *after}):
         was, wanted = json.dumps(before.get(setting)), json.dumps(after.get(setting))
         if was != wanted and not setting.startswith(_FREE_TO_CHANGE):
             yield f"train.{setting} was {was} and is now {wanted}"
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

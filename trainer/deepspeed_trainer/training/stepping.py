@@ -98,7 +98,7 @@ class Stepper:
             tokens=own.tokens or None,
             flops=own.flops if work.flops else None,
             peak_flops=self._peak,
-            own_seconds=update.own_seconds + waited,
+            own_seconds=update.own_seconds and update.own_seconds + waited,
             kept_seconds=state.step_seconds,
             memory=memory_bytes(self._engine.device),
         )

@@ -59,6 +59,7 @@ def rank_environment(
         "MASTER_PORT": start.master_port,
         "DSJOB_ATTEMPT": start.attempt,
         "DSJOB_FIRST_WORLD_SIZE": start.first_workers * plan.ranks_per_worker,
+        "DSJOB_GENERATION": start.generation,
         "DSJOB_OUTPUT_SHARED": int(start.shared_output),
         STACKS_VARIABLE: stacks_file(plan, rank),
     }

@@ -1,5 +1,6 @@
 """A worker's /metrics, from the steps that its ranks report."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -59,6 +60,8 @@ class RankMetrics(Collector):
         self._registry.register(self)
 
     def observe(self, rank: int, step: Step) -> None:
+        if step.own_seconds is None and rank in self._latest:  # not every step is timed
+            step = dataclasses.replace(step, own_seconds=self._latest[rank].own_seconds)
         self._latest[rank] = step
         for name, (_, read) in _TOTALS.items():
             if (amount := read(step)) is not None:

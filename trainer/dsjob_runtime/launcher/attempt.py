@@ -109,6 +109,7 @@ class Attempt:
                 worker,
             )
         return p.Start(
+            generation=plan.generation,
             attempt=number,
             workers=count,
             first_workers=plan.first_workers,

@@ -11,8 +11,12 @@ from dsjob_runtime.records import Beat
 
 _TIMES_USUAL = 10
 _TIMES_FLOOR = 15  # in a phase that has no usual time yet
-# Where the innermost frames of a rank are while it waits for the others.
-_WAITING = re.compile(r"torch/(distributed|autograd|nn/parallel)/|deepspeed/comm/|/world\.py")
+# Where the innermost frame of a rank is while it waits for the others.
+# NCCL's calls return at once, so on a GPU that is wherever an engine next reads a number.
+_WAITING = re.compile(
+    r"torch/(distributed|autograd|nn/parallel)/|deepspeed/(comm|runtime)/"
+    r"|deepspeed_trainer/(engines/|training/world)"
+)
 
 
 @dataclass
@@ -53,12 +57,12 @@ class Watchdog:
         """`stacks` lacks the ranks whose agent did not answer. `workers` is by rank."""
         places = collections.Counter(_place(stack) for stack in stacks.values())
 
-        def innocence(rank: int) -> tuple[bool, bool, int, int]:
+        def innocence(rank: int) -> tuple[bool, int, bool, int]:
             stack, beat = stacks.get(rank), self.beats.get(rank)
             if rank in self._frozen or not stack:
-                return False, False, 0, 0
-            waits = bool(_WAITING.search(_place(stack)))
-            return True, waits, places[_place(stack)], beat.step if beat else 0
+                return False, 0, False, 0
+            waits = bool(_WAITING.search("".join(stack.frames[:1])))
+            return True, places[_place(stack)], waits, beat.step if beat else 0
 
         rank, *others = sorted(self.running, key=lambda rank: (innocence(rank), rank))
         beat, stack = self.beats.get(rank), stacks.get(rank)

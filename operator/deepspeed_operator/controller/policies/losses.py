@@ -32,7 +32,8 @@ def give_up_on_pods(status: Status, seen: Observed) -> Observed:
         if pod.node_silent and troubled and not pod.exit:
             words = f"was on node {pod.node}, which stopped answering"
             return dataclasses.replace(pod, given_up=Cause(failures.NODE_LOST, words))
-        if report and pod.worker in report.stuck_workers:
+        stuck = report and pod.worker in report.stuck_workers
+        if stuck or pod.uid in (status.run.condemned or ()):
             words = f"has ranks that can't be killed. Look at the GPUs and mounts of {pod.node}."
             return dataclasses.replace(pod, given_up=Cause(failures.HANG, words))
         return pod
@@ -61,6 +62,9 @@ def after_a_loss(job: Job, status: Status, crew: Crew, now: datetime) -> Status 
     last_failure = locate(verdict.failure, crew, pod)
     if not verdict.retry:
         return failed(status, last_failure)
+    # A replacement that dies before it has begun may do so for ever. An elastic job can do without.
+    begun = status.run.pods_started or crew.all_workers_running
+    members = usable_workers(job, crew) if job.spec.min_workers and not begun else None
     setbacks = status.run.setbacks + 1
     pause = pause_after(setbacks)
     return (
@@ -71,10 +75,20 @@ def after_a_loss(job: Job, status: Status, crew: Crew, now: datetime) -> Status 
             retries_spent=verdict.retries_spent,
             setbacks=setbacks,
             repeats=repeats,
+            members=members or None,
+            condemned=[p.uid for p in (*crew.members, *crew.strangers) if p.given_up] or None,
             lost_at_step=max(step or 0, furthest or 0) or None,
             not_before=now + timedelta(seconds=pause) if pause else None,
         )
     )
+
+
+def usable_workers(job: Job, crew: Crew) -> list[int]:
+    """As many of those that run as the job can use. None if they are too few."""
+    ready = [slot for slot in crew.slots if slot is not None and crew.is_running(slot)]
+    while ready and not job.spec.can_run_on(len(ready)):
+        ready.pop()
+    return ready
 
 
 def next_generation(status: Status, *, keep_workers: bool) -> Status:
@@ -86,7 +100,7 @@ def next_generation(status: Status, *, keep_workers: bool) -> Status:
         notices_seen=0,
         holding_since=None,
         members=None,
-        resize_at=None,
+        unfit_since=None,
         supported=True,
     )
 

@@ -6,10 +6,10 @@ A value that `train` has a field for moves there, unless it is "auto", and must 
 
 import copy
 import difflib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from deepspeed_trainer.config.base import leaves
 from deepspeed_trainer.config.deepspeed import keys
 from deepspeed_trainer.config.deepspeed.merge import ConfigError, Merge
 from deepspeed_trainer.config.train import Train
@@ -44,7 +44,7 @@ def adopt(train: Train, config: dict[str, Any], ranks: int) -> Adopted:
         raise ConfigError(_unknown(key, rest[key]))
     if not isinstance(rest.get("zero_optimization", {}), dict):
         raise ConfigError("zero_optimization must be an object")
-    for key, value in _leaves(rest.get("zero_optimization", {})):
+    for key, value in leaves(rest.get("zero_optimization", {})):
         if not keys.ZERO_PASSED_ON.fullmatch(key) and (key, value) != (
             "offload_optimizer.ratio",
             1,
@@ -54,14 +54,6 @@ def adopt(train: Train, config: dict[str, Any], ranks: int) -> Adopted:
     if merge.peek("data_types.grad_accum_dtype") == "fp32" and train.zero_stage < 2:
         raise ConfigError("data_types.grad_accum_dtype: with train, fp32 needs ZeRO stage 2 or 3")
     return Adopted(train, rest, unused)
-
-
-def _leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _optimizer(merge: Merge) -> None:

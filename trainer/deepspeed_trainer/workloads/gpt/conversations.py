@@ -110,7 +110,7 @@ def _turn(turn: Any, where: str) -> dict[str, Any]:
     if isinstance(parts, list) and all(isinstance(p, dict) and "text" in p for p in parts):
         turn[said] = "".join(text_of(part, "text") for part in parts)
     try:
-        role = text_of(turn, speaker)
+        role = text_of(turn, speaker).strip()
         content = "" if "tool_calls" in turn and said not in turn else text_of(turn, said)
     except BadRecord as error:
         raise BadRecord(f"in {where}, {error}") from error
