@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 CRD := crds/deepspeedjobs.yaml
 
-.PHONY: demo test lint generate cluster-demo cluster-down bench
+.PHONY: demo test test-here test-cluster lint generate cluster-demo cluster-down bench
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dsjob needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -19,7 +19,18 @@ demo: $(INSTALLED)
 
 # For example: make test PYTEST_ARGS='tests/unit -k retry'
 test: $(INSTALLED)
+ifdef PYTEST_ARGS
 	$(BIN)/pytest $(PYTEST_ARGS)
+else
+	@# Side by side, since the cluster's tests mostly wait.
+	$(MAKE) --jobs=2 --keep-going --output-sync test-here test-cluster
+endif
+
+test-here:
+	$(BIN)/pytest tests/unit tests/local
+
+test-cluster:
+	$(BIN)/pytest tests/cluster
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

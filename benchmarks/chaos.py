@@ -128,7 +128,7 @@ def _name(pod):
 def measure(space, seed):
     faults = FAULTS + FAULTS[:-1] + FAULTS[:4] * 2
     random.Random(seed).shuffle(faults)
-    chaos = Chaos(space, seed, steps=1500)
+    chaos = Chaos(space, seed, steps=700)
     for fault in faults:
         chaos.suffer(fault)
     disturbed, calm = chaos.finish()

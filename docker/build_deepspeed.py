@@ -7,6 +7,7 @@ import os
 import platform
 import runpy
 import sys
+from pathlib import Path
 
 OPS = {
     "cpu": ["FUSED_ADAM", "CPU_ADAM", "AIO", "SHM_COMM"],
@@ -27,6 +28,13 @@ if platform.machine() == "x86_64":
 elif platform.machine() == "aarch64":
     OpBuilder.cpu_arch = lambda self: "-march=armv8.2-a"
     OpBuilder.simd_width = lambda self: "-D__NEON__"
+
+# NVMe offload aborts unless it can lock its buffers in memory, which a pod may seldom do. They
+# only need to be aligned, and a pod has no swap for them to go to.
+allocator = Path("csrc/pin_memory/page_alloc.cpp")
+source, check = allocator.read_text(), "if (mlock_ret != 0)"
+assert check in source, f"{allocator} has changed"
+allocator.write_text(source.replace(check, "if (false)"))
 
 sys.argv = ["setup.py", "build_ext", f"--parallel={os.cpu_count()}", "bdist_wheel"]
 runpy.run_path("setup.py", run_name="__main__")

@@ -13,6 +13,7 @@ TICKER = script("ticker.py")
 TICKER[2] = TICKER[2].replace(
     "attempt {os.environ['DSJOB_ATTEMPT']}", "of {os.environ['WORLD_SIZE']}"
 )
+WHOLE_NODE = {"gpusPerWorker": 2, "ranksPerWorker": 1}
 
 
 def wait_for_size(space, job, ranks):
@@ -45,11 +46,9 @@ def test_a_job_is_scaled_up_and_down_and_keeps_its_workers(space):
 
 
 def test_an_elastic_job_takes_the_room_that_there_is(space, gpus):
-    space.apply(small_job("other", TICKER, workers=1, gpusPerWorker=2))
+    space.apply(small_job("other", TICKER, workers=1, **WHOLE_NODE))
     wait_for_size(space, "other", 1)
-    space.apply(
-        small_job("j", TICKER, minWorkers=1, gpusPerWorker=2, runPolicy={"backoffLimit": 0})
-    )
+    space.apply(small_job("j", TICKER, minWorkers=1, **WHOLE_NODE, runPolicy={"backoffLimit": 0}))
     assert wait_for_size(space, "j", 1)["message"] == "The ranks are running on 1 of 2 workers"
     space.write("other/finish")
     wait_for_size(space, "j", 2)

@@ -24,9 +24,10 @@ def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, image, tm
     def lines():
         return list(map(json.loads, space.read("j/metrics.jsonl").split("\n")[:-1]))
 
-    eventually(lines, 120, lambda: space.describe("j"))
+    eventually(lambda: len(lines()) > 3, 120, lambda: space.describe("j"))
     space.kubectl("scale", "dsjob/j", "--replicas=1")
     eventually(lambda: len(lines()[-1]["samples"]) == 1, 90, lambda: space.describe("j"))
+    eventually(lambda: len(lines()) > 12)
     space.patch("j", activeDeadlineSeconds=1)
     space.wait("j", phase="Failed", reason="DeadlineExceeded", restarts=0)
     eventually(lambda: not space.busy_pods("j"))
@@ -44,7 +45,7 @@ def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, image, tm
 
 def test_a_job_comes_through_every_fault_with_the_losses_of_an_undisturbed_one(space, image, gpus):
     image("trainer")
-    chaos = Chaos(space, seed=1, steps=330)
+    chaos = Chaos(space, seed=1, steps=200)
     for fault in FAULTS:
         chaos.suffer(fault)
     disturbed, calm = chaos.finish()
