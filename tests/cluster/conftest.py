@@ -50,9 +50,9 @@ def deployment(cluster):
 
 @pytest.fixture(scope="session", autouse=True)
 def builds(request, deployment):
-    """Most tests here only wait, so the large images are built behind them."""
+    """Most tests here only wait, so the large images are built behind them, the slowest first."""
     wanted = any("image" in test.fixturenames for test in request.session.items)
-    names = ["openmpi", "trainer", *filter(find_tool, ["prometheus"])] if wanted else []
+    names = ["trainer", "openmpi", *filter(find_tool, ["prometheus"])] if wanted else []
     with ThreadPoolExecutor(1) as builder:
         yield {name: builder.submit(images.provide, deployment.cluster, name) for name in names}
         builder.shutdown(cancel_futures=True)

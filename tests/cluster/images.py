@@ -56,7 +56,7 @@ def _buildah():
             run(*_BUILDAH, "add", container, files, "/")
             run(*_BUILDAH, "commit", "--rm", container, _BASE)
 
-    build = ["nice", *_BUILDAH, "bud", "--layers", "--isolation", "chroot", "--pull-never"]
+    build = [*_BUILDAH, "bud", "--layers", "--isolation", "chroot", "--pull-never"]
     build += ["--build-arg", f"BASE_IMAGE={_BASE}"]
     # The build trusts what this machine trusts, and sees its wheels, such as a CPU build of torch.
     lent = {

@@ -64,10 +64,10 @@ class Saver:
         with heartbeat.during(heartbeat.SAVING):
             if not background:  # there may be no time for both
                 self._abandon()
-            self.commit()
+            self.finish()
             # A folder of its own, so that no other attempt's files can be among these.
             name = f"step-{state.position.step:09d}-{secrets.token_hex(3)}"
-            path = self._checkpoints.folder / self._world.once(lambda: self._after_commit(name))
+            path = self._checkpoints.folder / self._world.once(lambda: name)
             pieces, rank = self._engine.pieces(), self._world.rank
             written = self._snapshots.write(pieces, path, rank, background and self._has_room())
             self._saved_best = state.scores.best_step
@@ -94,18 +94,18 @@ class Saver:
             self._warn_if_slow(max(seconds for _, seconds in parts))
 
     def finish(self) -> None:
+        """Wait until the save that is under way, if any, is committed."""
         self.commit()
-        self._world.once(lambda: self._after_commit(""))
+        self._world.once(self._await_manifest)
 
     def _commit(self, pending: _Pending, files: Files) -> None:
         self._before_commit()
         self._checkpoints.commit(pending.path, pending.state, files)
 
-    def _after_commit(self, value: str) -> str:
+    def _await_manifest(self) -> None:
         if committing := self._committing:
             self._committing = None
             committing.result()
-        return value
 
     def _abandon(self) -> None:
         if pending := self._pending:

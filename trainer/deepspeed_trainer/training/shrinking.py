@@ -19,7 +19,7 @@ _TRAINING, _VALIDATION = "train.microBatchSize", "train.validation.batchSize"
 
 def _note(folder: Path) -> Path:
     """It binds this job only: the next may have other GPUs."""
-    return folder / f".dsjob-batches-{os.environ['DSJOB_JOB_ID']}"
+    return folder / f"batches-{os.environ['DSJOB_JOB_ID']}"
 
 
 def _noted(folder: Path) -> dict[str, int]:
@@ -53,6 +53,7 @@ def shrinking(folder: Path, size: int, validating: bool = False) -> Iterator[Non
         if size == 1:
             raise
         field, smaller = _VALIDATION if validating else _TRAINING, (size + 1) // 2
+        folder.mkdir(exist_ok=True)
         _note(folder).write_text(json.dumps(_noted(folder) | {field: smaller}))
         message = f"Rank {os.environ['RANK']} ran out of GPU memory with {field} at {size}."
         raise JobError(

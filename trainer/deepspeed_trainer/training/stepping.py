@@ -45,7 +45,7 @@ class Stepper:
         config, state = run.config, run.state
         self._config, self._samples, self._order = config, run.training, run.order
         self._engine, self._world, self._state = engine, run.world, state
-        self._budget, self._folder = run.budget, run.folder.path
+        self._budget, self._folder = run.budget, run.folder.cache
         self._flags = asked_to_stop, is_writing
         if state.job != (job := os.environ["DSJOB_JOB_ID"]):
             state.job, state.step_seconds = job, 0.0

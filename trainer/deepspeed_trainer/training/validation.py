@@ -42,6 +42,6 @@ def validate(run: Run, engine: Engine, stopping: Callable[[], bool]) -> dict[str
             weight += batch_weight * engine.data_ranks / world.size
             yield batch
 
-    with shrinking(run.folder.path, size, validating=True):
+    with shrinking(run.folder.cache, size, validating=True):
         sums = engine.evaluate(batches())
     return None if stopped else {name: total / (weight or 1) for name, total in sums.items()}
