@@ -90,7 +90,9 @@ def open_run(config: Train, world: World, storage: Path, folder: RunFolder) -> R
     if moved and follows_stop and not config.schedule.horizon and world.rank == 0:
         _warn("ScheduleStretched", "train.stop has changed, and the learning rate follows it.")
     parts = training, validation, order, budget, checkpoints, state
-    return Run(shrunk(config, folder.cache, world), world, folder, fence, identity, workload, *parts)
+    return Run(
+        shrunk(config, folder.cache, world), world, folder, fence, identity, workload, *parts
+    )
 
 
 def _start(run: Run) -> first_weights.Start:
