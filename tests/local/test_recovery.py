@@ -131,7 +131,9 @@ print("loader", loader.poll())
 
 def test_hangs_kills_and_a_full_gpu_cost_no_accuracy_and_each_is_named(run):
     shutil.copy(SCRIPTS / "faulty.py", run.storage)
-    train = spirals(stop={"epochs": 4}, checkpoint={"every": {"steps": 5}}, validation={"limit": 9})
+    # A save in the background might or might not be whole by the time of a fault.
+    saves = {"every": {"steps": 5}, "background": False}
+    train = spirals(stop={"epochs": 4}, checkpoint=saves, validation={"limit": 9})
     policy = {"hangTimeoutSeconds": 3, "gracePeriodSeconds": 0}
     faulty = train | {"custom": train["custom"] | {"class": "faulty:Faulty"}}
     output = run(job(workers=2, train=faulty, runPolicy=policy))
