@@ -6,7 +6,7 @@ spec:
   workers: 2
   gpusPerWorker: 0
   storage: {claimName: runs}
-  command: [python3, $(DSJOB_STORAGE_DIR)/train.py]
+  command: [deepspeed, $(DSJOB_STORAGE_DIR)/train.py]
   args: [--deepspeed_config, $(DSJOB_DEEPSPEED_CONFIG)]
   deepspeed:
     train_batch_size: 32

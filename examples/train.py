@@ -5,7 +5,9 @@ import argparse
 import deepspeed
 import torch
 
-arguments = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args()
+parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
+parser.add_argument("--local_rank", type=int)  # the deepspeed command passes it
+arguments = parser.parse_args()
 model = torch.nn.Linear(8, 1)
 engine, optimizer, _, _ = deepspeed.initialize(
     args=arguments, model=model, model_parameters=model.parameters()

@@ -41,8 +41,9 @@ def spirals(**changes):
     return merge(SPIRALS, changes)
 
 
-def open_gpt(options, storage, cache="cache"):
-    workload = GptWorkload(Gpt.model_validate(options), Context(0, storage, storage / cache))
+def open_gpt(options, storage, cache="cache", **more):
+    context = Context(0, storage, storage / cache, **more)
+    workload = GptWorkload(Gpt.model_validate(options), context)
     workload.prepare()
     workload.open()
     return workload

@@ -1,8 +1,9 @@
-"""The files that a job's launcher and agents read: its identity and its configs."""
+"""What a job's launcher and agents get from its spec, wherever it runs."""
 
 import json
 import posixpath
 from datetime import UTC, datetime
+from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -34,6 +35,23 @@ def rank_command(spec: Spec, python: str, folder: str) -> list[str]:
     if spec.command:
         return [*spec.command, *(spec.args or ())]
     return [python, "-m", "deepspeed_trainer", f"{folder}/{_TRAIN_FILE}"]
+
+
+def plan_fields(spec: Spec) -> dict[str, Any]:
+    return {
+        "grace_seconds": spec.run_policy.grace_period_seconds,
+        "ranks_per_worker": spec.ranks_on_a_worker,
+        "per_worker": spec.launch == "perWorker",
+    }
+
+
+def agent_plan_fields(spec: Spec) -> dict[str, Any]:
+    return {
+        "warm_spare": spec.run_policy.warm_spares,
+        "gpus": spec.gpus_per_worker,
+        "hook": spec.metrics.hook and not spec.train,  # the trainer measures itself
+        "peak_tflops": spec.metrics.peak_tflops,
+    }
 
 
 def file_variables(spec: Spec, folder: str, storage: str, output: str) -> dict[str, str]:

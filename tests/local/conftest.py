@@ -36,7 +36,13 @@ class Runner:
         """See tests/scripts/runs.py."""
         (file := self.storage / "cases.json").write_text(json.dumps(cases))
         command = [sys.executable, str(SCRIPTS / "runs.py"), str(file)]
-        print(self(job(command=command, runPolicy={"backoffLimit": 0}, **size), under=under))
+        settings = {"runPolicy": {"backoffLimit": 0}, "metrics": {"hook": False}}
+        print(self(job(command=command, **settings, **size), under=under))
+
+    def verb(self, *arguments, code=0):
+        done = subprocess.run([DSJOB, *arguments], capture_output=True, text=True)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done.stdout + done.stderr
 
     def command(self, job):
         file = self.storage / "job.yaml"

@@ -103,22 +103,39 @@ def test_older_files_load_too(storage):
     torch.testing.assert_close(first_model(pretrained(storage)).state_dict(), base.state_dict())
 
 
+@pytest.mark.parametrize("recomputes", [False, True], ids=["kept", "recomputed"])
 @pytest.mark.parametrize(
-    ("options", "tolerance"),
+    ("family", "lora", "tolerance"),
     [
-        ({}, 0.001),
-        ({"model": {"pretrained": "base"}}, 0.001),
-        ({"model": {"pretrained": "base"}, "lora": {}}, 0.03),  # the first block has less to do
+        (None, None, 0.001),
+        ("qwen3", None, 0.001),
+        ("gpt2", None, 0.001),
+        ("gemma2", None, 0.001),
+        ("qwen3", {}, 0.02),  # the first block has less to do
     ],
 )
-def test_flops_match_pytorchs_counter(storage, options, tolerance):
-    save_model(storage / "base", "qwen3", num_hidden_layers=6)
-    workload = open_gpt(GPT["gpt"] | options, storage)
-    batch, model = workload.training_samples().batch([0, 1, 2], 0), first_model(workload)
+def test_flops_match_pytorchs_counter(storage, family, lora, tolerance, recomputes):
+    options = GPT["gpt"]
+    if family:
+        save_model(storage / "base", family, num_hidden_layers=6)
+        options = options | {"model": {"pretrained": "base"}, "lora": lora}
+    workload = open_gpt(options, storage, recomputes=recomputes)
+    model = first_model(workload).train()
     model.set_attn_implementation("eager")  # the counter takes fused attention on a CPU for free
-    with FlopCounterMode(display=False) as counter:
-        workload.summed_loss(model, batch.tensors).backward()
-    assert batch.work.flops == pytest.approx(counter.get_total_flops(), rel=tolerance)
+
+    def counted(samples):
+        batch = workload.training_samples().batch(samples, 0)
+        with FlopCounterMode(display=False) as counter:
+            workload.summed_loss(model, batch.tensors).backward()
+        return batch.work, pytest.approx(counter.get_total_flops(), rel=tolerance)
+
+    work, counters = counted([0, 1, 2])
+    assert work.flops == counters
+    if recomputes:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    padded, counters = counted([0, 1, 155])  # the last sample is short
+    assert padded.hardware_flops == counters
+    assert padded.flops < work.flops
 
 
 def test_a_preset_has_the_size_that_its_name_says():

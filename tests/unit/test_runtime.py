@@ -6,17 +6,14 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prometheus_client.parser import text_string_to_metric_families
 
 from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.local.environment import CannotRunHere, expand, share_gpus
 from dsjob_runtime import codec
 from dsjob_runtime.agent import environment
-from dsjob_runtime.agent.metrics import RankMetrics
 from dsjob_runtime.agent.secrecy import Mask
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.launcher.progress import combine
-from dsjob_runtime.records import Notice, Step
+from dsjob_runtime.records import Notice
 from dsjob_runtime.report import LAST_REPORT_BYTES, Report
 from dsjob_runtime.retry import RetryPolicy, Rule, pause_after
 from tests.helpers import ROOT
@@ -79,48 +76,6 @@ def test_the_last_report_always_fits_and_keeps_its_cause(message, tail, notices)
     assert message.startswith(kept.message)
 
 
-def step(**fields):
-    return Step(7, 0.5, loss=2.0, learning_rate=0.1, samples=4, tokens=64, flops=1e12, **fields)
-
-
-def scrape(metrics):
-    families = text_string_to_metric_families(metrics.page()[1].decode())
-    samples = [sample for family in families for sample in family.samples]
-    assert all(sample.labels.pop("dsjob") == 'odd "name"' for sample in samples)
-    return {(s.name, *sorted(s.labels.values())): s.value for s in samples}
-
-
-def test_metrics_by_rank():
-    metrics = RankMetrics('odd "name"')
-    for _ in range(2):
-        metrics.observe(0, step(peak_flops=8e12, memory={"host_resident": 9}))
-    metrics.observe(1, Step(7, 0.25))
-    totals = {
-        ("dsjob_flops_total", "0"): 2e12,
-        ("dsjob_samples_total", "0"): 8,
-        ("dsjob_tokens_total", "0"): 128,
-    }
-    assert scrape(metrics) == {
-        **totals,
-        ("dsjob_tflops", "0"): 2,
-        ("dsjob_samples_per_second", "0"): 8,
-        ("dsjob_mfu_ratio", "0"): 0.25,
-        ("dsjob_memory_bytes", "0", "host_resident"): 9,
-        ("dsjob_step_seconds", "0"): 0.5,
-        ("dsjob_step_seconds", "1"): 0.25,  # and nothing that rank 1 did not tell
-        ("dsjob_step", "0"): 7,
-        ("dsjob_loss", "0"): 2,
-        ("dsjob_learning_rate", "0"): 0.1,
-    }
-    metrics.forget(0), metrics.forget(1)
-    assert scrape(metrics) == totals
-
-
-def test_a_sum_over_some_ranks_is_not_the_jobs():
-    assert combine({0: step()}, 2).tflops is None
-    assert combine({0: step(), 1: step()}, 2).tflops == 4
-
-
 def test_secrets_are_masked_line_by_line():
     mask = Mask(["hunter2hunter2", "true", "-----KEY-----\nabcdefghij\n"])
     assert mask("true hunter2hunter2 abcdefghij") == "true *** ***"
@@ -164,5 +119,6 @@ def test_the_runtime_needs_only_the_standard_library():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
-    # It brings its own prometheus_client.
-    assert imported - sys.stdlib_module_names == {"dsjob_runtime", "prometheus_client"}
+    # It brings its own prometheus_client. import-linter keeps torch to the parts that ranks run.
+    others = {"_dsjob_imports", "dsjob_runtime", "prometheus_client", "torch"}
+    assert imported - sys.stdlib_module_names == others

@@ -20,7 +20,6 @@ from deepspeed_trainer.training import stored
 from deepspeed_trainer.training.batches import ahead, micro_batches, total_work
 from deepspeed_trainer.training.budget import Budget, Length, Position
 from deepspeed_trainer.training.history import History
-from deepspeed_trainer.training.measuring import peak_flops
 from deepspeed_trainer.training.pieces import SavedPieces, pack, write_shards
 from deepspeed_trainer.training.run_folder import RunFolder
 from deepspeed_trainer.training.sampling import SampleOrder
@@ -28,6 +27,7 @@ from deepspeed_trainer.training.schedule import LearningRate
 from deepspeed_trainer.training.splits import hold_out
 from deepspeed_trainer.training.state import Scaler
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.measuring.device import peak_flops
 from tests.helpers import example
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)

@@ -20,6 +20,7 @@ class Work(NamedTuple):
     samples: float = 0
     tokens: float = 0
     flops: float = 0  # of the model, forward and backward, without recomputation; 0 if unknown
+    hardware_flops: float = 0  # with padding, and with recomputation if the context says so
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Context:
     # What `prepare` resolved and the run must keep to, such as a branch's commit.
     pins: dict[str, str] = field(default_factory=dict)
     init_from: str | None = None  # where the first weights came from, if not from the workload
+    recomputes: bool = False  # activations are checkpointed
 
 
 class Workload(ABC):
@@ -154,6 +156,7 @@ class Rates(NamedTuple):
 class Update(NamedTuple):
     loss: float
     gradient_norm: float  # before clipping. In fp16 the step was skipped if it is not finite.
+    phases: dict[str, float]  # seconds forward, backward and in the optimizer
     own_seconds: float | None = None  # of work in which this rank waited for no other
 
 

@@ -15,7 +15,6 @@ from deepspeed_trainer.training.checkpoints import Checkpoints
 from deepspeed_trainer.training.fence import Fence
 from deepspeed_trainer.training.journal import Journal
 from deepspeed_trainer.training.loop import Loop
-from deepspeed_trainer.training.measuring import device_name
 from deepspeed_trainer.training.outcome import write_outcome
 from deepspeed_trainer.training.pieces import SavedPieces
 from deepspeed_trainer.training.run import Run
@@ -28,6 +27,7 @@ from deepspeed_trainer.training.world import World
 from deepspeed_trainer.weights import WeightFiles, weight_files
 from dsjob_runtime import heartbeat, records
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.measuring.device import device_name
 
 
 def train(
@@ -63,9 +63,8 @@ def open_run(config: Train, world: World, storage: Path, folder: RunFolder) -> R
     earlier = world.once(lambda: folder.check_settings(config))
     fence = Fence(folder.path)
     pins = dict(earlier.pins) if earlier else {}
-    workload = make_workload(
-        config, Context(config.seed, storage, folder.cache / "data", pins, config.init_from)
-    )
+    context = config.seed, storage, folder.cache / "data", pins, config.init_from
+    workload = make_workload(config, Context(*context, config.activation_checkpointing))
     world.once_a_folder(workload.prepare)
     pins.update(world.once(lambda: pins))
     world.each(workload.open)
@@ -133,6 +132,7 @@ def _begin(run: Run, engine: Engine) -> Journal:
     if not run.world.shares_output:
         message = "The workers share no output folder, so the job saves no checkpoint or model."
         _warn("NoCheckpoints", message)
+    records.send(records.Saved())
     return Journal(run.config, run.identity, run.folder, run.budget, run.state.position)
 
 

@@ -1,20 +1,13 @@
 """How much host memory is left."""
 
-import contextlib
 from pathlib import Path
 
 import psutil
 
+from dsjob_runtime.memory import CGROUP, limited_memory
 
-def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Of the machine, or under the container's limit. Cached files give way, so they are free."""
-    free = psutil.virtual_memory().available
-    for folder, limit, used in (
-        (cgroup, "memory.max", ("anon", "shmem")),  # version 2
-        (cgroup / "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
-    ):
-        with contextlib.suppress(OSError, ValueError):  # no such version, or "max"
-            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            taken = sum(int(counts.get(name, 0)) for name in used)
-            free = min(free, int((folder / limit).read_text()) - taken)
-    return free
+
+def free_memory(cgroup: Path = CGROUP) -> int:
+    """Of the machine, or under the container's limit."""
+    free, container = psutil.virtual_memory().available, limited_memory(cgroup)
+    return min(free, container.limit - container.used) if container else free

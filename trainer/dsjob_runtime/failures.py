@@ -10,6 +10,7 @@ GPU_OUT_OF_MEMORY = "GpuOutOfMemory"
 SHARED_MEMORY_FULL = "SharedMemoryFull"
 HANG = "Hang"
 NODE_LOST = "NodeLost"
+CONNECTION_LOST = "ConnectionLost"  # only ever the reason of a restart
 DIVERGED = "Diverged"
 LOSS_SCALE_COLLAPSED = "LossScaleCollapsed"
 VALIDATION_LOSS_TOO_HIGH = "ValidationLossTooHigh"
@@ -21,6 +22,7 @@ INVALID_SPEC = "InvalidSpec"
 INVALID_DATA = "InvalidData"
 OUTPUT_CONFLICT = "OutputConflict"
 COMMAND_NOT_FOUND = "CommandNotFound"
+NESTED_LAUNCH = "NestedLaunch"
 UNUSABLE_IMAGE = "UnusableImage"
 STORAGE_FULL = "StorageFull"
 STORAGE_NOT_WRITABLE = "StorageNotWritable"
@@ -34,6 +36,7 @@ PERMANENT = (
     INVALID_DATA,
     INVALID_SPEC,
     LOSS_SCALE_COLLAPSED,
+    NESTED_LAUNCH,
     OUTPUT_CONFLICT,
     STORAGE_FULL,
     STORAGE_NOT_SHARED,
@@ -55,6 +58,7 @@ REASONS = (
     *BLAMELESS,
     *PERMANENT,
 )
+RESTART_REASONS = (*REASONS, CONNECTION_LOST)
 
 MORE_HOST_MEMORY = "Raise the workers' memory limit, or use fewer ranks or less offload on each."
 MORE_GPU_MEMORY = "Use a smaller micro-batch, activation checkpointing or a higher ZeRO stage."

@@ -6,30 +6,30 @@ import faulthandler
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dsjob_runtime import records
 
-STACKS_VARIABLE = "DSJOB_STACKS_FILE"
+STACKS_VARIABLE = "DSJOB_STACKS_FOLDER"  # with a file for each LOCAL_RANK
 STACKS_SIGNAL = signal.SIGRTMIN + 7  # one that no script is likely to want
 
-STARTING, LOADING, TRAINING, VALIDATING, SAVING = (
-    "starting",
-    "loading data",
-    "training",
-    "validating",
-    "saving",
-)
+STARTING, LOADING, TRAINING, UPDATING = "starting", "loading data", "training", "updating weights"
+VALIDATING, SAVING = "validating", "saving"
 # These wait for no other rank and may take any time, so using the CPU is a sign of life in them.
 # It is none in the others, where a rank may spin while it waits.
 PREPARING, COMPILING, EXPORTING = SOLITARY = ("preparing", "compiling", "exporting")
+# A script is outside its engine. It may be doing anything, so the CPU counts here too.
+OWN_CODE = "in the script's own code"
+ANY_WORK = (*SOLITARY, OWN_CODE)
 
 _REMEMBERED = 50
 
 
-class _Heart:
-    def __init__(self) -> None:
+class Heart:
+    def __init__(self, send: Callable[[records.Beat], None]) -> None:
+        self._send = send
         self._phase, self._step, self._since = "", 0, 0.0
+        self._usual: float | None = None
         self._durations: dict[str, collections.deque[float]] = {}
 
     def beat(self, phase: str, step: int | None = None) -> None:
@@ -39,6 +39,16 @@ class _Heart:
         self._note_duration()
         self._step = self._step if step is None else step
         self._enter(phase)
+
+    def pulse(self) -> None:
+        """A sign of life within a phase."""
+        if self._phase:
+            self._send(records.Beat(os.getpid(), self._step, self._phase, self._usual))
+
+    def rest(self) -> None:
+        """From now on silence means nothing."""
+        self._send(records.Beat(os.getpid(), self._step, ""))
+        self._send = lambda beat: None
 
     @contextlib.contextmanager
     def during(self, phase: str) -> Iterator[None]:
@@ -60,15 +70,16 @@ class _Heart:
     def _enter(self, phase: str, is_usual: bool = True) -> None:
         self._phase, self._since = phase, time.monotonic()
         repeats = is_usual and phase not in (STARTING, *SOLITARY)
-        usual = max(self._durations.get(phase, ()), default=None) if repeats else None
-        records.send(records.Beat(os.getpid(), self._step, phase, usual))
+        self._usual = max(self._durations.get(phase, ()), default=None) if repeats else None
+        self.pulse()
 
 
 def _allow_stack_dumps() -> None:
     with contextlib.suppress(KeyError, OSError):  # the handler needs no GIL, so it works in a hang
-        file = os.open(os.environ[STACKS_VARIABLE], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        path = os.path.join(os.environ[STACKS_VARIABLE], os.environ.get("LOCAL_RANK", "0"))
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         faulthandler.register(STACKS_SIGNAL, file)
 
 
-_heart = _Heart()
-beat, during = _heart.beat, _heart.during
+heart = Heart(lambda beat: records.send(beat))
+beat, during = heart.beat, heart.during

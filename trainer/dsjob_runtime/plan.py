@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from dsjob_runtime.report import Progress
 from dsjob_runtime.retry import RetryPolicy
 
 PLAN_VARIABLE = "DSJOB_PLAN"  # holds a plan as JSON
@@ -20,6 +21,7 @@ class Plan:
     channel_port: int
     grace_seconds: int
     ranks_per_worker: int
+    per_worker: bool = False  # the command runs once on each, and starts the ranks itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,8 @@ class LauncherPlan(Plan):
     # What earlier generations left.
     attempts: int = 0
     restarts: int = 0
+    restart_reasons: dict[str, int] = field(default_factory=dict)
+    progress: Progress | None = None
     retries_spent: int = 0
 
 
@@ -49,6 +53,9 @@ class AgentPlan(Plan):
     metrics_port: int
     output_dir: str
     gpus: int
+    hook: bool = False
+    peak_tflops: float | None = None
+    linger_seconds: int = 0
     workers_on_machine: int = 1  # that share this process's CPUs
     secret_variables: list[str] = field(default_factory=list)
     secret_folders: list[str] = field(default_factory=list)

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -122,6 +123,21 @@ class Children:
                     os.kill(pid, signal.SIGKILL)
             await asyncio.sleep(0.005)
             self._reap()
+
+    async def terminate(self, children: Sequence[Child], seconds: float) -> None:
+        """Send SIGTERM, and wait for their ends. One that dies of it, as a shell does, leaves us
+        its own children, and they get the signal in their turn."""
+        deadline = time.monotonic() + seconds
+        others = set(_own_children()).difference(child.pid for child in children)
+        told: set[int] = set()
+        while pids := set(_own_children()) - others:
+            for pid in pids - told:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGTERM)
+            if time.monotonic() >= deadline:
+                return
+            told |= pids
+            await asyncio.sleep(0.05)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

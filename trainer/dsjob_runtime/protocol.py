@@ -10,6 +10,7 @@
     Output, Stepped,
     Pulse, Noted,
     RankEnded          ─►
+                       ◄─  Append           to one worker: a line of the chronicle
                        ◄─  DumpStacks       only after a hang
     Stacks             ─►
                        ◄─  Stop             only for a graceful stop: SIGTERM, then wait
@@ -21,7 +22,8 @@
 The channel keeps order and every attempt ends with Reap, so no message needs an attempt's number.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.records import Beat, Notice, Result, Step
@@ -88,6 +90,12 @@ class Output:
 class Stepped:
     rank: int
     step: Step
+    phases: dict[str, float] = field(default_factory=dict)  # seconds since the attempt began
+
+
+@dataclass(frozen=True)
+class Append:
+    line: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -157,7 +165,7 @@ class Dismiss:
     succeeded: bool
 
 
-ToAgent = Prepare | LookFor | Start | RunDaemon | DumpStacks | Stop | Reap | Dismiss
+ToAgent = Prepare | LookFor | Start | RunDaemon | Append | DumpStacks | Stop | Reap | Dismiss
 ToLauncher = (
     Hello
     | Prepared

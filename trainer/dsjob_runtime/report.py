@@ -14,6 +14,7 @@ State = Literal["starting", "running", "restarting", "succeeded", "failed", "int
 # containers. This fits with the init container and two sidecars.
 LAST_REPORT_BYTES = 3000
 NOTICES_KEPT = 20
+CHRONICLE_FILE, CHRONICLE_VERSION = "dsjob-log.jsonl", 1  # see launcher/chronicle.py
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Progress:
     tflops: float | None = None
     samples_per_second: float | None = None
     validation_loss: float | None = None
+    memory_bytes: int | None = None
     kept_seconds: float | None = None
+    first_step: int | None = None
     slow_rank: int | None = None
     slow_ratio: float | None = None
 
@@ -36,6 +39,7 @@ class Report:
     message: str = ""
     attempts: int = 0
     restarts: int = 0
+    restart_reasons: dict[str, int] = field(default_factory=dict)
     retries_spent: int = 0
     progress: Progress | None = None
     failure: Failure | None = None

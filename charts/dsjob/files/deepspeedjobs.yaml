@@ -1017,13 +1017,21 @@ spec:
                   type: string
                 minItems: 1
                 type: array
-                description: Your own program, run once for each rank. As in a pod, no shell reads it.
+                description: Your own program. As in a pod, no shell reads it. It may begin with deepspeed
+                  or torchrun.
               args:
                 items:
                   pattern: ^[^\x00]*$
                   type: string
                 type: array
                 description: Added to the command.
+              launch:
+                description: 'The command runs once for each rank, or once on each worker and starts the
+                  ranks itself. Default: "perRank".'
+                enum:
+                - perRank
+                - perWorker
+                type: string
               deepspeed:
                 type: object
                 description: A DeepSpeed config. A command finds its file in DSJOB_DEEPSPEED_CONFIG. With
@@ -1147,6 +1155,27 @@ spec:
                     description: Any fields of a pod's spec.
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+              metrics:
+                description: How the job is measured.
+                properties:
+                  hook:
+                    description: 'Watch a command''s DeepSpeed engine, for its metrics, its progress and
+                      hang detection. Default: true.'
+                    type: boolean
+                  peakTflops:
+                    exclusiveMinimum: true
+                    maximum: 1000000
+                    type: number
+                    description: What one rank's device can do at best, for MFU. By default from a table
+                      of GPUs.
+                    minimum: 0
+                  lingerSeconds:
+                    description: 'When the job is over, a worker waits this long at most for one last
+                      scrape, with its GPUs. Default: 0.'
+                    maximum: 600
+                    minimum: 0
+                    type: integer
+                type: object
               scheduling:
                 description: How the job's pods are admitted.
                 properties:
@@ -1214,6 +1243,7 @@ spec:
                             - InvalidSpec
                             - LaunchError
                             - LossScaleCollapsed
+                            - NestedLaunch
                             - NodeLost
                             - OutputConflict
                             - PodFailed
@@ -1293,6 +1323,9 @@ spec:
             - fieldPath: .args
               message: needs command
               rule: '!has(self.args) || has(self.command)'
+            - fieldPath: .launch
+              message: can be perWorker only with command
+              rule: self.?launch.orValue('') != 'perWorker' || has(self.command)
             - message: give only one of deepspeed and deepspeedText
               rule: '!(has(self.deepspeed) && has(self.deepspeedText))'
             - fieldPath: .ranksPerWorker
@@ -1341,6 +1374,10 @@ spec:
                 == oldSelf.args)
               message: 'can''t be changed: delete the job and apply it again'
               fieldPath: .args
+            - rule: self.?launch.hasValue() == oldSelf.?launch.hasValue() && (!self.?launch.hasValue()
+                || self.launch == oldSelf.launch)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .launch
             - rule: self.?deepspeed.hasValue() == oldSelf.?deepspeed.hasValue() && (!self.?deepspeed.hasValue()
                 || self.deepspeed == oldSelf.deepspeed)
               message: 'can''t be changed: delete the job and apply it again'
@@ -1385,6 +1422,10 @@ spec:
                 || self.launcherTemplate == oldSelf.launcherTemplate)
               message: 'can''t be changed: delete the job and apply it again'
               fieldPath: .launcherTemplate
+            - rule: self.?metrics.hasValue() == oldSelf.?metrics.hasValue() && (!self.?metrics.hasValue()
+                || self.metrics == oldSelf.metrics)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .metrics
             - rule: self.?scheduling.hasValue() == oldSelf.?scheduling.hasValue() && (!self.?scheduling.hasValue()
                 || self.scheduling == oldSelf.scheduling)
               message: 'can''t be changed: delete the job and apply it again'
@@ -1498,9 +1539,16 @@ spec:
                   totalSteps:
                     type: integer
                     description: The step at which the job stops, where that is known.
+                  memoryBytes:
+                    type: integer
+                    description: The most that a rank has needed of its GPU, or that one without a GPU
+                      holds of the host's.
                   keptSeconds:
                     type: number
                     description: Time in steps, not counting those that a fault undid.
+                  firstStep:
+                    type: integer
+                    description: 'For a command: the step from which keptSeconds counts.'
                   slowRank:
                     type: integer
                     description: A rank that is steadily slower than its peers.
@@ -1513,6 +1561,11 @@ spec:
               restarts:
                 description: Times that the ranks were started again after a fault.
                 type: integer
+              restartsByReason:
+                additionalProperties:
+                  type: integer
+                type: object
+                description: The same, by the fault's reason.
               goodput:
                 type: number
                 description: The time in steps that were kept, over the time with running workers.

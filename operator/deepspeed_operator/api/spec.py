@@ -1,23 +1,30 @@
 """`spec`: what the user asks for."""
 
 import json
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import hjson
 from pydantic import Field, model_validator
 
 from deepspeed_operator.api.pod import Opaque, PodTemplate, Resources, Storage, Variable
 from deepspeed_operator.api.policy import RunPolicy, Scheduling
+from deepspeed_operator.api.watching import Metrics
 from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, refusal
 from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.deepspeed.merge import ConfigError
 from deepspeed_trainer.config.train import Train
+from dsjob_runtime.commands import CommandError, for_each_rank
 
 MAX_WORKERS = 2048
 MAX_CONFIG_CHARACTERS = 65536
 
 _ONE_PROGRAM = Cel("has(self.train) != has(self.command)", "give exactly one of train and command")
 _ARGS_FOLLOW = Cel("!has(self.args) || has(self.command)", "needs command", "args")
+_LAUNCH_FITS = Cel(
+    "self.?launch.orValue('') != 'perWorker' || has(self.command)",
+    "can be perWorker only with command",
+    "launch",
+)
 _ONE_CONFIG = Cel(
     "!(has(self.deepspeed) && has(self.deepspeedText))",
     "give only one of deepspeed and deepspeedText",
@@ -54,6 +61,7 @@ class Spec(Model):
     cel = (
         _ONE_PROGRAM,
         _ARGS_FOLLOW,
+        _LAUNCH_FITS,
         _ONE_CONFIG,
         _A_GPU_EACH,
         _MIN_FITS,
@@ -75,9 +83,11 @@ class Spec(Model):
 
     train: Train | None = None
     command: list[Text] | None = Field(None, min_length=1)
-    """Your own program, run once for each rank. As in a pod, no shell reads it."""
+    """Your own program. As in a pod, no shell reads it. It may begin with deepspeed or torchrun."""
     args: list[Text] | None = None
     """Added to the command."""
+    launch: Literal["perRank", "perWorker"] = "perRank"
+    """The command runs once for each rank, or once on each worker and starts the ranks itself."""
     deepspeed: Opaque | None = None
     """A DeepSpeed config. A command finds its file in DSJOB_DEEPSPEED_CONFIG. With train, its
     values must agree with train's, or be "auto"."""
@@ -100,6 +110,7 @@ class Spec(Model):
     worker_template: PodTemplate | None = None
     launcher_template: PodTemplate | None = None
 
+    metrics: Metrics = Metrics()
     scheduling: Scheduling = Scheduling()
     run_policy: RunPolicy = RunPolicy()
 
@@ -130,6 +141,7 @@ class Spec(Model):
         for rule, broken in (
             (_ONE_PROGRAM, bool(self.train) == bool(self.command)),
             (_ARGS_FOLLOW, self.args is not None and not self.command),
+            (_LAUNCH_FITS, self.launch == "perWorker" and not self.command),
             (_ONE_CONFIG, all(has_config)),
             (_A_GPU_EACH, self.train and 0 < self.gpus_per_worker < self.ranks_on_a_worker),
             (_MIN_FITS, (self.min_workers or 0) > self.workers),
@@ -142,6 +154,11 @@ class Spec(Model):
         config = self.deepspeed_config()
         if self.train:
             self._check_train(self.train, config)
+        if self.command and self.launch == "perRank":
+            try:
+                for_each_rank([*self.command, *(self.args or ())])
+            except CommandError as error:
+                raise refusal(str(error), "command") from error
         return self
 
     def _check_train(self, train: Train, config: str | None) -> None:

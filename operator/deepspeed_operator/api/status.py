@@ -54,8 +54,12 @@ class Progress(Figures):
     """Steps finished."""
     total_steps: int | None = None
     """The step at which the job stops, where that is known."""
+    memory_bytes: int | None = None
+    """The most that a rank has needed of its GPU, or that one without a GPU holds of the host's."""
     kept_seconds: float | None = None
     """Time in steps, not counting those that a fault undid."""
+    first_step: int | None = None
+    """For a command: the step from which keptSeconds counts."""
     slow_rank: int | None = None
     """A rank that is steadily slower than its peers."""
     slow_ratio: float | None = None
@@ -176,6 +180,8 @@ class Status(StatusModel):
     progress: Progress | None = None
     restarts: int = 0
     """Times that the ranks were started again after a fault."""
+    restarts_by_reason: dict[str, int] | None = None
+    """The same, by the fault's reason."""
     goodput: float | None = None
     """The time in steps that were kept, over the time with running workers."""
     last_failure: LastFailure | None = None

@@ -74,7 +74,9 @@ class Display:
                 figures.append(f"validation loss {result.validation_loss:.4f}")
             early = " (stopped early: NoImprovement)" if result.reason == NO_IMPROVEMENT else ""
             show(", ".join([f"{result.steps} steps{early}", *figures]))
-            if sample := json.loads((output / "result.json").read_bytes()).get("sample"):
+            # Only `train` gives a reason. A result.json beside a script's output is the script's.
+            written = json.loads((output / "result.json").read_bytes()) if result.reason else {}
+            if sample := written.get("sample"):
                 show("The model writes:")
                 show(_indented(sample))
         show(f"Output: {output}")

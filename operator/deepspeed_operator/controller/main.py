@@ -16,6 +16,7 @@ from pythonjsonlogger.json import JsonFormatter
 
 from deepspeed_operator.controller import metrics
 from deepspeed_operator.controller.api import Api, ApiError
+from deepspeed_operator.controller.job_metrics import JobMetrics
 from deepspeed_operator.controller.lease import Lease, LeaseLost
 from deepspeed_operator.controller.settings import Settings
 from deepspeed_operator.controller.watching import resync, watch
@@ -54,7 +55,7 @@ class Operator:
                 await lease.acquire()
             metrics.LEADER.set(1)
             metrics.QUEUE_DEPTH.set_function(lambda: len(self._reconciler.queue))
-            prometheus_client.REGISTRY.register(metrics.Jobs(self._reconciler.cache))
+            prometheus_client.REGISTRY.register(JobMetrics(self._reconciler.cache))
             self._last_resync = time.monotonic()
             await _until_one_ends(self._lead(), *([lease.keep()] if lease else []))
         except asyncio.CancelledError:

@@ -137,7 +137,7 @@ def _add_actions(decision: Decision, job: Job, seen: Observed, now: datetime) ->
     status = decision.status
     crew = Crew(seen.pods, job.spec.workers, status.run)
     if status.finished:
-        unwanted = cleanup.pods_to_remove(job.policy, status, seen.pods, now)
+        unwanted = cleanup.pods_to_remove(job.spec, status, seen.pods, now)
         decision.delete_job = bool((due := cleanup.expiry(job.policy, status)) and due <= now)
     else:
         unwanted = list(seen.pods) if _is_idle(status) else crew.strangers
@@ -175,7 +175,7 @@ def _next_wake(job: Job, status: Status, seen: Observed, now: datetime) -> datet
         status.run.not_before,
         status.run.standby_at,
         sizing.next_look(status, now),
-        cleanup.parting_time(status),
+        cleanup.parting_time(job.spec, status),
         cleanup.expiry(job.policy, status),
         now + LOOK_AGAIN if status.run.waiting_since else None,
         *(pod.deleted_by for pod in seen.pods),

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from dsjob_runtime.failures import RESTART_REASONS
 from dsjob_runtime.report import NOTICES_KEPT, Report
 
 MAX_BYTES = 256 << 10
@@ -31,6 +32,8 @@ def _bounded(value: Any, field: str) -> Any:
         return dataclasses.replace(value, **fields)
     if isinstance(value, list):
         return [_bounded(inner, field) for inner in value[-NOTICES_KEPT:]]
+    if isinstance(value, dict):  # counts by reason, which become labels of a metric
+        return {k: _bounded(count, field) for k, count in value.items() if k in RESTART_REASONS}
     if isinstance(value, float):
         return float(f"{value:.4g}") if math.isfinite(value) else None
     if isinstance(value, int) and not 0 <= value < _LARGEST_COUNT:

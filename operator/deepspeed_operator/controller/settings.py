@@ -24,6 +24,7 @@ class JobSettings(Model):
     gpu_resource_name: str = "nvidia.com/gpu"
     run_as_user: int | None = 1000
     hold_seconds: int = Field(60, ge=1)
+    scrape_annotations: bool = True  # off beside a PodMonitor, or all would be scraped twice
     pod_template: PodTemplate = PodTemplate()
     network_policy: NetworkPolicySettings = NetworkPolicySettings()
 

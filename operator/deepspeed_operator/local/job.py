@@ -17,9 +17,11 @@ import dsjob_runtime
 from deepspeed_operator.api.resource import DeepSpeedJob
 from deepspeed_operator.job_files import (
     STORAGE_DIR,
+    agent_plan_fields,
     file_variables,
     job_files,
     output_dir,
+    plan_fields,
     rank_command,
 )
 from deepspeed_operator.local import environment
@@ -69,11 +71,13 @@ class LocalJob:
             (scratch / name).write_text(text)
         last_report = scratch / "report.json"
 
-        def without(prefix: str) -> OnLines:
-            return lambda lines: on_lines([line for line in lines if not line.startswith(prefix)])
+        def without(*prefixes: str) -> OnLines:
+            return lambda lines: on_lines([line for line in lines if not line.startswith(prefixes)])
 
         # Each pod's log tells its whole story. In one terminal that would be told twice.
-        self._launcher = self._start_launcher(scratch, last_report, without("[rank 0] "))
+        self._launcher = self._start_launcher(
+            scratch, last_report, without("[rank 0] ", "[worker 0] ")
+        )
         agents = [
             self._start_agent(scratch, n, without("[dsjob] ")) for n in range(self._spec.workers)
         ]
@@ -116,14 +120,13 @@ class LocalJob:
         spec = self._spec
         plan = AgentPlan(
             **self._common_plan(scratch, f"worker-{worker}"),
+            **agent_plan_fields(spec),
             job=self._name,
             job_id=self._id,
-            warm_spare=spec.run_policy.warm_spares,
             worker=worker,
             launcher_host=_HOST,
             metrics_port=0,
             output_dir=str(self.output),
-            gpus=spec.gpus_per_worker,
             workers_on_machine=spec.workers,
             secret_variables=[
                 v.name for v in spec.env or () if "secretKeyRef" in (v.value_from or {})
@@ -144,8 +147,7 @@ class LocalJob:
             "scratch": str(scratch / name),
             "listen_host": _HOST,
             "channel_port": self._channel_port,
-            "grace_seconds": self._spec.run_policy.grace_period_seconds,
-            "ranks_per_worker": self._spec.ranks_on_a_worker,
+            **plan_fields(self._spec),
         }
 
     def _start(

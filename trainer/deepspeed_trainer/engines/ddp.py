@@ -13,10 +13,11 @@ from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Batch, FirstWeights, Piece, Rates, Update, Workload
 from deepspeed_trainer.engines.devices import PATIENCE, backend, resolve_precision, take_device
 from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates
-from deepspeed_trainer.engines.own_time import OwnTime
 from deepspeed_trainer.engines.passes import Passes, checkpoint_activations
 from deepspeed_trainer.engines.replicas import Replicas, buffer_pieces, trained_parameters
+from deepspeed_trainer.engines.timing import Timer
 from deepspeed_trainer.weights import DTYPES, stored_tensors
+from dsjob_runtime import records
 
 
 class TorchEngine:
@@ -51,7 +52,7 @@ class TorchEngine:
             self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"
         )(self._ddp.__call__)
         self._passes = Passes(workload, forward, self.device)
-        self._own_time = OwnTime(self.device)
+        self._timer = Timer(self.device)
         self._state = Replicas(
             self._trained, self._trained, self._optimizer, self.data_rank, self.data_ranks
         )
@@ -68,23 +69,18 @@ class TorchEngine:
         total = self._passes.zero()
         for number, batch in enumerate(micro_batches, 1):
             with self._ddp.no_sync() if number < len(micro_batches) else contextlib.nullcontext():
-                with self._own_time.forward():
+                with self._timer.phase(records.FORWARD):
                     loss = self._passes.summed_loss(batch)
-                (loss * scale).backward()
+                with self._timer.phase(records.BACKWARD):
+                    (loss * scale).backward()
             total += loss.detach()
         for piece in self._state.gradients() if watch else ():
             watch(piece)  # type: ignore[misc]
 
-        gradients = [p.grad for p in self._trained.values() if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients).item() / rates.loss_scale
-        if math.isfinite(norm):
-            factor = min(1.0, self._largest_norm / (norm + 1e-6)) / rates.loss_scale
-            if factor != 1:
-                torch._foreach_mul_(gradients, factor)
-            set_rates(self._optimizer, rates)
-            self._optimizer.step()
-        self._optimizer.zero_grad()
-        return Update(self._passes.sum_over_ranks(total) / weight, norm, self._own_time.take())
+        with self._timer.phase(records.OPTIMIZER):
+            norm = self._step(rates)
+        self._timer.end_step()
+        return Update(self._passes.sum_over_ranks(total) / weight, norm, *self._timer.read())
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         self._ddp.eval()
@@ -99,3 +95,16 @@ class TorchEngine:
 
     def close(self) -> None:
         """It keeps nothing outside its process."""
+
+    def _step(self, rates: Rates) -> float:
+        """Returns the gradient's norm."""
+        gradients = [p.grad for p in self._trained.values() if p.grad is not None]
+        norm: float = torch.nn.utils.get_total_norm(gradients).item() / rates.loss_scale
+        if math.isfinite(norm):
+            factor = min(1.0, self._largest_norm / (norm + 1e-6)) / rates.loss_scale
+            if factor != 1:
+                torch._foreach_mul_(gradients, factor)
+            set_rates(self._optimizer, rates)
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm

@@ -29,10 +29,10 @@ from deepspeed_trainer.engines import zero
 from deepspeed_trainer.engines.deepspeed_config import DeepSpeedConfig
 from deepspeed_trainer.engines.devices import PATIENCE, backend, resolve_precision, take_device
 from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates, whole_shape
-from deepspeed_trainer.engines.own_time import OwnTime
 from deepspeed_trainer.engines.passes import Passes, checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_pieces, trained_parameters
 from deepspeed_trainer.engines.tensor_parallel import TensorBlocks
+from deepspeed_trainer.engines.timing import Timer
 from deepspeed_trainer.weights import DTYPES, stored_buffers
 from dsjob_runtime import failures, records
 from dsjob_runtime.failures import JobError
@@ -92,7 +92,7 @@ class DeepSpeedEngine:
             self._engine.compile()
         self._state = zero.state_of(self._engine, self.data_rank, self.data_ranks)
         by_layer = self._stage == 3 and not config.compile  # hooks would make it compile again
-        self._own_time = OwnTime(self.device, model if by_layer else None)
+        self._timer = Timer(self.device, model if by_layer else None)
         self._passes = Passes(workload, self._forward, self.device, copies=tensor)
 
     def train_step(
@@ -114,17 +114,20 @@ class DeepSpeedEngine:
         for number, batch in enumerate(micro_batches, 1):
             # An epoch's last step may have fewer micro-batches than DeepSpeed expects.
             engine.set_gradient_accumulation_boundary(number == len(micro_batches))
-            with self._own_time.forward():
+            with self._timer.phase(records.FORWARD):
                 loss = self._passes.summed_loss(batch)
-            engine.backward(loss * scale, scale_wrt_gas=False)
+            with self._timer.phase(records.BACKWARD):
+                engine.backward(loss * scale, scale_wrt_gas=False)
             total += loss.detach()
             if number < len(micro_batches):
                 engine.step()  # it only counts
         if watch:
             for piece in self._placed(self._state.gradients()):
                 watch(piece)
-        norm = self._step(rates.loss_scale)
-        return Update(self._passes.sum_over_ranks(total) / weight, norm, self._own_time.take())
+        with self._timer.phase(records.OPTIMIZER):
+            norm = self._step(rates.loss_scale)
+        self._timer.end_step()
+        return Update(self._passes.sum_over_ranks(total) / weight, norm, *self._timer.read())
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         self._engine.eval()

@@ -1,6 +1,5 @@
 """A rank's device, and the arithmetic that it does."""
 
-import contextlib
 import os
 import shutil
 from datetime import timedelta
@@ -10,6 +9,7 @@ import torch
 from deepspeed_trainer.config.train import Train
 from dsjob_runtime import failures, heartbeat
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.measuring.compiling import tell_of_compiling
 
 # For a collective. Ranks wait in one while rank 0 reads a model, and the launcher finds hangs.
 PATIENCE = timedelta(hours=2)
@@ -24,21 +24,12 @@ def take_device(config: Train) -> torch.device:
         problem = "spec.train.compile needs a C++ compiler, and this image has no g++."
         raise JobError(failures.UNUSABLE_IMAGE, problem)
     if config.compile:
-        _tell_of_compiling()
+        tell_of_compiling(heartbeat.heart)
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)  # before NCCL starts, or all ranks would take GPU 0
     return device
-
-
-def _tell_of_compiling() -> None:
-    """A new shape can make it compile at any step, and that is no hang."""
-    from torch._dynamo import callback
-
-    phases = contextlib.ExitStack()
-    callback.on_compile_start(lambda _: phases.enter_context(heartbeat.during(heartbeat.COMPILING)))
-    callback.on_compile_end(lambda _: phases.close())
 
 
 def backend(device: torch.device) -> str:

@@ -13,7 +13,7 @@ from deepspeed_trainer.training.milestones import Milestones
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.saving import Saver
 from deepspeed_trainer.training.stepping import Stepper, Taken
-from dsjob_runtime.records import BUDGET_SPENT, NO_IMPROVEMENT
+from dsjob_runtime.records import BUDGET_SPENT, CHECKPOINT, NO_IMPROVEMENT, VALIDATION
 
 _FIRST_SAVE_SECONDS = 60  # so that a save which fails, or is too slow, shows early
 
@@ -47,7 +47,8 @@ class Loop:
             if not ending and early_stop.has_plateaued(run.config.early_stop, run.state):
                 ending = NO_IMPROVEMENT
             failure = early_stop.hopeless(run.config.early_stop, run.state, run.budget)
-            self._save(at_once=bool(ending or failure or self._stepper.stopping))
+            with self._stepper.timing(CHECKPOINT):
+                self._save(at_once=bool(ending or failure or self._stepper.stopping))
             if failure:
                 raise failure
             if self._stepper.stopping:
@@ -65,7 +66,8 @@ class Loop:
         settings = run.config.validation or Validation()
         if not (self._spent or validation.is_due(settings, run.budget, scores.at, now)):
             return False
-        measures = validation.validate(run, self._engine, self._asked.is_set)
+        with self._stepper.timing(VALIDATION):
+            measures = validation.validate(run, self._engine, self._asked.is_set)
         self._stepper.agree()
         if measures is None:
             return False

@@ -7,9 +7,9 @@ from typing import Any
 from deepspeed_trainer.contracts import Engine
 from deepspeed_trainer.training import stored
 from deepspeed_trainer.training.export import export
-from deepspeed_trainer.training.measuring import device_name
 from deepspeed_trainer.training.run import Run
 from dsjob_runtime import records
+from dsjob_runtime.measuring.device import device_name
 
 
 def write_outcome(

@@ -101,6 +101,7 @@ class Saver:
     def _commit(self, pending: _Pending, files: Files) -> None:
         self._before_commit()
         self._checkpoints.commit(pending.path, pending.state, files)
+        records.send(records.Saved())
 
     def _await_manifest(self) -> None:
         if committing := self._committing:

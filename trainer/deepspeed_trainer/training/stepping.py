@@ -1,13 +1,14 @@
 """One step: its samples, its clock, its update and its figures."""
 
 import collections
+import contextlib
 import hashlib
 import itertools
 import math
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,12 +20,12 @@ from deepspeed_trainer.training.budget import Position
 from deepspeed_trainer.training.early_stop import diverged
 from deepspeed_trainer.training.histograms import Histogram, Histograms
 from deepspeed_trainer.training.history import Line
-from deepspeed_trainer.training.measuring import device_name, memory_bytes, peak_flops
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.schedule import LearningRate
 from deepspeed_trainer.training.shrinking import shrinking
 from deepspeed_trainer.training.splits import Subset
 from dsjob_runtime import heartbeat, records
+from dsjob_runtime.measuring.device import device_bytes, device_name, memory_bytes, peak_flops
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,16 @@ class Stepper:
         self._durations = collections.deque([0.0], maxlen=2)
         self._last_histograms = state.position
         self._clock_zero = time.monotonic() - state.position.seconds
+        self._between = collections.Counter[str]()  # seconds since the last step, by phase
         self.agree()
+        self._last_end = time.monotonic()
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """For what comes between steps. It is told with the next one."""
+        began = time.monotonic()
+        yield
+        self._between.update({phase: time.monotonic() - began})
 
     def agree(self) -> None:
         """One all-reduce gives every rank the time, any request to stop, whether a checkpoint is
@@ -87,23 +97,32 @@ class Stepper:
         self._durations.append(state.position.seconds - before.seconds)
         state.step_seconds += self._durations[-1]
 
+        now = time.monotonic()
+        phases = {records.DATA: waited, **update.phases, **self._between}
+        phases[records.OTHER] = max(0, now - self._last_end - sum(phases.values()))
+        self._last_end, self._between = now, collections.Counter()
         record = records.Step(
             step=aim.step,
-            seconds=time.monotonic() - began,
+            seconds=now - began,
             total_steps=self._budget.last_step,
-            loss=_if_finite(update.loss),
+            loss=update.loss,
             validation_loss=state.scores.latest.get("loss"),
             learning_rate=rates.lr,
+            gradient_norm=_if_finite(update.gradient_norm),
+            loss_scale=rates.loss_scale if self._engine.precision == "fp16" else None,
             samples=own.samples,
             tokens=own.tokens or None,
             flops=own.flops if work.flops else None,
+            hardware_flops=own.hardware_flops if work.hardware_flops else None,
             peak_flops=self._peak,
             own_seconds=update.own_seconds and update.own_seconds + waited,
             kept_seconds=state.step_seconds,
             memory=memory_bytes(self._engine.device),
+            device_bytes=device_bytes(self._engine.device),
+            phases=phases,
         )
         records.send(record)
-        line = self._line(record, work, update, rates)
+        line = self._line(record, work, update)
         return Taken(line, histograms, self._budget.whole.part(aim) >= 1)
 
     def _update(self, aim: Position, rates: Rates) -> tuple[Update, dict[str, Histogram]]:
@@ -130,20 +149,21 @@ class Stepper:
                 counts.add(piece)
         return update, counts.total(self._world)
 
-    def _line(self, record: records.Step, work: Work, update: Update, rates: Rates) -> Line:
+    def _line(self, record: records.Step, work: Work, update: Update) -> Line:
         totals = {"tflops": work.flops / 1e12, "samplesPerSecond": work.samples}
-        totals["tokensPerSecond"] = work.tokens
+        totals |= {"tokensPerSecond": work.tokens, "hardwareTflops": work.hardware_flops / 1e12}
         line = {
             "step": record.step,
-            "loss": record.loss,
-            "lr": rates.lr,
-            "gradientNorm": _if_finite(update.gradient_norm),
-            **({"lossScale": rates.loss_scale} if self._engine.precision == "fp16" else {}),
+            "loss": _if_finite(update.loss),
+            "lr": record.learning_rate,
+            "gradientNorm": record.gradient_norm,
+            **({"lossScale": record.loss_scale} if record.loss_scale else {}),
             "epoch": self._order.epoch(record.step) + 1,
             "clock": self._state.position.seconds,
             "seconds": record.seconds,
             **{name: total / record.seconds for name, total in totals.items() if total},
             "memoryBytes": record.memory,
+            "phases": {phase: round(seconds, 6) for phase, seconds in record.phases.items()},
         }
         if self._config.logging.samples:
             share = self._share(record.step)

@@ -19,8 +19,8 @@ def records_socket(plan: AgentPlan) -> str:
     return os.path.join(plan.scratch, "records.sock")
 
 
-def stacks_file(plan: AgentPlan, rank: int) -> Path:
-    return Path(plan.scratch, f"stacks-{rank}")
+def stacks_folder(plan: AgentPlan) -> Path:
+    return Path(plan.scratch, "stacks")
 
 
 def worker_environment(plan: AgentPlan) -> dict[str, str]:
@@ -36,38 +36,71 @@ def worker_environment(plan: AgentPlan) -> dict[str, str]:
         "OMPI_MCA_smsc": "^cma",
     }
     ours = {
-        "LOCAL_WORLD_SIZE": plan.ranks_per_worker,
+        **({} if plan.per_worker else {"LOCAL_WORLD_SIZE": plan.ranks_per_worker}),
         "DSJOB_AGENT_PID": os.getpid(),
         "DSJOB_GPUS": plan.gpus,
         "DSJOB_GRACE_SECONDS": plan.grace_seconds,
+        "DSJOB_HOOK": int(plan.hook),
         "DSJOB_JOB_ID": plan.job_id,
+        "DSJOB_LAUNCH": "perWorker" if plan.per_worker else "perRank",
         "DSJOB_OUTPUT_DIR": plan.output_dir,
         records.SOCKET_VARIABLE: records_socket(plan),
+        STACKS_VARIABLE: stacks_folder(plan),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
     }
     return {**defaults, **os.environ, **{name: str(value) for name, value in ours.items()}}
 
 
 def rank_environment(
-    plan: AgentPlan, start: Start, rank: int, from_mpi: Mapping[str, str]
+    plan: AgentPlan, start: Start, rank: int, from_mpi: Mapping[str, str], tool: str | None
 ) -> dict[str, str]:
+    """`tool` is the launcher that the command names, whose variables a script may look for."""
+    each, ranks = plan.ranks_per_worker, start.workers * plan.ranks_per_worker
+    ours: dict[str, object] = {"RANK": rank, "LOCAL_RANK": rank % each, "WORLD_SIZE": ranks}
+    if tool == "deepspeed":
+        ours |= {"CROSS_RANK": start.position, "CROSS_SIZE": start.workers, "LOCAL_SIZE": each}
+    elif tool:
+        ours |= {"GROUP_RANK": start.position, "GROUP_WORLD_SIZE": start.workers}
+        ours |= {"ROLE_RANK": rank, "ROLE_WORLD_SIZE": ranks, "TORCHELASTIC_RUN_ID": plan.job_id}
+        ours["TORCHELASTIC_RESTART_COUNT"] = start.attempt - 1
+    return {
+        **{name: value for name, value in from_mpi.items() if name not in _NOT_FOR_RANKS},
+        **_attempt_environment(plan, start),
+        **{name: str(value) for name, value in ours.items()},
+    }
+
+
+def node_variables(plan: AgentPlan, start: Start) -> dict[str, str]:
+    """For a command that starts the ranks itself."""
     ours = {
-        "RANK": rank,
-        "LOCAL_RANK": rank % plan.ranks_per_worker,
-        "WORLD_SIZE": start.workers * plan.ranks_per_worker,
+        "NNODES": start.workers,
+        "NODE_RANK": start.position,
+        "NPROC_PER_NODE": plan.ranks_per_worker,
+        "MASTER_ADDR": start.master_address,
+        "MASTER_PORT": start.master_port,
+    }
+    ours |= {f"PET_{name}": value for name, value in ours.items()}  # torchrun's defaults
+    ours["DSJOB_WORLD_SIZE"] = start.workers * plan.ranks_per_worker
+    return {name: str(value) for name, value in ours.items()}
+
+
+def node_environment(plan: AgentPlan, start: Start) -> dict[str, str]:
+    # Or torchrun would kill ranks that are still saving after 30 seconds.
+    patience = {"PET_SHUTDOWN_TIMEOUT": str(plan.grace_seconds)}
+    return patience | _attempt_environment(plan, start) | node_variables(plan, start)
+
+
+def _attempt_environment(plan: AgentPlan, start: Start) -> dict[str, str]:
+    ours = {
         "MASTER_ADDR": start.master_address,
         "MASTER_PORT": start.master_port,
         "DSJOB_ATTEMPT": start.attempt,
         "DSJOB_FIRST_WORLD_SIZE": start.first_workers * plan.ranks_per_worker,
         "DSJOB_GENERATION": start.generation,
         "DSJOB_OUTPUT_SHARED": int(start.shared_output),
-        STACKS_VARIABLE: stacks_file(plan, rank),
+        "DSJOB_WORLD_SIZE": start.workers * plan.ranks_per_worker,
     }
-    return {
-        **{name: value for name, value in from_mpi.items() if name not in _NOT_FOR_RANKS},
-        **worker_environment(plan),
-        **{name: str(value) for name, value in ours.items()},
-    }
+    return worker_environment(plan) | {name: str(value) for name, value in ours.items()}
 
 
 def daemon_environment() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The agent's life: dial the launcher, do as it says, and dial again if it goes away."""
 
 import asyncio
+import contextlib
 import signal
 import time
 
@@ -8,6 +9,7 @@ from dsjob_runtime import exits
 from dsjob_runtime import protocol as p
 from dsjob_runtime.agent.ranks import Ranks
 from dsjob_runtime.agent.relay import Relay
+from dsjob_runtime.agent.scribe import Scribe
 from dsjob_runtime.agent.storage import Marker
 from dsjob_runtime.channel import Channel, connect, tls_context
 from dsjob_runtime.host import own_address, say_event, settle_in
@@ -21,12 +23,14 @@ class Agent:
         self._relay = Relay(plan)
         self._ranks = Ranks(plan, command, self._relay)
         self._marker = Marker(plan.output_dir)
+        self._scribe = Scribe(plan)
+        self._scraped = asyncio.Event()
         self._newest = (plan.generation, 0)  # the newest generation and attempt seen
         self._in_attempt = False
         self._leaving = False
 
     async def run(self) -> int:
-        pages = {"/metrics": self._relay.metrics.page, "/healthz": lambda: ("text/plain", b"ok\n")}
+        pages = {"/metrics": self._metrics_page, "/healthz": lambda: ("text/plain", b"ok\n")}
         await serve_pages(self._plan.listen_host, self._plan.metrics_port, pages)
         serving = asyncio.ensure_future(self._serve_launchers())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave, serving)
@@ -36,6 +40,18 @@ class Agent:
             return exits.INTERRUPTED
         finally:
             await self._end_attempt()
+
+    def _metrics_page(self) -> tuple[str, bytes]:
+        self._scraped.set()
+        return self._relay.metrics.page()
+
+    async def _linger(self) -> None:
+        """Until the job's last values have been scraped. SIGTERM ends it, but not our verdict."""
+        self._relay.metrics.recall()
+        self._scraped.clear()
+        with contextlib.suppress(asyncio.TimeoutError, asyncio.CancelledError):
+            await asyncio.wait_for(self._scraped.wait(), self._plan.linger_seconds)
+            await asyncio.sleep(0.5)  # for the page to be sent
 
     def _leave(self, serving: "asyncio.Future[int]") -> None:
         """The launcher stops all ranks together, so that they can save. We wait for that."""
@@ -56,6 +72,7 @@ class Agent:
             dismissal = await self._obey(channel)
             channel.close()
             if dismissal:
+                await self._linger()
                 return exits.SUCCEEDED if dismissal.succeeded else exits.JOB_FAILED
             await self._end_attempt()  # ranks with no launcher must not go on writing
             await asyncio.sleep(0.2)
@@ -93,6 +110,8 @@ class Agent:
                     self._ranks.start(order)
                 case p.RunDaemon():
                     self._ranks.run_daemon(order.command)
+                case p.Append():
+                    self._scribe.append(order.line)
                 case p.DumpStacks():
                     channel.send(p.Stacks(await self._ranks.stacks()))
                 case p.Stop():

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from dsjob_runtime.commands import PYTHON
+
 # None of these reads a rank's variables, starts a thread or takes a GPU when it is imported.
 HEAVY = ("accelerate", "deepspeed", "numpy", "pandas", "peft", "scipy", "torch", "transformers")
 HOOK = "__warm__"  # a module of a package that is run by -m, imported in place of our guesses
 
-_PYTHON = re.compile(r"python(3(\.\d+)?)?")
 _HARMLESS_FLAGS = ("-u", "-B", "-O", "-OO")
 _SETS_VARIABLES = re.compile(rb"environ(\[[^]]*\] *=[^=]|\.setdefault|\.update)|putenv")
 
@@ -32,7 +33,7 @@ class Preload:
 
 def plan_preload(command: Sequence[str], environment: Mapping[str, str]) -> Preload | None:
     """None if the command is no plain Python one, or has nothing to gain."""
-    if not _PYTHON.fullmatch(os.path.basename(command[0])) or environment.get("PYTHONSAFEPATH"):
+    if not PYTHON.fullmatch(os.path.basename(command[0])) or environment.get("PYTHONSAFEPATH"):
         return None
     count = next((n for n, word in enumerate(command) if n and word not in _HARMLESS_FLAGS), 0)
     arguments = list(command[count:]) if count else [""]

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import re
 import signal
+import time
 from collections.abc import Callable, Iterable
 
 from dsjob_runtime import failures
@@ -15,6 +16,7 @@ from dsjob_runtime.records import Beat
 
 _TAIL_LINES = 20
 _TAIL_CHARACTERS = 2000
+_INNER_FAULT_SECONDS = 60  # a command that outlives one by longer has got over it
 _MPICH_ABORT = re.compile(r"Abort\((-?\d+)\) on node \d+ .*application called MPI_Abort")
 
 
@@ -36,13 +38,20 @@ class Tail:
 
 @dataclasses.dataclass
 class Rank:
+    """Where the command starts the ranks itself, all of a worker's have that for their child, and
+    the first of them speaks for it."""
+
     number: int
     worker: int
     on_end: Callable[["Rank", int], None]
+    is_whole_worker: bool = False
     child: Child | None = None
     tail: Tail = dataclasses.field(default_factory=Tail)
     own_account: Failure | None = None  # what it said was wrong before it ended
+    inner_fault: tuple[float, Failure] | None = None
     ended: bool = False
+    figures: dict[str, float] = dataclasses.field(default_factory=dict)  # in place of its steps'
+    phases: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     beat: Beat | None = None
     vitals: Vitals = dataclasses.field(default_factory=Vitals)
     frozen: bool = False
@@ -61,15 +70,26 @@ class Rank:
             self.ended = True
             self.on_end(self, status)
 
+    def note_inner_fault(self, number: int, status: int) -> None:
+        """What started that rank may say much more before it ends, and push out the traceback."""
+        if not self._recent_inner_fault():
+            self.inner_fault = time.monotonic(), self._diagnosis(number, status)
+
     def failure(self, status: int) -> Failure | None:
         if status == 0:
             return None
-        who = f"Rank {self.number} on worker {self.worker}"
+        inner = None if self.own_account else self._recent_inner_fault()
+        failure = inner or self._diagnosis(None if self.is_whole_worker else self.number, status)
+        return dataclasses.replace(failure, exit_code=failures.exit_code(status))
+
+    def _recent_inner_fault(self) -> Failure | None:
+        noted, failure = self.inner_fault or (0, None)
+        return failure if time.monotonic() - noted < _INNER_FAULT_SECONDS else None
+
+    def _diagnosis(self, number: int | None, status: int) -> Failure:
+        who = ("The command" if number is None else f"Rank {number}") + f" on worker {self.worker}"
         oom_killed = oom_kills() > self.earlier_oom_kills
+        failure = self.own_account or diagnose(who, status, self.tail.lines, oom_killed)
         return dataclasses.replace(
-            self.own_account or diagnose(who, status, self.tail.lines, oom_killed),
-            worker=self.worker,
-            rank=self.number,
-            exit_code=failures.exit_code(status),
-            log_tail=str(self.tail),
+            failure, worker=self.worker, rank=number, log_tail=str(self.tail)
         )

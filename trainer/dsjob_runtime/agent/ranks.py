@@ -1,49 +1,68 @@
 """This worker's part in an attempt: MPI's daemon and the ranks."""
 
 import asyncio
+import contextlib
 import functools
 import os
-import signal
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from dsjob_runtime import failures, shim
 from dsjob_runtime import protocol as p
-from dsjob_runtime.agent.environment import daemon_environment, rank_environment
+from dsjob_runtime.agent.environment import (
+    daemon_environment,
+    node_environment,
+    node_variables,
+    rank_environment,
+    stacks_folder,
+)
 from dsjob_runtime.agent.leftovers import clear_leftovers
 from dsjob_runtime.agent.rank import Rank, Tail
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.shims import Shim, listen_for_shims
 from dsjob_runtime.agent.stacks import dump_stacks
 from dsjob_runtime.agent.starter import Starter
+from dsjob_runtime.commands import CommandError, RankCommand, for_each_rank
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.host import say, say_event
 from dsjob_runtime.plan import AgentPlan
 from dsjob_runtime.processes import Children
+from dsjob_runtime.records import Notice
 
 _LAUNCH_SECONDS = 180
+_REFERENCE = re.compile(r"\$\((\w+)\)")
 
 
 class Ranks:
     def __init__(self, plan: AgentPlan, command: list[str], relay: Relay) -> None:
         self._plan = plan
-        self._command = command
+        self._command = RankCommand(command)
+        with contextlib.suppress(CommandError):  # only if a variable made it so: then it will fail
+            self._command = self._command if plan.per_worker else for_each_rank(command)
         self._relay = relay
         self._children = Children()
-        self._starter = Starter(plan, command, self._children, relay)
+        self._starter = Starter(plan, self._command.words(0), self._children, relay)
         self._starting: set[asyncio.Task[None]] = set()
         self._start: p.Start | None = None  # None once the attempt is being stopped
         self._shims: list[Shim] = []
         self._shim_socket = os.path.join(plan.scratch, "shims.sock")
         listen_for_shims(self._shim_socket, self._start_for_shim)
+        stacks_folder(plan).mkdir(exist_ok=True)
 
     def start(self, start: p.Start) -> None:
         self._start = start
         clear_leftovers()
         self._starter.refresh()
+        if unused := self._command.unused:
+            message = (
+                f"dsjob starts the ranks in place of {self._command.tool}, as spec.workers and "
+                f"spec.gpusPerWorker say, so these have no effect: {', '.join(unused)}"
+            )
+            self._relay.send(p.Noted(Notice("UnusedOptions", self._relay.mask(message))))
         if start.by_mpi:
             asyncio.get_running_loop().call_later(_LAUNCH_SECONDS, self._check_launched, start)
             return
-        for number in self._own_numbers(start):
+        for number in self._own_numbers(start)[: 1 if self._plan.per_worker else None]:
             self._start_rank(start, number, {}, (), lambda code: None)
 
     def run_daemon(self, command: str) -> None:
@@ -70,10 +89,7 @@ class Ranks:
         """Ask the ranks to save and end. Not their children: a save may need the data loader."""
         self._start = None
         children = [rank.child for rank in self._relay.ranks.values() if rank.child]
-        for child in children:
-            child.signal(signal.SIGTERM)
-        if children:
-            await asyncio.wait([child.ended for child in children], timeout=seconds)
+        await self._children.terminate(children, seconds)
 
     async def stacks(self) -> list[p.Stack]:
         return await dump_stacks(self._plan, list(self._relay.ranks.values()), self._relay.mask)
@@ -115,31 +131,51 @@ class Ranks:
         fds: Sequence[int],
         tell_mpi: Callable[[int], None],
     ) -> None:
+        plan = self._plan
+        numbers = self._own_numbers(start) if plan.per_worker else [number]
+
         def ended(rank: Rank, status: int) -> None:
-            self._relay.rank_ended(rank)
+            for each in numbers:
+                self._relay.rank_ended(each)
             # Once we are stopping the ranks, their ends are our doing. Telling mpiexec of one
             # would make it abort those that are still saving.
             if self._start is start:
                 if failure := rank.failure(status):
                     say_event(failure.message)
-                self._relay.send(p.RankEnded(number, failure))
+                for each in numbers:
+                    self._relay.send(p.RankEnded(each, failure))
                 tell_mpi(failures.exit_code(status))
 
         async def begin() -> None:
             await self._starter.warmed()
             if self._start is not start:
                 return
-            rank = self._relay.ranks[number] = Rank(number, self._plan.worker, ended)
-            environment = rank_environment(self._plan, start, number, from_mpi)
+            rank, *others = ranks = [Rank(n, plan.worker, ended, plan.per_worker) for n in numbers]
+            self._relay.ranks.update(zip(numbers, ranks, strict=True))
+            command, environment = self._process_of(start, number, from_mpi)
             try:
                 hear = functools.partial(self._relay.output, rank)
-                rank.child = self._starter.start(environment, hear, fds)
+                rank.child = self._starter.start(command, environment, hear, fds)
             except OSError as error:
-                message = f"Can't run {self._relay.mask(self._command[0])!r}: {error.strerror}"
+                message = f"Can't run {self._relay.mask(command[0])!r}: {error.strerror}"
                 rank.own_account = Failure(failures.COMMAND_NOT_FOUND, message)
                 rank.end(127)
             else:
+                for other in others:
+                    other.child = rank.child
                 rank.child.ended.add_done_callback(lambda done: rank.end(done.result()))
 
         self._starting.add(task := asyncio.create_task(begin()))
         task.add_done_callback(self._starting.discard)
+
+    def _process_of(
+        self, start: p.Start, number: int, from_mpi: Mapping[str, str]
+    ) -> tuple[list[str], dict[str, str]]:
+        plan, command = self._plan, self._command
+        if not plan.per_worker:
+            environment = rank_environment(plan, start, number, from_mpi, command.tool)
+            return command.words(number % plan.ranks_per_worker), environment
+        # The kubelet has left these as they were, as they change while the pod lives.
+        known = node_variables(plan, start)
+        words = [_REFERENCE.sub(lambda m: known.get(m[1], m[0]), word) for word in command.program]
+        return words, node_environment(plan, start)

@@ -38,14 +38,19 @@ class Spare:
         return self.process.ended.done() and self.ready.done() and self.ready.result()
 
     def fork(
-        self, environment: Mapping[str, str], on_lines: OnLines, fds: Sequence[int]
+        self,
+        command: list[str],
+        environment: Mapping[str, str],
+        on_lines: OnLines,
+        fds: Sequence[int],
     ) -> Child | None:
         """None if it can't. This blocks, so that the rank is known before it can be reaped."""
         # Only what is new: its imports may have changed the rest, as they would in a cold start.
         new = {k: value for k, value in environment.items() if self._environment.get(k) != value}
+        request = json.dumps([command[len(self.preload.interpreter) :], new]).encode()
         output, their_end = os.pipe()
         try:
-            socket.send_fds(self._socket, [json.dumps(new).encode()], [their_end, *fds])
+            socket.send_fds(self._socket, [request], [their_end, *fds])
             return self._children.adopt(int(self._socket.recv(32)), output, on_lines)
         except (OSError, ValueError):
             os.close(output)

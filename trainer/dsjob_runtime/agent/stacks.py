@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 
 from dsjob_runtime import protocol as p
-from dsjob_runtime.agent.environment import stacks_file
+from dsjob_runtime.agent.environment import stacks_folder
 from dsjob_runtime.agent.rank import Rank
 from dsjob_runtime.heartbeat import STACKS_SIGNAL
 from dsjob_runtime.host import say
@@ -19,9 +19,10 @@ _FRAMES_TOLD = 12
 async def dump_stacks(
     plan: AgentPlan, ranks: list[Rank], mask: Callable[[str], str]
 ) -> list[p.Stack]:
+    files = {r.number: stacks_folder(plan) / str(r.number % plan.ranks_per_worker) for r in ranks}
     for rank in ranks:
         with contextlib.suppress(OSError):
-            stacks_file(plan, rank.number).write_bytes(b"")
+            files[rank.number].write_bytes(b"")
             if rank.beat and not rank.ended:  # so it has a handler
                 os.kill(rank.beat.pid, STACKS_SIGNAL)
     await asyncio.sleep(_WRITING_SECONDS)
@@ -29,7 +30,7 @@ async def dump_stacks(
     for rank in ranks:
         text = ""
         with contextlib.suppress(OSError):
-            text = mask(stacks_file(plan, rank.number).read_text(errors="replace")).strip()
+            text = mask(files[rank.number].read_text(errors="replace")).strip()
         say(*(f"[rank {rank.number}] {line}" for line in text.splitlines() if line))
         main_thread = text.rpartition("\n\n")[2].splitlines()  # Python lists it last
         stacks.append(p.Stack(rank.number, main_thread[1 : _FRAMES_TOLD + 1]))

@@ -34,7 +34,8 @@ class Starter:
     def refresh(self) -> None:
         """Before each attempt, since the script may have changed or the spare been killed."""
         environment = worker_environment(self._plan)
-        preload = plan_preload(self._command, environment) if self._plan.warm_spare else None
+        is_wanted = self._plan.warm_spare and not self._plan.per_worker
+        preload = plan_preload(self._command, environment) if is_wanted else None
         if self._spare and (self._spare.preload != preload or self._spare.is_spent):
             self._spare.close()
             self._spare = None
@@ -50,11 +51,18 @@ class Starter:
                 message = "A warm spare could not be made, so ranks start cold. See a worker's log."
                 self._relay.send(p.Noted(Notice("NoWarmSpare", message)))
 
-    def start(self, environment: Mapping[str, str], on_lines: OnLines, fds: Sequence[int]) -> Child:
+    def start(
+        self,
+        command: list[str],
+        environment: Mapping[str, str],
+        on_lines: OnLines,
+        fds: Sequence[int],
+    ) -> Child:
+        """`command` differs from the spare's only in the program's own arguments."""
         spare = self._spare
         is_warm = spare and spare.ready.done() and spare.ready.result()
-        child = spare.fork(environment, on_lines, fds) if spare and is_warm else None
-        return child or self._children.start(self._command, environment, on_lines, pass_fds=fds)
+        child = spare.fork(command, environment, on_lines, fds) if spare and is_warm else None
+        return child or self._children.start(command, environment, on_lines, pass_fds=fds)
 
     def _hear(self, lines: list[str]) -> None:
         say(*(f"[spare] {self._relay.mask(line)}" for line in lines))

@@ -125,10 +125,13 @@ class Attempt:
         for position, member in enumerate(self._crew):
             member.channel.send(dataclasses.replace(start, position=position))
         how = f"with {self._mpiexec.mpi}" if self._mpiexec else "without MPI"
+        how = "started by the command" if plan.per_worker else how
         self._journal.enter(
             "running",
             f"Attempt {start.attempt}: {ranks} rank(s) on {start.workers} worker(s), {how}",
         )
+        if plan.per_worker:
+            return
         if not self._mpiexec:
             message = "The image has no MPICH or Open MPI mpiexec, so the agents start the ranks."
             self._journal.notice(Notice("NoMpi", message))
@@ -160,7 +163,7 @@ class Attempt:
             if isinstance(news, p.Pulse):
                 watchdog.hear(news)
             if isinstance(news, Tick):
-                self._journal.current()  # which looks for a slow rank
+                self._journal.sample()  # which also looks for a slow rank
                 if watchdog.tick():
                     return watchdog.blame(await self._stacks(), self._workers)
             if isinstance(news, p.DaemonEnded) and sender and self._mpiexec:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
+from dsjob_runtime.heartbeat import OWN_CODE
 from dsjob_runtime.protocol import Pulse, Stack
 from dsjob_runtime.records import Beat
 
@@ -32,6 +33,8 @@ class Watchdog:
     def hear(self, pulse: Pulse) -> None:
         if pulse.beat:
             self.beats[pulse.rank] = pulse.beat
+        else:
+            self.beats.pop(pulse.rank, None)
         if pulse.frozen:
             self._frozen.setdefault(pulse.rank, 0)
         else:
@@ -50,8 +53,12 @@ class Watchdog:
         if not self.floor:
             return False
         frozen = any(seconds > self.floor for seconds in self._frozen.values())
-        tells = any(rank in self.beats for rank in self.running)
-        return frozen or (tells and self.silence > max(map(self._allowance, self.running)))
+        phases = {self.beats[rank].phase for rank in self.running if rank in self.beats}
+        # With no rank waiting in its engine, a script may be waiting for anything.
+        least = self.floor * _TIMES_FLOOR * (phases == {OWN_CODE})
+        return frozen or bool(
+            phases and self.silence > max(least, *map(self._allowance, self.running))
+        )
 
     def blame(self, stacks: dict[int, Stack], workers: dict[int, int]) -> Failure:
         """`stacks` lacks the ranks whose agent did not answer. `workers` is by rank."""

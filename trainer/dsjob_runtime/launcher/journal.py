@@ -2,27 +2,54 @@
 
 from dsjob_runtime import codec
 from dsjob_runtime.host import say, say_event
+from dsjob_runtime.launcher.chronicle import Chronicle
 from dsjob_runtime.launcher.progress import combine
 from dsjob_runtime.launcher.stragglers import Stragglers
 from dsjob_runtime.plan import LauncherPlan
 from dsjob_runtime.protocol import Noted, Output, Stepped
-from dsjob_runtime.records import Notice, Step
+from dsjob_runtime.records import Notice, Result, Step
 from dsjob_runtime.report import Report, State
 
 
 class Journal:
-    def __init__(self, plan: LauncherPlan) -> None:
+    def __init__(self, plan: LauncherPlan, chronicle: Chronicle) -> None:
         self.report = Report(
             plan.generation,
             attempts=plan.attempts,
             restarts=plan.restarts,
+            restart_reasons=dict(plan.restart_reasons),
             retries_spent=plan.retries_spent,
         )
         self.furthest_step = 0
         self._plan = plan
         self._stragglers = Stragglers()
         self._slow_ranks: set[int] = set()
-        self._latest: dict[int, Step] = {}
+        self._latest: dict[int, Step] = {}  # of this attempt
+        self._phases: dict[str, float] = {}  # rank 0's
+        self._earlier = plan.progress
+        self._chronicle = chronicle
+        self._ranks = len(plan.workers) * plan.ranks_per_worker
+
+    def begin_attempt(self, number: int, restart_reason: str | None) -> None:
+        report = self.current()
+        report.attempts, self._earlier, self._latest = number, report.progress or self._earlier, {}
+        if restart_reason:
+            report.restarts += 1
+            report.restart_reasons[restart_reason] = (
+                report.restart_reasons.get(restart_reason, 0) + 1
+            )
+        self._chronicle.begin(number, self._ranks)
+
+    def end_attempt(self, reason: str, message: str) -> None:
+        self.sample(last=True)
+        report, now = self.report, self._latest.get(0)
+        self._chronicle.end(reason, message, now.step if now else None)
+        if reason == "Succeeded" and now and not report.result:  # a script tells of none
+            report.result = Result(now.step, now.loss, validation_loss=now.validation_loss)
+
+    def sample(self, last: bool = False) -> None:
+        if (progress := self.current().progress) and 0 in self._latest:
+            self._chronicle.sample(progress, self._latest[0], self._phases, last)
 
     def enter(self, state: State, message: str) -> None:
         self.report.state, self.report.message = state, message
@@ -35,9 +62,11 @@ class Journal:
 
     def hear(self, news: Output | Stepped | Noted) -> None:
         if isinstance(news, Output):
-            say(*(f"[rank 0] {line}" for line in news.lines))
+            who = f"worker {self._plan.workers[0]}" if self._plan.per_worker else "rank 0"
+            say(*(f"[{who}] {line}" for line in news.lines))
         elif isinstance(news, Stepped):
             self._latest[news.rank] = news.step
+            self._phases = news.phases if news.rank == 0 else self._phases
             self._stragglers.hear(news.rank, news.step)
             self.furthest_step = max(self.furthest_step, news.step.step)
         elif news.notice:
@@ -55,8 +84,8 @@ class Journal:
                 "Look at its GPU, its node's load and its storage."
             )
             self.notice(Notice("SlowRank", message, warning=True))
-        ranks = len(plan.workers) * plan.ranks_per_worker
-        self.report.progress = combine(self._latest, ranks, slow)
+        progress = combine(self._latest, self._ranks, slow, self._earlier)
+        self.report.progress = progress or self.report.progress
         return self.report
 
     def page(self) -> tuple[str, bytes]:

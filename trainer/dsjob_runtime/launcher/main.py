@@ -5,18 +5,20 @@ import contextlib
 import signal
 import time
 from pathlib import Path
+from typing import Any
 
 from dsjob_runtime import exits
-from dsjob_runtime.failures import HANG, Failure
+from dsjob_runtime.failures import CONNECTION_LOST, HANG, Failure
 from dsjob_runtime.host import settle_in
 from dsjob_runtime.launcher.attempt import Attempt, Interrupted
+from dsjob_runtime.launcher.chronicle import Chronicle
 from dsjob_runtime.launcher.journal import Journal
 from dsjob_runtime.launcher.members import Members, Terminate
 from dsjob_runtime.launcher.mpi import Mpiexec, find_mpi
 from dsjob_runtime.pages import serve_pages
 from dsjob_runtime.plan import LauncherPlan
 from dsjob_runtime.processes import Children
-from dsjob_runtime.protocol import Dismiss, RunDaemon
+from dsjob_runtime.protocol import Append, Dismiss, RunDaemon
 from dsjob_runtime.records import Notice
 from dsjob_runtime.retry import pause_after
 
@@ -27,7 +29,7 @@ class Launcher:
     def __init__(self, plan: LauncherPlan) -> None:
         self._plan = plan
         self._members = Members(plan)
-        self._journal = Journal(plan)
+        self._journal = Journal(plan, Chronicle(self._append))
         self._children = Children()
         self._terminating = asyncio.Event()
 
@@ -37,7 +39,7 @@ class Launcher:
         await serve_pages(plan.listen_host, plan.report_port, {"/report": self._journal.page})
         await self._members.listen()
         mpiexec = None
-        if mpi := await find_mpi(self._children):
+        if not plan.per_worker and (mpi := await find_mpi(self._children)):
             mpiexec = Mpiexec(mpi, self._children, plan.scratch)
             await mpiexec.listen(self._run_on_worker)
 
@@ -55,21 +57,25 @@ class Launcher:
         journal, report = self._journal, self._journal.report
         journal.enter("starting", f"Waiting for {len(self._plan.workers)} worker(s)")
         failures_in_a_row = repeats = 0
+        restart_reason = None
         while await self._gather():
-            report.restarts += report.state == "restarting"
             seen = [member.hello.last_attempt for member in self._members.present.values()]
-            report.attempts = max(report.attempts, *seen) + 1
+            journal.begin_attempt(max(report.attempts, *seen) + 1, restart_reason)
             began, furthest = time.monotonic(), journal.furthest_step
             try:
                 failure = await Attempt(self._plan, self._members, journal, mpiexec).run()
             except Interrupted:
                 # If a pod is lost, the operator knows why, and it will replace this launcher.
+                journal.end_attempt("Interrupted", report.message)
+                restart_reason = CONNECTION_LOST
                 continue
             finally:
                 await self._children.kill_all()
             if not failure:
                 journal.enter("succeeded", "Every rank succeeded")
+                journal.end_attempt("Succeeded", report.message)
                 return exits.SUCCEEDED
+            journal.end_attempt(restart_reason := failure.reason, failure.message)
             progressed = journal.furthest_step > furthest
             if not journal.furthest_step:  # it may be a script that tells of no steps
                 progressed = time.monotonic() - began > _HEALTHY_SECONDS and failure.reason != HANG
@@ -107,6 +113,10 @@ class Launcher:
                 return True
             await inbox.get()
         return False
+
+    def _append(self, line: dict[str, Any]) -> None:
+        if present := self._members.present:
+            present[min(present)].channel.send(Append(line))
 
     def _run_on_worker(self, worker: int, command: str) -> None:
         if member := self._members.present.get(worker):

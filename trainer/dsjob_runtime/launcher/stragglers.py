@@ -2,7 +2,9 @@
 this compares the time that each spends on its own."""
 
 import collections
+import dataclasses
 import statistics
+from typing import Any
 
 from dsjob_runtime.records import Step
 
@@ -19,7 +21,9 @@ class Stragglers:
 
     def hear(self, rank: int, step: Step) -> None:
         if step.own_seconds and step.samples:
-            self._steps[rank].append(step)
+            sums = ("seconds", "own_seconds", "samples", "tokens")
+            means: dict[str, Any] = {name: (getattr(step, name) or 0) / step.steps for name in sums}
+            self._steps[rank].append(dataclasses.replace(step, **means))
 
     def slowest(self) -> tuple[int, float] | None:
         """A rank, and how many times its peers' time it takes."""

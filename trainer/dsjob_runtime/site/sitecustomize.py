@@ -2,7 +2,7 @@
 
 It makes a failing rank's end prompt and its blame right. Left alone, a rank with mpi4py would wait
 in MPI_Finalize for peers that wait for it; and peers that fail of its closed connections might be
-heard of first. This file can't import the rest of the runtime.
+heard of first. It runs on whatever Python the rank has, so it imports nothing of the runtime.
 """
 
 import atexit
@@ -17,6 +17,8 @@ import sys
 import threading
 import time
 from typing import Any, NoReturn
+
+import _dsjob_imports
 
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _plain_exit = sys.exit
@@ -54,21 +56,24 @@ def _after_a_failure() -> None:
         if issubclass(type(thing), _WRITERS):
             with contextlib.suppress(OSError, ValueError):
                 thing.flush()
-    if os.environ.get("DSJOB_AGENT_PID") == str(os.getppid()):  # a rank, not a rank's helper
-        _tell_the_agent(status)
+    is_inner = os.environ.get("DSJOB_AGENT_PID") != str(os.getppid())
+    _tell_the_agent(status, is_inner)
+    if not is_inner:
         time.sleep(1)  # with our connections open. The launcher's order to kill comes sooner.
     if "mpi4py.MPI" in sys.modules:
         os._exit(status)  # not MPI_Abort: MPICH's returns, and the rank ends with another code
 
 
-def _tell_the_agent(status: int) -> None:
+def _tell_the_agent(status: int, is_inner: bool) -> None:
     import socket
 
     with (
         contextlib.suppress(OSError, KeyError),
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out,
     ):
-        record = f'{os.environ["RANK"]} Exiting {{"code": {status}}}'
+        fields = f'"code": {status}, "is_inner": {str(is_inner).lower()}'
+        record = f"{os.environ['RANK']} Exiting {{{fields}}}"
+        out.settimeout(1)
         out.sendto(record.encode(), os.environ["DSJOB_RECORDS_SOCKET"])
 
 
@@ -83,4 +88,5 @@ def _run_the_images_own() -> None:
 sys.exit = _exit
 vars(builtins).update(exit=_exit, quit=_exit)
 atexit.register(_after_a_failure)
+_dsjob_imports.install()
 _run_the_images_own()

@@ -53,8 +53,8 @@ def _has_started_cuda() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED)
 
 
-def serve(agent: socket.socket) -> None:
-    """Returns only in a new rank."""
+def serve(agent: socket.socket) -> list[str]:
+    """Returns only in a new rank, with its arguments."""
     agent_pid = os.getppid()
     sys.stdout.flush()
     agent.send(b"ready")
@@ -71,8 +71,9 @@ def serve(agent: socket.socket) -> None:
             agent.close()
             os.close(pids)
             os.close(their_end)
-            _become_a_rank(agent_pid, json.loads(message), *fds)
-            return
+            arguments, variables = json.loads(message)
+            _become_a_rank(agent_pid, variables, *fds)
+            return list(arguments)
         for fd in (their_end, *fds):
             os.close(fd)
         os.waitpid(middle, 0)
@@ -128,6 +129,6 @@ if __name__ == "__main__":
     channel.set_inheritable(False)
     sys.path[0], sys.argv = preload["first_path"], preload["arguments"]
     warm_up(preload["imports"])
-    serve(channel)
+    own_arguments = serve(channel)
     importlib.invalidate_caches()
-    run(preload["interpreter"], preload["arguments"])
+    run(preload["interpreter"], own_arguments)

@@ -12,9 +12,10 @@ from deepspeed_operator.controller.children.templates import main_container
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import Slot
 from deepspeed_operator.controller.settings import JobSettings
-from deepspeed_operator.job_files import STORAGE_DIR, output_dir
+from deepspeed_operator.job_files import STORAGE_DIR, agent_plan_fields, output_dir, plan_fields
 from dsjob_runtime import codec
 from dsjob_runtime.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan
+from dsjob_runtime.report import Progress
 
 
 class Pods:
@@ -59,6 +60,8 @@ class Pods:
             needs_shared_output=spec.storage is not None,
             attempts=status.run.attempts,
             restarts=status.restarts,
+            restart_reasons=status.restarts_by_reason or {},
+            progress=Progress(**dict(status.progress)) if status.progress else None,
             retries_spent=status.run.retries_spent,
         )
 
@@ -66,14 +69,14 @@ class Pods:
         job = self._job
         return AgentPlan(
             **self._common_plan(),
+            **agent_plan_fields(job.spec),
             job=job.name,
             job_id=job.uid,
-            warm_spare=job.policy.warm_spares,
             worker=worker,
             launcher_host=f"{common.support_name(job)}.{job.namespace}.svc",
             metrics_port=common.METRICS_PORT,
             output_dir=output_dir(job.spec, job.name, STORAGE_DIR),
-            gpus=job.spec.gpus_per_worker,
+            linger_seconds=job.spec.metrics.linger_seconds,
             secret_variables=self._secrets.variables,
             secret_folders=self._secrets.folders,
         )
@@ -84,6 +87,5 @@ class Pods:
             "job_files": templates.JOB_FILES_DIR,
             "scratch": templates.SCRATCH_DIR,
             "channel_port": common.CHANNEL_PORT,
-            "grace_seconds": self._job.policy.grace_period_seconds,
-            "ranks_per_worker": self._job.spec.ranks_on_a_worker,
+            **plan_fields(self._job.spec),
         }

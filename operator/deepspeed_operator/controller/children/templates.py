@@ -67,7 +67,7 @@ def worker_template(job: Job, images: Images, settings: JobSettings) -> Opaque:
     ]
     ours = _patch(container, volumes=volumes)
     scrape = {"prometheus.io/scrape": "true", "prometheus.io/port": str(common.METRICS_PORT)}
-    ours["metadata"] = {"annotations": scrape}
+    ours["metadata"] = {"annotations": scrape if settings.scrape_annotations else {}}
 
     gpus = {settings.gpu_resource_name: spec.gpus_per_worker} if spec.gpus_per_worker else None
     resources = merge(spec.resources.as_json() if spec.resources else {}, {"limits": gpus or {}})

@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 from deepspeed_operator.api.policy import RunPolicy
+from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.api.status import Status
 from deepspeed_operator.controller.pod import Pod
 from deepspeed_operator.controller.policies.outcome import DISMISSED
@@ -11,17 +12,16 @@ from deepspeed_operator.controller.policies.outcome import DISMISSED
 _PARTING = timedelta(seconds=15)
 
 
-def parting_time(status: Status) -> datetime | None:
-    return status.completion_time and status.completion_time + _PARTING
+def parting_time(spec: Spec, status: Status) -> datetime | None:
+    lingering = timedelta(seconds=spec.metrics.linger_seconds)
+    return status.completion_time and status.completion_time + _PARTING + lingering
 
 
-def pods_to_remove(
-    policy: RunPolicy, status: Status, pods: tuple[Pod, ...], now: datetime
-) -> list[Pod]:
-    if policy.clean_pod_policy == "All":
+def pods_to_remove(spec: Spec, status: Status, pods: tuple[Pod, ...], now: datetime) -> list[Pod]:
+    if spec.run_policy.clean_pod_policy == "All":
         return list(pods)
     dismissed = any(pod.exit and pod.exit.code in DISMISSED for pod in pods)
-    parting = (due := parting_time(status)) and now < due
+    parting = (due := parting_time(spec, status)) and now < due
     return [pod for pod in pods if not pod.over and not (parting and (dismissed or pod.exit))]
 
 

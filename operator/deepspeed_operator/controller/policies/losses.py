@@ -1,6 +1,7 @@
 """A pod is lost: name the cause, and begin a new generation or give up."""
 
 import dataclasses
+from collections import Counter
 from datetime import datetime, timedelta
 
 from deepspeed_operator.api.status import Status
@@ -67,9 +68,10 @@ def after_a_loss(job: Job, status: Status, crew: Crew, now: datetime) -> Status 
     members = usable_workers(job, crew) if job.spec.min_workers and not begun else None
     setbacks = status.run.setbacks + 1
     pause = pause_after(setbacks)
+    reasons = dict(Counter(status.restarts_by_reason) + Counter([failure.reason]))
     return (
         next_generation(status, keep_workers=job.scheduling.provider != "kueue")
-        .but(last_failure=last_failure, restarts=status.restarts + 1)
+        .but(last_failure=last_failure, restarts=status.restarts + 1, restarts_by_reason=reasons)
         .in_phase("Restarting", failure.reason, failure.message)
         .with_run(
             retries_spent=verdict.retries_spent,

@@ -1,5 +1,7 @@
 """What the launcher's account adds to the status."""
 
+from collections import Counter
+
 from deepspeed_operator.api.status import LastFailure, Progress, Status
 from deepspeed_operator.controller.observed import Crew, Observed
 from deepspeed_operator.controller.pod import Pod
@@ -46,8 +48,11 @@ def locate(failure: Failure, crew: Crew, pod: Pod | None = None) -> LastFailure:
 
 def _take_counts(status: Status, report: Report) -> Status:
     progress = report.progress and Progress.model_validate(vars(report.progress), by_name=True)
+    reasons = Counter(status.restarts_by_reason) | Counter(report.restart_reasons)  # the greater
     return status.but(
-        progress=progress or status.progress, restarts=max(status.restarts, report.restarts)
+        progress=progress or status.progress,
+        restarts=max(status.restarts, report.restarts),
+        restarts_by_reason=dict(reasons) or None,
     ).with_run(
         attempts=max(status.run.attempts, report.attempts),
         retries_spent=max(status.run.retries_spent, report.retries_spent),

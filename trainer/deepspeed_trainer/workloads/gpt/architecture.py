@@ -1,6 +1,5 @@
-"""The model's config, and the FLOPs that follow from it."""
+"""The model's config, and the model that follows from it."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -53,36 +52,3 @@ def build(config: Any) -> Any:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.tie_weights()
     return model
-
-
-def text_parts(model: Any) -> list[torch.nn.Module]:
-    """All of it, unless it also has a tower for images or sound."""
-    if model.config.get_text_config() is model.config:
-        return [model]
-    return [model.get_decoder(), model.get_output_embeddings()]
-
-
-def flops_by_length(model: Any) -> Callable[[int], float]:
-    """PaLM's count: 6 for each weight in a matrix product, and attention with no discount for the
-    causal mask. A frozen weight needs no gradient of its own, so it counts 4."""
-    config = model.config.get_text_config()
-    chosen = getattr(config, "num_experts_per_tok", 0)
-    per_token = 0.0
-    for module in (module for part in text_parts(model) for module in part.modules()):
-        if not isinstance(module, torch.nn.Embedding):  # a tied head is another module
-            for weight in (w for w in module.parameters(recurse=False) if w.ndim > 1):
-                is_experts = chosen and weight.ndim == 3 and not isinstance(module, torch.nn.Conv1d)
-                used = weight.numel() * (chosen / len(weight) if is_experts else 1)
-                per_token += used * (6 if weight.requires_grad else 4)
-
-    heads = getattr(config, "num_attention_heads", 0)
-    width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    full, sliding = kinds.count("full_attention"), kinds.count("sliding_attention")
-    window = getattr(config, "sliding_window", None)
-
-    def flops(length: int) -> float:
-        attended = full * length + sliding * min(length, window or length)
-        return float(length * (per_token + 12 * width * attended))
-
-    return flops

@@ -5,7 +5,7 @@ import hashlib
 import json
 import shutil
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,12 @@ from deepspeed_trainer.weights import weight_files
 from deepspeed_trainer.workloads import hub
 from deepspeed_trainer.workloads.gpt import architecture, lora
 from deepspeed_trainer.workloads.gpt.architecture import PRETRAINED
+from deepspeed_trainer.workloads.gpt.flops import Flops, count_flops
 from deepspeed_trainer.workloads.gpt.tokenizers import byte_tokenizer, load_tokenizer
 from deepspeed_trainer.workloads.pretrained import PretrainedWeights
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.measuring.language_models import text_parts
 
 _INITIAL_DEVIATION = 0.02  # GPT-2's and Llama's
 
@@ -64,9 +66,9 @@ class LanguageModel:
         return lora.Adapter(settings, self._skeleton, name, revision) if settings else None
 
     @cached_property
-    def flops(self) -> Callable[[int], float]:
+    def flops(self) -> Flops:
         with torch.device("meta"):
-            return architecture.flops_by_length(self.build())
+            return count_flops(self.build(), self._context.recomputes)
 
     def check(self) -> None:
         """Whatever can be wrong with it is found now, and its files are fetched."""
@@ -93,7 +95,7 @@ class LanguageModel:
         model = architecture.build(copy.deepcopy(self.config))
         if self.adapter:
             self.adapter.add_to(model)
-        used = {p for part in architecture.text_parts(model) for p in part.parameters()}
+        used = {p for part in text_parts(model) for p in part.parameters()}
         for parameter in set(model.parameters()) - used:
             parameter.requires_grad_(False)
         return model

@@ -1,7 +1,7 @@
 """Batches of tokens, each with the next one as its target."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from deepspeed_trainer.contracts import Batch, Samples, Work
 from deepspeed_trainer.workloads.gpt.corpus import Corpus
+from deepspeed_trainer.workloads.gpt.flops import Flops
 
 NO_TARGET = -100
 
@@ -18,7 +19,7 @@ Row = tuple[NDArray[np.integer], NDArray[np.bool_] | None]  # tokens, and which 
 
 @dataclass(frozen=True)
 class TokenSamples(Samples):
-    flops: Callable[[int], float]  # of a sample, by its length
+    flops: Flops
 
     @abstractmethod
     def row(self, index: int) -> Row: ...
@@ -34,7 +35,11 @@ class TokenSamples(Samples):
             if learnt is not None:
                 targets[number, :length][~learnt[1:]] = NO_TARGET
         weight = int((targets != NO_TARGET).sum())
-        work = Work(weight, len(rows), sum(lengths), sum(map(self.flops, lengths)))
+        flops = (
+            sum(map(self.flops.model, lengths)),
+            len(rows) * self.flops.of_hardware(max(lengths)),
+        )
+        work = Work(weight, len(rows), sum(lengths), *flops)
         return Batch(
             {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}, work
         )

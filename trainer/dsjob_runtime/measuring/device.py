@@ -1,9 +1,9 @@
-"""A rank's memory, and its device's peak speed."""
+"""A rank's memory, and its device's size and peak speed."""
 
 import functools
+import os
 import re
 
-import psutil
 import torch
 
 # Dense 16-bit TFLOPS, from the tables of torchtitan (tools/utils.py) and Lightning
@@ -29,6 +29,11 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+@functools.cache
+def device_bytes(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
 def peak_flops(name: str, precision: str) -> float | None:
     """None where it is not known: for fp32, a slice of a GPU, or a device not in the table."""
     if precision == "fp32" or "MIG" in name:
@@ -37,9 +42,11 @@ def peak_flops(name: str, precision: str) -> float | None:
 
 
 def memory_bytes(device: torch.device) -> dict[str, int]:
-    memory = {"host_resident": psutil.Process().memory_info().rss}
-    if device.type == "cuda":
-        memory["device_allocated"] = torch.cuda.memory_allocated(device)
-        memory["device_reserved"] = torch.cuda.memory_reserved(device)
-        memory["device_peak"] = torch.cuda.max_memory_allocated(device)
+    with open("/proc/self/statm", "rb", buffering=0) as pages:
+        memory = {"host_resident": int(pages.read(256).split()[1]) * os.sysconf("SC_PAGE_SIZE")}
+    # In one call: memory_allocated and its like each flatten and sort all of the statistics.
+    if device.type == "cuda" and (stats := torch.cuda.memory_stats_as_nested_dict(device)):
+        memory["device_allocated"] = stats["allocated_bytes"]["all"]["current"]
+        memory["device_reserved"] = stats["reserved_bytes"]["all"]["current"]
+        memory["device_peak"] = stats["allocated_bytes"]["all"]["peak"]
     return memory

@@ -1,0 +1,128 @@
+"""Users' own scripts: their commands, their FLOPs, and the calls that they may make."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from dsjob_runtime import job
+from dsjob_runtime.commands import CommandError, for_each_rank
+from dsjob_runtime.hook.counting import FlopCounts
+
+
+@pytest.mark.parametrize(
+    ("given", "for_rank_1", "unused"),
+    [
+        ("python train.py --num_gpus 2", "python train.py --num_gpus 2", ""),
+        ("python -m my.torchrun", "python -m my.torchrun", ""),
+        ("deepspeed train.py -x", "python3 train.py --local_rank=1 -x", ""),
+        ("deepspeed --num_gpus=8 -H hosts t.py", "python3 t.py --local_rank=1", "--num_gpus -H"),
+        ("deepspeed --module --no_local_rank a.b", "python3 -m a.b", ""),
+        ("deepspeed --no_python ./run.sh", "./run.sh --local_rank=1", ""),
+        ("torchrun --standalone --nproc 8 t.py -m", "python3 t.py -m", "--standalone --nproc"),
+        ("/a/torchrun --nproc_per_node=gpu -m a.b", "python3 -m a.b", "--nproc_per_node"),
+        ("python3.12 -u -m torch.distributed.run t.py", "python3.12 t.py", ""),
+        ("python -m torch.distributed.launch t.py", "python t.py --local-rank=1", ""),
+    ],
+)
+def test_a_pasted_command_runs_as_one_rank(monkeypatch, given, for_rank_1, unused):
+    monkeypatch.setenv("PATH", "")
+    command = for_each_rank(given.split())
+    assert (command.words(1), command.unused) == (for_rank_1.split(), unused.split())
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("mpirun -n 2 python t.py", "runs mpirun itself"),
+        ("deepspeed --autotuning run t.py", "--autotuning. Leave it out, or set spec.launch"),
+        ("torchrun --nnodes 2", "no script"),
+    ],
+)
+def test_a_command_that_cannot_is_refused(given, words):
+    with pytest.raises(CommandError, match=words):
+        for_each_rank(given.split())
+
+
+def test_the_optional_calls_refuse_what_is_no_figure():
+    with pytest.raises(TypeError, match="loss must be one number"):
+        job.report(loss=torch.ones(2))
+    with pytest.raises(ValueError, match="at most 64 names"):
+        job.report(**{f"figure{n}": n for n in range(65)})
+    with pytest.raises(ValueError, match="1 or more"):
+        job.set_total_steps(0)
+
+
+class Calls(nn.Module):
+    def __init__(self, inner, how):
+        super().__init__()
+        self.inner, self._how = inner, how
+
+    def forward(self, x):
+        return self._how(self.inner, x)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(16, 48), nn.GELU(), nn.Linear(48, 16), nn.Linear(16, 16))
+
+
+def frozen(layer):
+    model = mlp()
+    model[layer].requires_grad_(False)
+    return model
+
+
+MODELS = {
+    "mlp": mlp,
+    "frozen start": lambda: frozen(0),
+    "frozen middle": lambda: frozen(2),
+    "transformer": lambda: nn.Sequential(
+        nn.Linear(16, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    ),
+    "convolutions": lambda: nn.Sequential(nn.Conv1d(12, 8, 3), nn.ConvTranspose1d(8, 4, 3, 2)),
+    "lstm": lambda: Calls(nn.LSTM(16, 24, 2, bidirectional=True), lambda lstm, x: lstm(x)[0]),
+    "einsum": lambda: Calls(mlp(), lambda m, x: torch.einsum("bik,bjk->bij", m(x), x)),
+}
+
+
+def hooks_count(model, x):
+    counts = FlopCounts()
+    for _ in range(2):
+        with counts.counting("shape"):
+            model(x)
+    return counts.get("shape")
+
+
+def pytorchs_count(model, x):
+    """On a CPU it takes attention and LSTMs for free."""
+    x = torch.empty_like(x, device="meta", requires_grad=x.requires_grad)
+    with FlopCounterMode(display=False) as counter:
+        model.to("meta")(x).sum().backward()
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_flops_of_any_model_match_pytorchs_counter(name):
+    model, x = MODELS[name](), torch.randn(24, 12, 16)
+    assert hooks_count(model, x) == pytest.approx(pytorchs_count(model, x), rel=0.02)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_is_no_part_of_the_models_flops(reentrant):
+    x = torch.randn(4, 16, requires_grad=True)
+    recomputing = Calls(mlp(), lambda m, x: checkpoint(m, x, use_reentrant=reentrant))
+    assert hooks_count(recomputing, x) == pytorchs_count(mlp(), x)
+
+
+class OwnKernel(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x + x.data_ptr() * 0
+
+
+@pytest.mark.parametrize(
+    "how", [lambda m, x: torch.tensordot(m(x), x, 0), lambda m, x: OwnKernel.apply(m(x))]
+)
+def test_flops_that_cannot_be_seen_make_the_count_absent(how):
+    assert hooks_count(Calls(mlp(), how), torch.randn(4, 16)) is None

@@ -1,0 +1,47 @@
+"""What a sample costs, by its length: the model's own FLOPs, and those of recomputing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dsjob_runtime.measuring.language_models import (
+    Formula,
+    attention_flops,
+    products,
+    training_flops,
+)
+
+
+@dataclass(frozen=True)
+class Flops:
+    model: Formula
+    recomputed: Formula | None  # None if that is not known
+
+    def of_hardware(self, length: int) -> float:
+        return self.model(length) + self.recomputed(length) if self.recomputed else 0
+
+
+def count_flops(model: Any, recomputes: bool) -> Flops:
+    """`model` is on the meta device, and is spent afterwards."""
+    return Flops(training_flops(model), _recomputed(model) if recomputes else Formula(0, {}))
+
+
+def _recomputed(model: Any) -> Formula | None:
+    """PyTorch runs a block again only as far as the last value that its backward pass needs, which
+    leaves out a Llama block's largest matrix and nothing of a Gemma's. So we see what runs."""
+    config, weights = model.config.get_text_config(), list[float]()
+
+    def note(module: torch.nn.Module, *_: object) -> None:
+        weights.extend(used for _, used in products(module, config))
+
+    try:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        tokens, mask = torch.zeros(1, 2, dtype=torch.long), torch.ones(1, 1, 2, 2, dtype=torch.bool)
+        logits = model.train()(input_ids=tokens, attention_mask=mask, use_cache=False).logits
+        for module in model.modules():
+            module.register_forward_hook(note)
+        logits.sum().backward()
+    except Exception:  # some models need real values, as a mixture does to choose its experts
+        return None
+    return Formula(2 * sum(weights), attention_flops(config, forward_only=config.num_hidden_layers))

@@ -1,0 +1,26 @@
+"""Writes the lines of the launcher's chronicle in the run's folder."""
+
+import contextlib
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from dsjob_runtime.plan import AgentPlan
+from dsjob_runtime.report import CHRONICLE_FILE
+
+
+class Scribe:
+    def __init__(self, plan: AgentPlan) -> None:
+        self._file, self._job = Path(plan.output_dir, CHRONICLE_FILE), plan.job
+        self._thread = ThreadPoolExecutor(1)  # slow storage must not hold up the agent
+
+    def append(self, line: dict[str, Any]) -> None:
+        plain = {k: v for k, v in line.items() if not isinstance(v, float) or math.isfinite(v)}
+        self._thread.submit(self._write, json.dumps({"job": self._job, **plain}))
+
+    def _write(self, text: str) -> None:
+        # Opened each time, since the next line may be another worker's.
+        with contextlib.suppress(OSError), self._file.open("a") as file:
+            file.write(text + "\n")

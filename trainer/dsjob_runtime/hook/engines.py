@@ -1,0 +1,133 @@
+"""What we watch in DeepSpeed: an engine's three calls, a pipeline's instructions, and saves."""
+
+import os
+import weakref
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from dsjob_runtime import heartbeat, records
+from dsjob_runtime.hook.patching import (
+    CannotWatch,
+    Observation,
+    Observer,
+    claim_thread,
+    observe,
+    observed,
+)
+from dsjob_runtime.hook.watcher import Watcher
+from dsjob_runtime.outbox import outbox
+
+_PIPELINE_PHASES = {
+    "LoadMicroBatch": (records.DATA, heartbeat.OWN_CODE),
+    "ForwardPass": (records.FORWARD, heartbeat.TRAINING),
+    "BackwardPass": (records.BACKWARD, heartbeat.TRAINING),
+    "ReduceTiedGrads": (records.BACKWARD, heartbeat.UPDATING),
+    "ReduceGrads": (records.BACKWARD, heartbeat.UPDATING),
+    "OptimizerStep": (records.OPTIMIZER, heartbeat.UPDATING),
+}
+
+_trained: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_watcher: Watcher | None = None  # of the engine that was the last to begin training
+
+
+def install(deepspeed: ModuleType) -> None:
+    plain, pipeline = deepspeed.DeepSpeedEngine, deepspeed.PipelineEngine
+    observe(plain, "forward", _forward)
+    observe(plain, "backward", _backward)
+    observe(plain, "step", _step)
+    observe(plain, "save_checkpoint", _save)
+    observe(plain, "load_checkpoint", _load)
+    observe(plain, "save_16bit_model", timed(records.CHECKPOINT, heartbeat.OWN_CODE))
+    observe(pipeline, "train_batch", _train_batch)
+    observe(pipeline, "eval_batch", timed(records.VALIDATION, heartbeat.VALIDATING))
+    for instruction, method in pipeline._INSTRUCTION_MAP.items():
+        if phases := _PIPELINE_PHASES.get(instruction.__name__):
+            pipeline._INSTRUCTION_MAP[instruction] = observed(method, timed(*phases))
+    observe(_BaseDataLoaderIter, "__next__", timed(records.DATA, heartbeat.OWN_CODE))
+
+
+def timed(phase: str, activity: str) -> Observer:
+    def observer(*_: Any, **__: Any) -> Observation:
+        if _watcher:
+            with _watcher.during(phase, activity):
+                yield
+
+    return observer
+
+
+def _watching(engine: Any, is_training: bool = True) -> Watcher | None:
+    global _watcher
+    if is_training and engine not in _trained and engine.basic_optimizer is not None:
+        _check_ranks()
+        _trained.add(engine)
+        claim_thread()
+        _watcher = Watcher(engine)
+    if _watcher and _watcher.engine() is not engine:
+        _watcher.shares_steps |= engine in _trained
+        return None
+    return _watcher
+
+
+def _check_ranks() -> None:
+    ranks, wanted = torch.distributed.get_world_size(), int(os.environ["DSJOB_WORLD_SIZE"])
+    if ranks != wanted:
+        raise CannotWatch(
+            f"it trains on {ranks} rank(s), and the job has {wanted}. A command that starts ranks "
+            "must follow NNODES, NODE_RANK and NPROC_PER_NODE, or each worker trains by itself."
+        )
+
+
+def _forward(engine: Any, /, *arguments: Any, **named: Any) -> Observation:
+    learns = torch.is_grad_enabled()
+    if not (watcher := _watching(engine, learns and engine.module.training)):
+        return
+    if learns:
+        with watcher.forward(arguments, named):
+            yield
+    else:  # in training mode it may be part of a step, as a teacher's or a reward's pass is
+        watcher.is_validating |= not engine.module.training
+        with watcher.during(records.OTHER, heartbeat.VALIDATING):
+            yield
+
+
+def _backward(engine: Any, /, *_: Any, **__: Any) -> Observation:
+    if (watcher := _watching(engine)) and not watcher.is_pipeline:
+        watcher.is_validating = False
+        with watcher.during(records.BACKWARD, heartbeat.TRAINING):
+            loss = yield  # divided by the number of micro-batches
+        watcher.end_micro_batch(loss)
+
+
+def _step(engine: Any, /, *_: Any, **__: Any) -> Observation:
+    if watcher := _watching(engine):
+        before, rates = engine.global_steps, engine.get_lr()
+        watcher.end_micro_batch(None)
+        with watcher.during(records.OPTIMIZER, heartbeat.UPDATING):
+            yield
+        if engine.global_steps != before:
+            watcher.end_step(rates)
+
+
+def _train_batch(engine: Any, /, *_: Any, **__: Any) -> Observation:
+    if watcher := _watching(engine):
+        rates = engine.get_lr()
+        with watcher.during(records.OTHER, heartbeat.TRAINING):
+            loss = yield
+        watcher.end_micro_batch(loss)
+        watcher.end_step(rates)
+
+
+def _save(*_: Any, **__: Any) -> Observation:
+    if _watcher:
+        with _watcher.during(records.CHECKPOINT, heartbeat.SAVING):
+            yield
+        outbox.put(records.Saved())
+
+
+def _load(*_: Any, **__: Any) -> Observation:
+    result = yield
+    if result and result[0]:  # the path that it found
+        outbox.put(records.Saved())

@@ -1,0 +1,13 @@
+"""A new shape can make torch.compile work for minutes at any step, and that is no hang."""
+
+import contextlib
+
+from dsjob_runtime.heartbeat import COMPILING, Heart
+
+
+def tell_of_compiling(heart: Heart) -> None:
+    from torch._dynamo import callback
+
+    phases = contextlib.ExitStack()
+    callback.on_compile_start(lambda *_: phases.enter_context(heart.during(COMPILING)))
+    callback.on_compile_end(lambda *_: phases.close())
