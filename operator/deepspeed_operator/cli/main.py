@@ -4,6 +4,7 @@ import typer
 
 from deepspeed_operator.cli.export import export
 from deepspeed_operator.cli.operator import operator
+from deepspeed_operator.cli.report import report
 from deepspeed_operator.cli.run import run
 
 app = typer.Typer(
@@ -13,4 +14,5 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(export)
+app.command()(report)
 app.command()(operator)

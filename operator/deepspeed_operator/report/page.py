@@ -1,0 +1,118 @@
+"""The page itself. It has no script, and its policy forbids it to load anything."""
+
+import statistics
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from html import escape
+from importlib.resources import files
+
+from deepspeed_operator.report.charts import key, line_chart, short
+from deepspeed_operator.report.reading import Attempt, Run, Series
+from dsjob_runtime.records import PHASES
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_GIB = 1 << 30
+_MEMORY = ("device_peak", "device_reserved", "device_allocated", "host_resident")
+# By title: each line's name and its figure.
+_CHARTS = {
+    "Loss": {"training": "loss", "validation": "validationLoss"},
+    "Learning rate": {"": "lr"},
+    "TFLOPS": {"model": "tflops", "hardware": "hardwareTflops"},
+    "Samples a second": {"": "samplesPerSecond"},
+    "Tokens a second": {"": "tokensPerSecond"},
+}
+_OUTCOMES = {"Succeeded": "good", "Interrupted": "", None: ""}
+
+
+def page(run: Run) -> str:
+    name, style = escape(run.name), files(__package__).joinpath("style.css").read_text()
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            '<meta name="viewport" content="width=device-width">',
+            f"<title>{name} · dsjob</title><style>{style}</style><h1>{name}</h1>",
+            f"<dl>{''.join(f'<div><dt>{k}<dd>{v}</div>' for k, v in _headlines(run))}</dl>",
+            f'<div class="charts">{"".join(_charts(run))}</div>',
+            *(_phases(run.phases) if run.phases else ()),
+            *(_attempts(run.attempts) if run.attempts else ()),
+            *(f'<p class="note">{note}</p>' for note in _notes(run)),
+            "</html>\n",
+        ]
+    )
+
+
+def _headlines(run: Run) -> Iterator[tuple[str, str]]:
+    yield "Steps", f"{run.step:,}"
+    for title, figure in (("Last loss", "loss"), ("Last validation loss", "validationLoss")):
+        if series := run.series.get(figure):
+            yield title, short(series.values[-1], 4)
+    for title, figure in (("TFLOPS", "tflops"), ("samples a second", "samplesPerSecond")):
+        if series := run.series.get(figure):  # the first step also warms things up
+            yield f"Median {title}", short(statistics.median(series.values[1:] or series.values), 3)
+    if run.attempts:
+        yield "Time in attempts", _duration(sum(a.ended - a.began for a in run.attempts))
+        yield "Attempts", str(len(run.attempts))
+
+
+def _charts(run: Run) -> Iterator[str]:
+    for title, figures in _CHARTS.items():
+        if lines := {name: run.series[f] for name, f in figures.items() if f in run.series}:
+            yield line_chart(title, lines, from_zero=title != "Loss")
+    memory = {
+        kind.replace("_", " "): Series(series.steps, [size / _GIB for size in series.values])
+        for kind in _MEMORY
+        if (series := run.series.get(kind))
+    }
+    if memory:
+        kind = "Memory" if len(memory) > 1 else f"{next(iter(memory)).capitalize()} memory"
+        yield line_chart(f"{kind} of rank 0, GiB", memory)
+
+
+def _phases(phases: dict[str, float]) -> Iterator[str]:
+    total = sum(phases.values())
+    known = [(n, phase, phases[phase]) for n, phase in enumerate(PHASES) if phase in phases]
+    yield '<h2>Time by phase</h2><div class="bar" id="phases">'
+    yield from (
+        f'<i class="c{n}" style="width:{seconds / total:.2%}"></i>' for n, _, seconds in known
+    )
+    yield "</div><p>"
+    yield from (key(n, f"{phase} {s / total:.1%} ({_duration(s)})") for n, phase, s in known)
+    yield "</p>"
+
+
+def _attempts(attempts: list[Attempt]) -> Iterator[str]:
+    began = min(attempt.began for attempt in attempts)
+    span = max(attempt.ended for attempt in attempts) - began or 1
+    yield "<h2>Attempts</h2><div class=wide><table><tr><th>No.<th>Began (UTC)<th>Lasted<th>Ranks"
+    yield '<th>To step<th class="timeline">Timeline<th>Ended'
+    for attempt in attempts:
+        lasted = attempt.ended - attempt.began
+        place = f"margin-left:{(attempt.began - began) / span:.2%};width:{lasted / span:.2%}"
+        ending = f"<b>{escape(attempt.reason)}</b> " if attempt.reason else "No end on record"
+        cells = (
+            attempt.number,
+            f"{datetime.fromtimestamp(attempt.began, UTC):%Y-%m-%d %H:%M:%S}",
+            _duration(lasted),
+            attempt.ranks,
+            f"{attempt.step:,}" if attempt.step else "",
+            f'<i class="{_OUTCOMES.get(attempt.reason, "bad")}" style="{place}"></i>',
+            ending + escape(attempt.message),
+        )
+        yield "<tr>" + "".join(f"<td>{cell}" for cell in cells)
+    yield "</table></div>"
+
+
+def _notes(run: Run) -> Iterator[str]:
+    yield "Charts and phases leave out steps that a fault undid. Phases are rank 0's."
+    if run.is_script:
+        yield "A script's steps are sampled, at most once a second, and its loss is rank 0's own."
+    if run.unreadable:
+        yield f"{run.unreadable} line(s) could not be read, and are left out."
+
+
+def _duration(seconds: float) -> str:
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.1f} s"

@@ -1,0 +1,136 @@
+"""What a run's folder tells of its steps and attempts. The job may still be writing it."""
+
+import array
+import collections
+import json
+import math
+from collections.abc import Iterator, MutableSequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from deepspeed_trainer.training import stored
+from dsjob_runtime.failures import JobError
+from dsjob_runtime.records import PHASES
+from dsjob_runtime.report import CHRONICLE_FILE, CHRONICLE_VERSION
+
+Line = dict[str, Any]
+
+_FIGURES = (
+    "loss",
+    "validationLoss",
+    "lr",
+    "tflops",
+    "hardwareTflops",
+    "samplesPerSecond",
+    "tokensPerSecond",
+)
+
+
+class NoRun(Exception):
+    pass
+
+
+@dataclass
+class Series:
+    steps: MutableSequence[float] = field(default_factory=lambda: array.array("d"))
+    values: MutableSequence[float] = field(default_factory=lambda: array.array("d"))
+
+
+@dataclass
+class Attempt:
+    number: int
+    ranks: int
+    began: float
+    ended: float  # or was last heard of
+    step: int | None = None
+    reason: str | None = None  # None: it still runs, or its launcher was killed
+    message: str = ""
+
+
+@dataclass
+class Run:
+    name: str
+    step: int = 0
+    series: dict[str, Series] = field(default_factory=lambda: collections.defaultdict(Series))
+    phases: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
+    attempts: list[Attempt] = field(default_factory=list)
+    is_script: bool = False
+    unreadable: int = 0  # lines
+
+
+def read_run(folder: Path) -> Run:
+    try:
+        # Without our run.json, a metrics.jsonl is some script's own.
+        run = Run(folder.resolve().name, is_script=not stored.read(folder / "run.json"))
+    except JobError as error:
+        raise NoRun(str(error)) from error
+    samples = _read_chronicle(run, folder / CHRONICLE_FILE)
+    for line in samples if run.is_script else _lines(run, folder / "metrics.jsonl"):
+        try:
+            _add_step(run, line)
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+            run.unreadable += 1
+    if not (run.series or run.attempts):
+        raise NoRun(
+            f"{folder} has no steps to report. A run's folder is spec.output under the storage "
+            f"root, by default the job's name. It gets {CHRONICLE_FILE} at the first step."
+        )
+    return run
+
+
+def _read_chronicle(run: Run, path: Path) -> list[Line]:
+    """Adds the attempts, and returns the samples of the steps that no later attempt did again."""
+    samples: list[Line] = []
+    for line in _lines(run, path):
+        try:
+            if line["formatVersion"] > CHRONICLE_VERSION:
+                raise NoRun(f"{path} has a newer format than this dsjob knows. Upgrade it.")
+            time, step = _finite(line["time"]), int(line.get("step") or 0)
+            if line["event"] == "began":
+                run.attempts.append(Attempt(int(line["attempt"]), int(line["ranks"]), time, time))
+            if line["event"] == "stepped":
+                while samples and samples[-1]["step"] > step - line.get("steps", 1):
+                    samples.pop()
+                samples.append(line | {"step": step})
+            if run.attempts and (attempt := run.attempts[-1]).number == line["attempt"]:
+                attempt.ended, attempt.step = max(time, attempt.ended), step or attempt.step
+                if line["event"] == "ended":
+                    attempt.reason, attempt.message = str(line["reason"]), str(line["message"])
+        except (KeyError, OverflowError, TypeError, ValueError):
+            run.unreadable += 1
+    return samples
+
+
+def _add_step(run: Run, line: Line) -> None:
+    run.step = int(line["step"])
+    figures = {name: line.get(name) for name in _FIGURES} | line.get("memoryBytes", {})
+    if "validation" in line:
+        figures["validationLoss"] = line["validation"]["loss"]
+    for name, given in figures.items():
+        if given is not None and math.isfinite(value := float(given)):
+            series = run.series[name]
+            # A script's samples repeat the latest validation's loss.
+            if not (name == "validationLoss" and value in series.values[-1:]):
+                series.steps.append(run.step)
+                series.values.append(value)
+    for phase, seconds in line.get("phases", {}).items():
+        if phase in PHASES and _finite(seconds) > 0:
+            run.phases[phase] += seconds
+
+
+def _lines(run: Run, path: Path) -> Iterator[Line]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for text in filter(bytes.strip, file):
+            try:
+                yield dict(json.loads(text))
+            except (TypeError, ValueError, RecursionError):
+                run.unreadable += text.endswith(b"\n")  # else it is being written
+
+
+def _finite(value: Any) -> float:
+    if not math.isfinite(value):
+        raise ValueError(value)
+    return float(value)

@@ -1,0 +1,114 @@
+"""`dsjob report`, in a real browser."""
+
+import json
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.helpers import job, python, unavailable
+from tests.training import spirals
+
+MARKUP = "<img src=x onerror=alert(1)> & <b>"
+
+
+@pytest.fixture
+def browse():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        unavailable("It needs Chromium")
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=program) as browser:
+
+        def opened(path, width=1280):
+            page, noise = browser.new_page(viewport={"width": width, "height": 800}), []
+            page.on("console", lambda message: noise.append(message.text))
+            page.on("request", lambda request: noise.append(request.url))
+            page.goto(path.as_uri())
+            assert len(noise) == 1, noise  # the page itself
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            return page
+
+        yield opened
+
+
+def headlines(page):
+    titles, values = (page.locator(tag).all_inner_texts() for tag in ("dt", "dd"))
+    return dict(zip(titles, values, strict=True))
+
+
+def test_a_trained_run_is_drawn(run, browse):
+    run(job(train=spirals(engine="torch", stop={"epochs": 3}, checkpoint={"every": {"steps": 7}})))
+    files = run.files()
+    assert run.verb("report", files.folder) == f"Wrote {files.folder}/report.html\n"
+    browse(files.folder / "report.html", width=390)
+    page = browse(files.folder / "report.html")
+
+    told = headlines(page)
+    assert (told["Steps"], told["Attempts"]) == ("60", "1")
+    assert float(told["Last loss"]) == pytest.approx(files.result["loss"], rel=1e-3)
+    assert page.locator("figcaption b").all_inner_texts() == [
+        "Loss",
+        "Learning rate",
+        "TFLOPS",
+        "Samples a second",
+        "Host resident memory of rank 0, GiB",
+    ]
+    # The curve is the losses, by the chart's own axis.
+    chart = page.get_by_role("img", name="Loss")
+    first, *_, last = (
+        (float(label.text_content()), float(label.get_attribute("y")) - 4)
+        for label in chart.locator("text[text-anchor=end]").all()
+    )
+    heights = chart.locator("polyline").first.evaluate("line => [...line.points].map(p => p.y)")
+    drawn = [
+        first[0] + (y - first[1]) * (last[0] - first[0]) / (last[1] - first[1]) for y in heights
+    ]
+    assert drawn == pytest.approx(files.each("loss"), abs=0.002)
+
+    widths = [part.bounding_box()["width"] for part in page.locator("#phases i").all()]
+    assert len(widths) == 7
+    assert sum(widths) == pytest.approx(page.locator("#phases").bounding_box()["width"], abs=2)
+
+
+def test_a_scripts_attempts_are_drawn_and_its_words_stay_text(run, browse):
+    code = f"""
+import os, time
+from dsjob_runtime import job
+first = os.environ["DSJOB_ATTEMPT"] == "1"
+for step in range(9) if first else range(4, 13):
+    job.report(step=step, loss=float("nan") if step == 8 else 1 + first)
+    time.sleep(0.2)
+if first:
+    raise ValueError({MARKUP!r})
+"""
+    run(job(command=python(code), output="<i>run"))
+    (folder := run.storage / "<i>run").joinpath("metrics.jsonl").write_text('{"step": "its own"}\n')
+    run.verb("report", folder, run.storage / "page.html")
+    page = browse(run.storage / "page.html")
+
+    assert (page.locator("h1").inner_text(), headlines(page)["Steps"]) == ("<i>run", "12")
+    failed, succeeded = page.locator("tr:has(td)").all()
+    assert f"ProgramError Rank 0 on worker 0 exited with code 1: ValueError: {MARKUP}" in (
+        failed.inner_text()
+    )
+    one, two = (row.locator("i").bounding_box() for row in (failed, succeeded))
+    assert one["width"] > 50 < two["width"]
+    assert one["x"] + one["width"] <= two["x"] + 1
+
+
+def test_a_long_or_damaged_run_is_drawn_and_another_folder_is_refused(run, browse):
+    folder = run.storage
+    assert "has no steps to report" in run.verb("report", folder, code=2)
+
+    (folder / "run.json").write_text('{"formatVersion": 1}')
+    lines = [json.dumps({"step": n, "loss": 90 if n == 777 else 2}) for n in range(1, 50_001)]
+    lines[5:8] = ["\0\0", "[]", '{"step": 8, "loss": {}}']
+    (folder / "metrics.jsonl").write_text("\r\n".join([*lines, '{"step": 500']))
+    run.verb("report", folder)
+    page = browse(folder / "report.html")
+    assert headlines(page) == {"Steps": "50,000", "Last loss": "2"}
+    assert "3 line(s) could not be read" in page.locator(".note").last.inner_text()
+    assert page.locator("polygon").bounding_box()["height"] > 100  # the one spike
+    assert (folder / "report.html").stat().st_size < 30_000
+
+    (folder / "dsjob-log.jsonl").write_text('{"formatVersion": 2}\n')
+    assert "newer format" in run.verb("report", folder, code=2)
