@@ -41,6 +41,7 @@ lint: $(INSTALLED)
 generate: $(INSTALLED)
 	$(BIN)/python -m deepspeed_operator.api.crd >$(CRD)
 	cp $(CRD) charts/dsjob/files/
+	$(BIN)/python -m deepspeed_operator.dashboards charts/dsjob/files/dashboards
 
 cluster-demo: $(INSTALLED)
 	$(BIN)/python -m tests.cluster.demo
@@ -51,5 +52,6 @@ cluster-down: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.checkpoint_stall
+	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.operator_speed
 	$(BIN)/python -m benchmarks.chaos

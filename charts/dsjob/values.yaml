@@ -47,3 +47,22 @@ jobs:
     # Who may read workers' /metrics, as NetworkPolicy peers.
     scrapers:
       - namespaceSelector: {}
+
+monitoring:
+  # These two are made only where the Prometheus Operator's CRDs exist. kube-prometheus-stack
+  # heeds them only with its own label, such as `labels: {release: kube-prometheus-stack}`.
+  podMonitor:
+    # Without it, pods get prometheus.io/scrape annotations.
+    enabled: true
+    labels: {}
+    interval: 15s
+  prometheusRule:
+    enabled: true
+    labels: {}
+  # ConfigMaps for Grafana's sidecar.
+  dashboards:
+    enabled: true
+    labels: {grafana_dashboard: "1"}
+    annotations: {}
+    # By default the release's.
+    namespace: ""

@@ -52,7 +52,7 @@ def deployment(cluster):
 def builds(request, deployment):
     """Most tests here only wait, so the large images are built behind them, the slowest first."""
     wanted = any("image" in test.fixturenames for test in request.session.items)
-    names = ["trainer", "openmpi", *filter(find_tool, ["prometheus"])] if wanted else []
+    names = ["trainer", "openmpi", *filter(find_tool, ["prometheus"]), "plain"] if wanted else []
     with ThreadPoolExecutor(1) as builder:
         yield {name: builder.submit(images.provide, deployment.cluster, name) for name in names}
         builder.shutdown(cancel_futures=True)

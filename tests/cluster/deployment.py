@@ -1,5 +1,6 @@
 """dsjob on a cluster, and a namespace in which to use it as its users would."""
 
+import base64
 import contextlib
 import json
 import secrets
@@ -169,8 +170,9 @@ class Space:
         found = self.items("events", "--field-selector", f"involvedObject.name={job}")
         return [(event["reason"], event["message"]) for event in found]
 
-    def write(self, path, text=""):
-        self.deployment.shell('cat >"$1"', f"{self._folder}/{path}", stdin=text)
+    def write(self, path, contents=""):
+        encoded = base64.b64encode(contents.encode() if isinstance(contents, str) else contents)
+        self.deployment.shell('base64 -d >"$1"', f"{self._folder}/{path}", stdin=encoded.decode())
 
     def read(self, path):
         return self.deployment.shell('cat "$1" 2>/dev/null || true', f"{self._folder}/{path}")

@@ -4,10 +4,10 @@ kind: ServiceAccount
 metadata: {name: prometheus}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata: {name: prometheus}
+kind: ClusterRoleBinding
+metadata: {name: dsjob-test-prometheus}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: view}
-subjects: [{kind: ServiceAccount, name: prometheus}]
+subjects: [{kind: ServiceAccount, name: prometheus, namespace: NAMESPACE}]
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -17,7 +17,8 @@ data:
     global: {scrape_interval: 1s}
     scrape_configs:
       - job_name: pods
-        kubernetes_sd_configs: [{role: pod, namespaces: {own_namespace: true}}]
+        honor_labels: true
+        kubernetes_sd_configs: [{role: pod, namespaces: {names: [NAMESPACE, dsjob-test]}}]
         relabel_configs:
           - source_labels: [__meta_kubernetes_pod_annotation_prometheus_io_scrape]
             regex: "true"
@@ -27,6 +28,8 @@ data:
             target_label: __address__
           - source_labels: [__meta_kubernetes_pod_node_name]
             target_label: node
+          - source_labels: [__meta_kubernetes_namespace]
+            target_label: namespace
 ---
 apiVersion: v1
 kind: Pod

@@ -2,21 +2,19 @@
 
 import json
 import re
-import urllib.parse
-from pathlib import Path
 
 import pytest
 
 from tests.cluster.jobs import ONE_A_NODE
+from tests.cluster.prometheus import Prometheus
 from tests.helpers import CORPUS, ROOT, eventually, example, job, script
 from tests.training import TEXT, close_to, gpt, spirals
 
 
 def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
-    image("trainer"), image("prometheus")
+    image("trainer")
+    prometheus = Prometheus(space, image)
     space.write("corpus.txt", CORPUS)
-    space.kubectl("apply", "-f", Path(__file__).with_name("prometheus.yaml"))
-    space.kubectl("wait", "--for=condition=Ready", "pod/prometheus", "--timeout=60s")
 
     space.kubectl("apply", "-f", ROOT / "examples" / "tiny-gpt.yaml")
     space.wait("tiny-gpt", lambda status: "tflops" in status.get("progress", {}), workers=2)
@@ -49,14 +47,8 @@ def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
     assert {"Running", "Succeeded"} <= dict(space.events("tiny-gpt")).keys()
 
     def highest(metric):
-        query = urllib.parse.quote(
-            f'max by (node, rank) (max_over_time({metric}{{dsjob="tiny-gpt"}}[1h]))'
-        )
-        url = (
-            f"/api/v1/namespaces/{space.name}/pods/prometheus:9090/proxy/api/v1/query?query={query}"
-        )
-        series = json.loads(space.kubectl("get", "--raw", url))["data"]["result"]
-        return {(s["metric"]["node"], s["metric"]["rank"]): float(s["value"][1]) for s in series}
+        query = f'max by (node, rank) (max_over_time({metric}{{dsjob="tiny-gpt"}}[1h]))'
+        return {(labels["node"], labels["rank"]): value for labels, value in prometheus.now(query)}
 
     for metric in ("dsjob_tflops", "dsjob_samples_per_second", "dsjob_memory_bytes"):
         scraped = highest(metric)
@@ -69,8 +61,7 @@ def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
     eventually(lambda: not space.owned("tiny-gpt"), 90)
 
 
-def test_a_script_with_an_ordinary_config_needs_no_compiler(space, image):
-    image("trainer")
+def test_a_script_is_watched_in_an_image_with_no_compiler_no_mpi_and_nothing_of_ours(space, image):
     space.write("train.py", (ROOT / "examples" / "train.py").read_text())
     manifest = example("own-script.yaml")
     # Any user id will do, and the image need not be writable.
@@ -78,8 +69,14 @@ def test_a_script_with_an_ordinary_config_needs_no_compiler(space, image):
     manifest["spec"]["workerTemplate"] = manifest["spec"]["launcherTemplate"] = {
         "spec": {"containers": [{"name": "main", "securityContext": security}]}
     }
+    manifest["spec"]["image"] = image("plain")
     space.apply(manifest)
-    space.wait("own-script", phase="Succeeded", restarts=0, seconds=180)
+    status = space.wait("own-script", phase="Succeeded", restarts=0, seconds=180)
+    assert "NoMpi" in dict(space.events("own-script"))
+    assert status["progress"]["step"] == status["result"]["steps"] == 200
+    assert all(
+        status["progress"][name] > 0 for name in ("tflops", "samplesPerSecond", "memoryBytes")
+    )
     for log in space.logs("own-script", "worker"):
         assert float(re.search(r"final loss (\S+) with FusedAdam", log)[1]) < 1e-3
 
@@ -109,6 +106,7 @@ def test_offload_to_disk_trains_and_resumes_in_the_image(space, image):
         "disk",
         ranksPerWorker=2,
         command=script("runs.py", "/storage/cases.json"),
+        metrics={"hook": False},
         storage={"claimName": "runs"},
         volumes=[{"name": "nvme", "emptyDir": {}}],
         volumeMounts=[{"name": "nvme", "mountPath": "/nvme"}],

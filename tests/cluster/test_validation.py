@@ -23,6 +23,7 @@ def test_a_mistake_is_refused_with_its_path_before_any_pod_exists(space):
     # All that the schema can express is refused by `kubectl apply` itself.
     assert left_to_the_operator == [
         "no-time",
+        "own-mpirun",
         "sharded-lamb",
         "contradiction",
         "broken-config",

@@ -20,6 +20,16 @@ subjects:
     namespace: {{ .Release.Namespace | quote }}
 {{- end }}
 
+{{/* Our labels and those given, from a list of the context and a dictionary. */}}
+{{- define "dsjob.labelsWith" -}}
+{{- mergeOverwrite (include "dsjob.labels" (first .) | fromYaml) (last . | default dict) | toJson }}
+{{- end }}
+
+{{/* Empty if there is none, and then pods are annotated. */}}
+{{- define "dsjob.hasPodMonitor" -}}
+{{- if and .Values.monitoring.podMonitor.enabled (.Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PodMonitor") }}yes{{ end }}
+{{- end }}
+
 {{/* What `dsjob operator --settings` reads. */}}
 {{- define "dsjob.settings" -}}
 namespaces: {{ toJson .Values.namespaces }}
@@ -31,6 +41,7 @@ logLevel: {{ .Values.operator.logLevel }}
 resyncSeconds: {{ int .Values.operator.resyncSeconds }}
 jobs:
   runtimeImage: {{ .Values.operator.image | quote }}
+  scrapeAnnotations: {{ empty (include "dsjob.hasPodMonitor" .) }}
   {{- with .Values.jobs }}
   image: {{ .image | quote }}
   gpuResourceName: {{ .gpuResourceName | quote }}

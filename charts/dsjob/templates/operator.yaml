@@ -26,6 +26,7 @@ spec:
         {{- with .Values.operator.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
       annotations:
         {{- $ours := dict "prometheus.io/scrape" "true" "prometheus.io/port" "8080" }}
+        {{- if include "dsjob.hasPodMonitor" . }}{{ $ours = dict }}{{ end }}
         {{- $_ := set $ours "checksum/settings" (sha256sum $settings) }}
         {{- mergeOverwrite $ours (.Values.operator.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:

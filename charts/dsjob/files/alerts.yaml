@@ -1,0 +1,68 @@
+# A Prometheus rule file. docs/monitoring.md says what to do about each alert.
+groups:
+  - name: dsjob
+    rules:
+      - alert: DsjobStalled
+        expr: |
+          max by (namespace, dsjob) (dsjob_job_step)
+            == max by (namespace, dsjob) (dsjob_job_step offset 15m)
+          and on (namespace, dsjob) dsjob_job_phase{phase!~"Succeeded|Failed|Suspended|Queued"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.dsjob }} has finished no step for 30 minutes."
+      - alert: DsjobRestartLoop
+        expr: |
+          max by (namespace, dsjob) (dsjob_job_restarts)
+            - min by (namespace, dsjob) (min_over_time(dsjob_job_restarts[30m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.dsjob }} restarted {{ $value }} times in 30 minutes."
+      - alert: DsjobStraggler
+        expr: max by (namespace, dsjob, rank) (dsjob_slow_rank_ratio)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Rank {{ $labels.rank }} of {{ $labels.namespace }}/{{ $labels.dsjob }} takes {{ $value | humanize }} times as long as its peers."
+      - alert: DsjobHostMemoryNearLimit
+        expr: max by (namespace, dsjob) (dsjob_worker_memory_bytes / dsjob_worker_memory_limit_bytes) > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.namespace }}/{{ $labels.dsjob }} is at {{ $value | humanizePercentage }} of its memory limit."
+      - alert: DsjobGpuMemoryNearLimit
+        expr: |
+          max by (namespace, dsjob) (
+            dsjob_memory_bytes{kind="device_peak"} / ignoring (kind) dsjob_device_capacity_bytes
+          ) > 0.95
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: "A rank of {{ $labels.namespace }}/{{ $labels.dsjob }} has needed {{ $value | humanizePercentage }} of its GPU's memory."
+      - alert: DsjobLossNotFinite
+        # Only NaN and the infinities differ from themselves by something other than 0.
+        expr: |
+          count by (namespace, dsjob) (
+            dsjob_loss - dsjob_loss != 0 or dsjob_job_phase{phase="Failed", reason="Diverged"}
+          )
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The loss of {{ $labels.namespace }}/{{ $labels.dsjob }} is NaN or infinite."
+      - alert: DsjobCheckpointOld
+        expr: max by (namespace, dsjob) (dsjob_checkpoint_age_seconds) > 2 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.dsjob }} has saved nothing for {{ $value | humanizeDuration }}."
+      - alert: DsjobGpusIdle
+        expr: max by (namespace, dsjob) (dsjob_gpus_idle) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.dsjob }} holds {{ $value }} GPU(s) on which no rank runs."
+      - alert: DsjobOperatorDown
+        expr: absent(dsjob_operator_leader == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica of the dsjob operator leads, or none is scraped.
