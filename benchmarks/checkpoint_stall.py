@@ -3,28 +3,16 @@
 It starts two ranks of itself, which share one engine and take turns at saving it.
 """
 
-import json
 import os
 import shutil
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
-
-import torch
 
 from benchmarks.figures import compare, spread
-from deepspeed_trainer import job as trainer
-from deepspeed_trainer.choices import make_engine
-from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.training.first_weights import Start
-from deepspeed_trainer.training.run_folder import RunFolder
+from benchmarks.ranks import run_and_engine, run_on_ranks
 from deepspeed_trainer.training.saving import Saver
 from deepspeed_trainer.training.stepping import Stepper
 from deepspeed_trainer.training.world import World
-from tests.helpers import ROOT, job
 
 ROUNDS = 5
 TRAIN = {
@@ -38,14 +26,9 @@ TRAIN = {
 
 
 def on_a_rank():
-    world, config, folder = (
-        World(),
-        Train.model_validate(TRAIN),
-        Path(os.environ["DSJOB_OUTPUT_DIR"]),
-    )
-    run = trainer.open_run(config, world, folder, RunFolder(folder))
-    engine = make_engine(config, run.workload, Start(run.workload, {}), {})
-    saver = Saver(config, run.checkpoints, engine, world, lambda: None)
+    run, engine = run_and_engine(TRAIN, world := World())
+    folder = run.folder.path
+    saver = Saver(run.config, run.checkpoints, engine, world, lambda: None)
     stepper = Stepper(run, engine, lambda: False, lambda: saver.is_writing)
 
     def timed(action):
@@ -86,20 +69,4 @@ def on_a_rank():
 
 
 if __name__ == "__main__":
-    if "RANK" in os.environ:
-        on_a_rank()
-        sys.exit()
-    with tempfile.TemporaryDirectory() as storage:
-        gpus = min(torch.cuda.device_count(), 2)
-        command = ["python", "-m", "benchmarks.checkpoint_stall"]
-        manifest = job(
-            ranksPerWorker=gpus or 2,
-            gpusPerWorker=gpus,
-            command=command,
-            runPolicy={"backoffLimit": 0},
-        )
-        Path(storage, "job.yaml").write_text(json.dumps(manifest))
-        dsjob = Path(sys.executable).with_name("dsjob")
-        sys.exit(
-            subprocess.call([dsjob, "run", f"{storage}/job.yaml", "--storage", storage], cwd=ROOT)
-        )
+    run_on_ranks("benchmarks.checkpoint_stall", on_a_rank, metrics={"hook": False})
