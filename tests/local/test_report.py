@@ -48,7 +48,6 @@ def test_a_trained_run_is_drawn(run, browse):
     assert page.locator("figcaption b").all_inner_texts() == [
         "Loss",
         "Learning rate",
-        "TFLOPS",
         "Samples a second",
         "Host resident memory of rank 0, GiB",
     ]

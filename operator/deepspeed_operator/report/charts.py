@@ -54,9 +54,9 @@ def ticks(lowest: float, highest: float) -> list[float]:
 
 
 def short(value: float, digits: int = 5) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e4, "k")):
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e12:
-            return f"{value / (1e3 if suffix == 'k' else size):.{digits}g}{suffix}"
+            return f"{value / size:.{digits}g}{suffix}"
     if 0 < abs(value) < 1e-3:
         mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
         return f"{float(mantissa):g}e{int(exponent)}"
