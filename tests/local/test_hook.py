@@ -118,6 +118,10 @@ def test_time_is_told_by_phase(runs, case):
     assert ("Saved()" in notes["others"]) == (case != "pipeline")
 
 
+def test_the_calls_between_two_updates_do_not_set_an_updates_usual_time(runs):
+    assert runs["on"][0]["plain"]["beats"].count("updating weights") == 4
+
+
 def test_after_an_error_of_its_own_it_says_so_once_and_steps_aside(runs):
     for rank, notes in enumerate(runs["on"]):
         assert notes["faulty hook"]["steps"] == []

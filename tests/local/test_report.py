@@ -74,7 +74,7 @@ import os, time
 from dsjob_runtime import job
 first = os.environ["DSJOB_ATTEMPT"] == "1"
 for step in range(9) if first else range(4, 13):
-    job.report(step=step, loss=float("nan") if step == 8 else 1 + first)
+    job.report(step=step, loss=float("nan") if step > 9 else 1 + first)
     time.sleep(0.2)
 if first:
     raise ValueError({MARKUP!r})
@@ -85,6 +85,7 @@ if first:
     page = browse(run.storage / "page.html")
 
     assert (page.locator("h1").inner_text(), headlines(page)["Steps"]) == ("<i>run", "12")
+    assert headlines(page)["Last loss"].startswith("not finite since step 1")
     failed, succeeded = page.locator("tr:has(td)").all()
     assert f"ProgramError Rank 0 on worker 0 exited with code 1: ValueError: {MARKUP}" in (
         failed.inner_text()

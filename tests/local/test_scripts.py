@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import signal
 import urllib.request
 
@@ -97,14 +96,13 @@ def test_a_script_tells_its_own_figures_and_its_totals_survive_a_restart(run):
 
 
 def test_the_trainer_example_saves_when_it_is_stopped_and_resumes(run):
-    shutil.copy(ROOT / "examples" / "trainer_script.py", run.storage)
+    # On a CPU, DeepSpeed would first spend a minute on compiling an op that it can do without.
+    no_op = "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
+    source = (ROOT / "examples" / "trainer_script.py").read_text()
+    (run.storage / "trainer_script.py").write_text(no_op + source)
     (run.storage / "corpus.txt").write_text(CORPUS[:50_000])
     manifest, folder = example("trainer-script.yaml"), run.storage / "trainer-script"
     manifest["spec"]["args"] += ["--steps", "60"]
-    # On a CPU, DeepSpeed would first spend a minute on compiling an op that it can do without.
-    no_op = "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False"
-    (run.storage / "sitecustomize.py").write_text(no_op)
-    manifest["spec"]["env"] = [{"name": "PYTHONPATH", "value": "$(DSJOB_STORAGE_DIR)"}]
     process = run.start(manifest)
     assert any("'loss'" in line for line in process.stdout)
     process.send_signal(signal.SIGINT)

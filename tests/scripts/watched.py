@@ -128,7 +128,7 @@ CASES = {
     "faulty hook": faulty_hook,
 }
 seen, told = {"version": deepspeed.__version__}, []
-outbox.put = told.append
+outbox.put = outbox.heart._send = told.append
 for name, case in CASES.items():
     told.clear()
     deepspeed.utils.groups.mpu = None  # a pipeline leaves its own behind
@@ -142,6 +142,7 @@ for name, case in CASES.items():
             "random": hashlib.md5(torch.get_rng_state().numpy()).hexdigest(),
         },
         "steps": [dataclasses.asdict(r) for r in told if isinstance(r, records.Step)],
-        "others": [repr(r) for r in told if not isinstance(r, records.Step)],
+        "beats": [r.phase for r in told if isinstance(r, records.Beat)],
+        "others": [repr(r) for r in told if not isinstance(r, records.Step | records.Beat)],
     }
 (OUTPUT / f"rank-{RANK}.json").write_text(json.dumps(seen))

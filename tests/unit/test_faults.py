@@ -13,7 +13,7 @@ from deepspeed_trainer.training.fence import Fence
 from deepspeed_trainer.training.history import History
 from deepspeed_trainer.training.pieces import SavedPieces
 from deepspeed_trainer.training.snapshots import Snapshots
-from dsjob_runtime import heartbeat, records
+from dsjob_runtime import heartbeat
 from dsjob_runtime.agent.causes import diagnose, oom_kills
 from dsjob_runtime.agent.preloads import plan_preload
 from dsjob_runtime.agent.vitals import Usage, Vitals
@@ -130,9 +130,8 @@ def test_silence_is_a_hang_only_far_beyond_the_usual_time():
     assert seconds_to_a_hang(beating(0, 0.1), beating(1, 0.1), floor=0) is None
 
 
-def test_compiling_does_not_make_a_step_look_short(monkeypatch):
-    monkeypatch.setattr(records, "send", (beats := []).append)
-    heart = type(heartbeat.beat.__self__)()
+def test_compiling_does_not_make_a_step_look_short():
+    heart = heartbeat.Heart((beats := []).append)
     for step in (1, 2, 3):
         heart.beat("training", step)
         for _ in range(2):

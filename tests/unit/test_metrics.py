@@ -109,6 +109,13 @@ def test_restarts_are_counted_by_reason_whoever_made_them():
     assert after.restarts_by_reason == {"Hang": 1, "ProgramError": 1, "Evicted": 1}
 
 
+@pytest.mark.parametrize(("unwatched", "progress"), [(False, StoredProgress(step=3)), (True, None)])
+def test_progress_goes_when_the_hook_has_stepped_aside(unwatched, progress):
+    job = make_job(status("Running").but(progress=StoredProgress(step=3)))
+    seen = Observed(pods=facts.running_crew(), report=facts.report(unwatched=unwatched))
+    assert reconcile(job, seen, facts.SETTINGS, NOW).status.progress == progress
+
+
 @pytest.mark.parametrize(
     ("state", "pods", "held", "idle"),
     [

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -9,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dsjob_runtime import job
 from dsjob_runtime.commands import CommandError, for_each_rank
 from dsjob_runtime.hook.counting import FlopCounts
+from dsjob_runtime.measuring.language_models import training_flops
 
 
 @pytest.mark.parametrize(
@@ -113,6 +115,17 @@ def test_recomputation_is_no_part_of_the_models_flops(reentrant):
     x = torch.randn(4, 16, requires_grad=True)
     recomputing = Calls(mlp(), lambda m, x: checkpoint(m, x, use_reentrant=reentrant))
     assert hooks_count(recomputing, x) == pytorchs_count(mlp(), x)
+
+
+def test_a_mixture_whose_choice_of_experts_is_not_known_has_no_formula():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 9}
+    with torch.device("meta"):
+        model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    with_two = training_flops(model).per_token
+    model.config.num_experts_per_tok = 3
+    assert training_flops(model).per_token - with_two == 6 * 3 * 32 * 48
+    model.model.layers[0].mlp.experts = nn.ModuleList([mlp(), mlp()])  # as older versions have it
+    assert training_flops(model) is None
 
 
 class OwnKernel(torch.autograd.Function):

@@ -4,6 +4,7 @@ Every rank of a job can import this, whatever its image has installed.
 """
 
 import operator
+import os
 import signal
 import sys
 import time
@@ -58,7 +59,7 @@ def should_stop() -> bool:
     ranks = sys.modules.get("torch.distributed")
     if not (ranks and ranks.is_available() and ranks.is_initialized()):
         return bool(_asked_to_stop)
-    device = "cuda" if ranks.get_backend() == "nccl" else "cpu"
+    device = "cpu" if "cpu:" in ranks.get_backend_config() else "cuda"
     requests = sys.modules["torch"].full((), int(bool(_asked_to_stop)), device=device)
     ranks.all_reduce(requests)
     return bool(requests.item())
@@ -66,7 +67,7 @@ def should_stop() -> bool:
 
 def _listen() -> None:
     global _asked_to_stop
-    earlier = signal.getsignal(signal.SIGTERM)
+    earlier = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
 
     def hear(number: int, frame: FrameType | None) -> None:
         global _asked_to_stop
@@ -76,6 +77,8 @@ def _listen() -> None:
 
     _asked_to_stop = False
     signal.signal(signal.SIGTERM, hear)
+    # Or a helper process could not be terminated.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, earlier))
 
 
 def _end_step(step: int) -> None:

@@ -10,6 +10,7 @@ from dsjob_runtime.failures import Failure
 
 SOCKET_VARIABLE = "DSJOB_RECORDS_SOCKET"
 BUDGET_SPENT, NO_IMPROVEMENT = "BudgetSpent", "NoImprovement"  # a result's reasons
+HOOK_OFF = "HookOff"  # a notice's reason: what the rank has told will no longer be kept true
 MOST_FIGURES, LONGEST_NAME = 64, 100  # of a script's own
 
 # What a rank's time goes to. A step's own time has all but the last two.

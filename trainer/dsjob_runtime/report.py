@@ -42,6 +42,7 @@ class Report:
     restart_reasons: dict[str, int] = field(default_factory=dict)
     retries_spent: int = 0
     progress: Progress | None = None
+    unwatched: bool = False  # so earlier progress no longer tells where the job is
     failure: Failure | None = None
     result: Result | None = None
     notices: list[Notice] = field(default_factory=list)  # the newest ones

@@ -45,7 +45,9 @@ def page(run: Run) -> str:
 def _headlines(run: Run) -> Iterator[tuple[str, str]]:
     yield "Steps", f"{run.step:,}"
     for title, figure in (("Last loss", "loss"), ("Last validation loss", "validationLoss")):
-        if series := run.series.get(figure):
+        if figure == "loss" and run.not_finite_since:
+            yield title, f"not finite since step {run.not_finite_since:,}"
+        elif series := run.series.get(figure):
             yield title, short(series.values[-1], 4)
     for title, figure in (("TFLOPS", "tflops"), ("samples a second", "samplesPerSecond")):
         if series := run.series.get(figure):  # the first step also warms things up

@@ -55,6 +55,7 @@ class Run:
     series: dict[str, Series] = field(default_factory=lambda: collections.defaultdict(Series))
     phases: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     attempts: list[Attempt] = field(default_factory=list)
+    not_finite_since: int | None = None  # the loss, up to the last step
     is_script: bool = False
     unreadable: int = 0  # lines
 
@@ -107,6 +108,10 @@ def _add_step(run: Run, line: Line) -> None:
     figures = {name: line.get(name) for name in _FIGURES} | line.get("memoryBytes", {})
     if "validation" in line:
         figures["validationLoss"] = line["validation"]["loss"]
+    # `train` writes null for such a loss, and a script has none only where it is not known.
+    loss = figures["loss"]
+    is_finite = run.is_script if loss is None else math.isfinite(float(loss))
+    run.not_finite_since = None if is_finite else run.not_finite_since or run.step
     for name, given in figures.items():
         if given is not None and math.isfinite(value := float(given)):
             series = run.series[name]

@@ -93,6 +93,9 @@ class Relay:
                 rank.beat = record if record.phase else None
                 self._beating.add(rank.number)
             case records.Notice():
+                if record.reason == records.HOOK_OFF:
+                    self._untold.pop(rank.number, None)
+                    self.metrics.ranks.pop(rank.number, None)
                 self.send(p.Noted(notice=record))
             case records.Result():
                 self.send(p.Noted(result=record))

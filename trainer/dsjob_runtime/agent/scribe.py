@@ -17,10 +17,14 @@ class Scribe:
         self._thread = ThreadPoolExecutor(1)  # slow storage must not hold up the agent
 
     def append(self, line: dict[str, Any]) -> None:
-        plain = {k: v for k, v in line.items() if not isinstance(v, float) or math.isfinite(v)}
+        plain = {name: _for_json(value) for name, value in line.items()}
         self._thread.submit(self._write, json.dumps({"job": self._job, **plain}))
 
     def _write(self, text: str) -> None:
         # Opened each time, since the next line may be another worker's.
         with contextlib.suppress(OSError), self._file.open("a") as file:
             file.write(text + "\n")
+
+
+def _for_json(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -18,7 +18,7 @@ from dsjob_runtime.hook import products
 
 _RECOUNT_EVERY = 200  # passes, in case the work depends on more than the inputs' shapes
 _TOLERANCE = 0.02
-_MOST_SHAPES = 4096
+_MOST_SHAPES = 512  # each costs one slow pass
 # Inside other autograd functions a product may be part of the backward pass, done early.
 _PLAIN_FUNCTIONS = ("deepspeed.", "torch.")
 
@@ -46,7 +46,8 @@ class FlopCounts:
             yield
         varies = known is not None and abs(counter.flops - known) > known * _TOLERANCE
         self._by_shape[shapes] = counter.flops
-        self._is_hopeless = counter.is_blind or varies or len(self._by_shape) > _MOST_SHAPES
+        is_blind = counter.is_blind or _has_compiled()
+        self._is_hopeless = is_blind or varies or len(self._by_shape) > _MOST_SHAPES
 
 
 class _Counter(TorchFunctionMode):
@@ -59,9 +60,7 @@ class _Counter(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, arguments: Any = (), named: Any = None
     ) -> Any:
         result = function(*arguments, **(named or {}))
-        if torch.compiler.is_compiling():
-            self.is_blind = True
-        elif not self.is_blind:
+        if not (torch.compiler.is_compiling() or self.is_blind):
             try:
                 self._count(function, arguments, named or {}, result)
             except Exception:  # a form of call that we do not know
@@ -105,4 +104,4 @@ def _is_in_plain_function() -> bool:
 
 def _has_compiled() -> bool:
     dynamo = sys.modules.get("torch._dynamo.utils")
-    return bool(dynamo and dynamo.counters.get("frames"))
+    return bool(dynamo and (dynamo.counters.get("frames") or dynamo.counters.get("stats")))

@@ -105,10 +105,17 @@ def _step(engine: Any, /, *_: Any, **__: Any) -> Observation:
     if watcher := _watching(engine):
         before, rates = engine.global_steps, engine.get_lr()
         watcher.end_micro_batch(None)
-        with watcher.during(records.OPTIMIZER, heartbeat.UPDATING):
+        # The calls between updates do nothing, and would make an update look like a hang.
+        activity = heartbeat.UPDATING if _will_update(engine) else heartbeat.TRAINING
+        with watcher.during(records.OPTIMIZER, activity):
             yield
         if engine.global_steps != before:
             watcher.end_step(rates)
+
+
+def _will_update(engine: Any) -> bool:
+    counts_micro_batches = getattr(engine, "managed_gradient_accumulation", lambda: True)()
+    return bool(not counts_micro_batches or engine.is_gradient_accumulation_boundary())
 
 
 def _train_batch(engine: Any, /, *_: Any, **__: Any) -> Observation:

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
-import torch
+from torch.compiler import is_compiling  # before PyTorch 2.3 this fails, and nothing is wrapped
 
 from dsjob_runtime.outbox import outbox
-from dsjob_runtime.records import Notice
+from dsjob_runtime.records import HOOK_OFF, Notice
 
 # It is called with the method's arguments, and yields once: there it is sent the method's result.
 Observation = Generator[None, Any, None]
@@ -37,7 +37,7 @@ def step_aside(error: BaseException) -> None:
         message = f"The script goes on without metrics or hang detection: {cause}"
         with contextlib.suppress(Exception):
             outbox.heart.rest()
-            outbox.put(Notice("HookOff", message, warning=True))
+            outbox.put(Notice(HOOK_OFF, message, warning=True))
             print(f"dsjob: {message}", file=sys.stderr)
 
 
@@ -48,7 +48,7 @@ def observe(owner: Any, name: str, observer: Observer) -> None:
 def observed(method: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(*arguments: Any, **named: Any) -> Any:
-        if torch.compiler.is_compiling() or _thread not in (None, threading.get_ident()):
+        if is_compiling() or _thread not in (None, threading.get_ident()):
             return method(*arguments, **named)
         observation = None
         try:

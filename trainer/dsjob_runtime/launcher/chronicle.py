@@ -43,6 +43,7 @@ class Chronicle:
         ):
             return
         self._sampled, self._last = time.monotonic(), (progress.step, phases)
+        since = own.first_step if step is None else step
         figures = {
             "loss": progress.loss,
             "validationLoss": progress.validation_loss,
@@ -50,7 +51,7 @@ class Chronicle:
             "tflops": progress.tflops,
             "samplesPerSecond": progress.samples_per_second,
             "memoryBytes": own.memory,
-            "steps": progress.step - (step or own.first_step or 0),
+            "steps": progress.step - (since if since and since <= progress.step else 0),
             "phases": {name: total - before.get(name, 0) for name, total in phases.items()},
         }
         self._add("stepped", step=progress.step, **(figures if is_script else {}))

@@ -12,6 +12,8 @@ from dsjob_runtime.records import Beat
 
 _TIMES_USUAL = 10
 _TIMES_FLOOR = 15  # in a phase that has no usual time yet
+# It may be waiting for a server. By default this ends just before a collective's own ten minutes.
+_TIMES_FLOOR_IN_OWN_CODE = 4
 # Where the innermost frame of a rank is while it waits for the others.
 # NCCL's calls return at once, so on a GPU that is wherever an engine next reads a number.
 _WAITING = re.compile(
@@ -90,7 +92,8 @@ class Watchdog:
         beat = self.beats.get(rank)
         if beat is None or beat.usual_seconds is None:
             return self.floor * _TIMES_FLOOR
-        return max(self.floor, beat.usual_seconds * _TIMES_USUAL)
+        least = self.floor * (_TIMES_FLOOR_IN_OWN_CODE if beat.phase == OWN_CODE else 1)
+        return max(least, beat.usual_seconds * _TIMES_USUAL)
 
 
 def _place(stack: Stack) -> str:

@@ -7,7 +7,7 @@ from dsjob_runtime.launcher.progress import combine
 from dsjob_runtime.launcher.stragglers import Stragglers
 from dsjob_runtime.plan import LauncherPlan
 from dsjob_runtime.protocol import Noted, Output, Stepped
-from dsjob_runtime.records import Notice, Result, Step
+from dsjob_runtime.records import HOOK_OFF, Notice, Result, Step
 from dsjob_runtime.report import Report, State
 
 
@@ -71,6 +71,8 @@ class Journal:
             self.furthest_step = max(self.furthest_step, news.step.step)
         elif news.notice:
             self.notice(news.notice)
+            if news.notice.reason == HOOK_OFF:
+                self._latest, self.report.progress, self.report.unwatched = {}, None, True
         else:
             self.report.result = news.result
 

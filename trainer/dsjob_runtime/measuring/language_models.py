@@ -33,10 +33,14 @@ def text_parts(model: Any) -> list[torch.nn.Module]:
     return [model.get_decoder(), model.get_output_embeddings()]
 
 
-def training_flops(model: Any) -> Formula:
+def training_flops(model: Any) -> Formula | None:
+    """None for a mixture of which we can't tell how many experts a token meets."""
+    config = model.config.get_text_config()
+    experts = [_shape(weight) for name, weight in model.named_parameters() if ".experts." in name]
+    if experts and not (_chosen_experts(config) and any(len(shape) == 3 for shape in experts)):
+        return None
     per_token, learning = 0.0, False  # whether any weight so far is trained
     idle_blocks: set[str] = set()
-    config = model.config.get_text_config()
     for name, module in (named for part in text_parts(model) for named in part.named_modules()):
         for weight, used in products(module, config):
             per_token += used * 2 * (1 + learning + weight.requires_grad)
@@ -51,9 +55,9 @@ def products(module: torch.nn.Module, config: Any) -> Iterator[tuple[torch.Tenso
     """A module's own matrices, and how many weights of each a token meets."""
     if isinstance(module, torch.nn.Embedding):  # a tied head is another module
         return
-    chosen = getattr(config, "num_experts_per_tok", 0)
+    chosen = _chosen_experts(config)
     for weight in module.parameters(recurse=False):
-        if len(shape := getattr(weight, "ds_shape", weight.shape)) > 1:  # ZeRO-3 empties it
+        if len(shape := _shape(weight)) > 1:
             is_experts = chosen and len(shape) == 3 and not isinstance(module, torch.nn.Conv1d)
             yield weight, math.prod(shape) * (chosen / shape[0] if is_experts else 1)
 
@@ -71,3 +75,12 @@ def attention_flops(config: Any, forward_only: int) -> dict[int | None, float]:
         if kind in windows:
             per_pair[windows[kind]] += width * (4 if layer < forward_only else 12)
     return per_pair
+
+
+def _shape(weight: torch.Tensor) -> torch.Size:
+    return getattr(weight, "ds_shape", weight.shape)  # ZeRO-3 empties it
+
+
+def _chosen_experts(config: Any) -> int:
+    names = ("num_experts_per_tok", "top_k_experts", "moe_topk")
+    return next(filter(None, (getattr(config, name, 0) for name in names)), 0)

@@ -50,7 +50,7 @@ def _take_counts(status: Status, report: Report) -> Status:
     progress = report.progress and Progress.model_validate(vars(report.progress), by_name=True)
     reasons = Counter(status.restarts_by_reason) | Counter(report.restart_reasons)  # the greater
     return status.but(
-        progress=progress or status.progress,
+        progress=progress or (None if report.unwatched else status.progress),
         restarts=max(status.restarts, report.restarts),
         restarts_by_reason=dict(reasons) or None,
     ).with_run(

@@ -12,10 +12,12 @@ from dsjob_runtime.measuring.language_models import (
     training_flops,
 )
 
+_NOTHING = Formula(0, {})
+
 
 @dataclass(frozen=True)
 class Flops:
-    model: Formula
+    model: Formula  # of no FLOPs if they are not known
     recomputed: Formula | None  # None if that is not known
 
     def of_hardware(self, length: int) -> float:
@@ -24,7 +26,9 @@ class Flops:
 
 def count_flops(model: Any, recomputes: bool) -> Flops:
     """`model` is on the meta device, and is spent afterwards."""
-    return Flops(training_flops(model), _recomputed(model) if recomputes else Formula(0, {}))
+    if not (formula := training_flops(model)):
+        return Flops(_NOTHING, None)
+    return Flops(formula, _recomputed(model) if recomputes else _NOTHING)
 
 
 def _recomputed(model: Any) -> Formula | None:
