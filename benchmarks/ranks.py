@@ -37,5 +37,6 @@ def run_on_ranks(module, on_a_rank, **spec):
 
 def run_and_engine(train, world):
     config, folder = Train.model_validate(train), Path(os.environ["DSJOB_OUTPUT_DIR"])
+    folder = Path(world.gather(tempfile.mkdtemp(dir=folder))[0])  # a run of its own each time
     run = trainer.open_run(config, world, folder, RunFolder(folder))
     return run, make_engine(config, run.workload, Start(run.workload, {}), {})

@@ -6,40 +6,49 @@ the thread that sends) would slow both kinds alike, so its CPU time is given apa
 """
 
 import itertools
+import operator
 import os
 import statistics
 import threading
 import time
 import urllib.request
+from typing import NamedTuple
 
 import deepspeed
 import psutil
 import torch
 import transformers
 
-from benchmarks.figures import compare, spread
+from benchmarks.figures import spread
 from benchmarks.ranks import run_and_engine, run_on_ranks
 from deepspeed_trainer.training.stepping import Stepper
 from deepspeed_trainer.training.world import World
 from dsjob_runtime import records
 from dsjob_runtime.hook import patching
 
-ROUNDS, PAIRS = 5, 60
-LAYERS, HIDDEN, ROWS, LENGTH, VOCABULARY = 4, 256, 4, 128, 1024
-TRAIN = {
-    "gpt": {
-        "model": {"layers": LAYERS, "hidden": HIDDEN, "heads": 4},
-        "data": {"synthetic": {"vocabulary": VOCABULARY}, "sequenceLength": LENGTH},
-    },
-    "globalBatchSize": 2 * ROWS,
-    "stop": {"steps": 10**6},
-}
+ROUNDS, ROWS, VOCABULARY = 5, 4, 1024
+
+
+class Size(NamedTuple):
+    layers: int
+    hidden: int
+    length: int
+    pairs: int  # of steps in a round
+
+
+# The cost does not grow with the model, and only in tiny steps does it stand out from the noise.
+SIZES = {"tiny": Size(1, 32, 8, 200), "usual": Size(2, 256, 128, 30)}
 SOCKET = os.environ.get(records.SOCKET_VARIABLE, "")
 
 
-def trainers_step(world):
+def trainers_step(world, size):
+    model = {"layers": size.layers, "hidden": size.hidden, "heads": 4}
+    data = {"synthetic": {"vocabulary": VOCABULARY}, "sequenceLength": size.length}
+    train = {"gpt": {"model": model, "data": data}, "globalBatchSize": ROWS * world.size}
     patching._thread = 0  # `train` has no hook
-    stepper = Stepper(*run_and_engine(TRAIN, world), lambda: False, lambda: False)
+    stepper = Stepper(
+        *run_and_engine(train | {"stop": {"steps": 10**6}}, world), lambda: False, lambda: False
+    )
 
     def step(watched):
         os.environ[records.SOCKET_VARIABLE] = SOCKET * watched
@@ -49,10 +58,14 @@ def trainers_step(world):
     return step
 
 
-def scripts_step(world):
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": 3 * HIDDEN, "num_attention_heads": 4}
+def scripts_step(world, size):
+    sizes = {
+        "hidden_size": size.hidden,
+        "intermediate_size": 3 * size.hidden,
+        "num_attention_heads": 4,
+    }
     model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=LAYERS, **sizes)
+        transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=size.layers, **sizes)
     )
     zero = {"stage": 2, "reduce_bucket_size": 2e6}
     engine, *_ = deepspeed.initialize(
@@ -60,7 +73,7 @@ def scripts_step(world):
         optimizer=torch.optim.AdamW(model.parameters(), fused=True),
         config={"train_micro_batch_size_per_gpu": ROWS, "zero_optimization": zero},
     )
-    tokens = torch.randint(VOCABULARY, (ROWS, LENGTH), device=engine.device)
+    tokens = torch.randint(VOCABULARY, (ROWS, size.length), device=engine.device)
     mask = torch.ones_like(tokens)
 
     def step(watched):
@@ -71,16 +84,17 @@ def scripts_step(world):
     return step
 
 
-def one_round(step):
+def one_round(step, pairs):
     """Medians, with each kind going first as often as the other."""
     seconds = {True: [], False: []}
-    for watched in itertools.islice(itertools.cycle([True, False, False, True]), 2 * PAIRS):
+    for watched in itertools.islice(itertools.cycle([True, False, False, True]), 2 * pairs):
         began = time.perf_counter()
         step(watched)
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         seconds[watched].append(time.perf_counter() - began)
-    return {"watched": statistics.median(seconds[True]), "alone": statistics.median(seconds[False])}
+    more = map(operator.sub, seconds[True], seconds[False])
+    return {"alone": statistics.median(seconds[False]), "more": statistics.median(more)}
 
 
 def keep_scraping(agent):
@@ -104,16 +118,18 @@ def on_a_rank():
             sum(p.cpu_times()[:2]) for p in agent.parent().children()
         )
 
-    for name, make_step in (("train", trainers_step), ("A script", scripts_step)):
-        step = make_step(world)
+    kinds = {"train": trainers_step, "A script": scripts_step}
+    for (kind, make_step), (name, size) in itertools.product(kinds.items(), SIZES.items()):
+        step = make_step(world, size)
         for watched in (True, True, False):
             step(watched)
         began, cpu = time.monotonic(), cpu_beside()
-        rounds = [one_round(step) for _ in range(ROUNDS)]
+        rounds = [one_round(step, size.pairs) for _ in range(ROUNDS)]
         share = (cpu_beside() - cpu) / (time.monotonic() - began)
         if world.rank == 0:
-            print(f"{name}:", compare(rounds, "watched", "alone"))
-            print("  more, in %:", spread([100 * (r["watched"] / r["alone"] - 1) for r in rounds]))
+            print(f"{kind}, {name} steps of", spread([1000 * r["alone"] for r in rounds]), "ms:")
+            print("  more, in ms:", spread([1000 * r["more"] for r in rounds]))
+            print("  more, in %:", spread([100 * r["more"] / r["alone"] for r in rounds]))
             print(f"  beside the steps: {share:.2%} of one core")
 
 
