@@ -14,6 +14,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -28,7 +29,9 @@ from dsjob_runtime.failures import JobError
 world, storage = World(), Path(os.environ["DSJOB_STORAGE_DIR"])
 
 
-def fill_disk(filler):
+def fill_disk(filler, log):
+    # It is the checkpoint that must not fit. A step's line would fail on rank 0 alone.
+    subprocess.run(["fallocate", "--keep-size", "--length", "64k", log], check=True)
     with filler.open("wb", buffering=0) as file:
         with contextlib.suppress(OSError):
             while True:
@@ -48,7 +51,7 @@ def run(name, case):
             if record.step + 1 == case.get("stopAt"):
                 os.kill(os.getpid(), signal.SIGTERM)
             if record.step == case.get("fillAt"):
-                fill_disk(storage / "small" / "filler")
+                fill_disk(storage / "small" / "filler", output / "metrics.jsonl")
 
     records.send = watch
     output = storage / case.get("output", name)
