@@ -13,7 +13,7 @@ from dsjob_runtime.agent import gpus
 from dsjob_runtime.agent.metrics import Metrics
 from dsjob_runtime.launcher.progress import combine
 from dsjob_runtime.outbox import merged
-from dsjob_runtime.records import Step
+from dsjob_runtime.records import Notice, Step
 from dsjob_runtime.report import Progress
 from tests.unit import facts
 from tests.unit.facts import NOW, at, make_job, pod, status
@@ -107,6 +107,17 @@ def test_restarts_are_counted_by_reason_whoever_made_them():
     after = reconcile(make_job(before), seen, facts.SETTINGS, NOW).status
     after = reconcile(make_job(after), Observed(pods=(pod(None),)), facts.SETTINGS, NOW).status
     assert after.restarts_by_reason == {"Hang": 1, "ProgramError": 1, "Evicted": 1}
+
+
+def test_a_restart_just_before_a_lost_pod_is_counted_and_told_once():
+    hang = Notice("Hang", "Attempt 1 failed", warning=True)
+    last = facts.report("interrupted", restarts=1, restart_reasons={"Hang": 1}, notices=[hang])
+    seen = Observed(pods=(facts.ended(None, 143, message=codec.dumps(last)), pod(0), pod(1)))
+    before = status("Restarting", restarts=1, generation=2).but(restarts_by_reason={"Evicted": 1})
+    first = reconcile(make_job(before), seen, facts.SETTINGS, NOW)
+    second = reconcile(make_job(first.status), seen, facts.SETTINGS, NOW)
+    assert (first.events + second.events).count(hang) == 1
+    assert second.status.restarts == 2
 
 
 @pytest.mark.parametrize(("unwatched", "progress"), [(False, StoredProgress(step=3)), (True, None)])

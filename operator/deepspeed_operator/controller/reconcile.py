@@ -19,7 +19,11 @@ from deepspeed_operator.controller.policies.losses import (
     next_generation,
 )
 from deepspeed_operator.controller.policies.outcome import failed_for, launchers_verdict
-from deepspeed_operator.controller.policies.reports import current_report, take_reports
+from deepspeed_operator.controller.policies.reports import (
+    current_report,
+    missed_notices,
+    take_reports,
+)
 from deepspeed_operator.controller.policies.storage import storage_warning
 from deepspeed_operator.controller.policies.validity import invalidity
 from deepspeed_operator.controller.policies.waiting import standing
@@ -50,18 +54,19 @@ def reconcile(job: Job, seen: Observed, settings: JobSettings, now: datetime) ->
     if job.deleting:  # its objects follow it by their owner references
         return Decision(job.status)
 
-    status, report = job.status, None
+    status, report, missed = job.status, None, []
     seen = give_up_on_pods(status, seen)
     if not status.finished:
         crew = Crew(seen.pods, job.spec.workers, status.run)
         report = current_report(status, crew, seen)
+        missed = [] if report else list(missed_notices(status, crew))
         status = take_reports(status, crew, report)
         status = _advance(job, status, crew, seen, report, settings, now)
         status = deadlines.keep_clocks(status, now)
         unheard = crew.all_running and not report
         status = deadlines.enforce_deadlines(job.policy, status, now, unheard=unheard)
 
-    decision = Decision(_complete(job, status, seen, now))
+    decision = Decision(_complete(job, status, seen, now), missed)
     decision.events += announcing.events(job.status, decision.status, report)
     first_start = decision.status.run.images and not job.status.run.images
     if first_start and (warning := storage_warning(job.spec, seen.claim_modes)):

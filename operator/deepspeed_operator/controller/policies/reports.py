@@ -1,12 +1,15 @@
 """What the launcher's account adds to the status."""
 
+import functools
 from collections import Counter
+from collections.abc import Iterator
 
 from deepspeed_operator.api.status import LastFailure, Progress, Status
 from deepspeed_operator.controller.observed import Crew, Observed
 from deepspeed_operator.controller.pod import Pod
 from deepspeed_operator.controller.report import parse_report
 from dsjob_runtime.failures import Failure
+from dsjob_runtime.records import Notice
 from dsjob_runtime.report import Report
 
 
@@ -21,15 +24,20 @@ def current_report(status: Status, crew: Crew, seen: Observed) -> Report | None:
 
 def take_reports(status: Status, crew: Crew, report: Report | None) -> Status:
     """A launcher that was stopped has last words too: the step and attempt that it reached."""
-    for earlier in (last_report(pod) for pod in crew.strangers if pod.worker is None):
-        if earlier and not report:
-            status = _take_counts(status, earlier)
     if not report:
-        return status
+        return functools.reduce(_take_counts, _parting_reports(crew), status)
     if report.failure:
         status = status.but(last_failure=locate(report.failure, crew))
     seen = max(status.run.notices_seen, report.notice_count)
     return _take_counts(status, report).with_run(notices_seen=seen)
+
+
+def missed_notices(status: Status, crew: Crew) -> Iterator[Notice]:
+    """Of the restarts that a stopped launcher made after our last poll."""
+    for earlier in _parting_reports(crew):
+        missed = Counter(earlier.restart_reasons) - Counter(status.restarts_by_reason)
+        for reason, count in missed.items():
+            yield from [notice for notice in earlier.notices if notice.reason == reason][-count:]
 
 
 def locate(failure: Failure, crew: Crew, pod: Pod | None = None) -> LastFailure:
@@ -46,12 +54,16 @@ def locate(failure: Failure, crew: Crew, pod: Pod | None = None) -> LastFailure:
     )
 
 
+def _parting_reports(crew: Crew) -> Iterator[Report]:
+    return filter(None, (last_report(pod) for pod in crew.strangers if pod.worker is None))
+
+
 def _take_counts(status: Status, report: Report) -> Status:
     progress = report.progress and Progress.model_validate(vars(report.progress), by_name=True)
     reasons = Counter(status.restarts_by_reason) | Counter(report.restart_reasons)  # the greater
     return status.but(
         progress=progress or (None if report.unwatched else status.progress),
-        restarts=max(status.restarts, report.restarts),
+        restarts=max(status.restarts, report.restarts, reasons.total()),
         restarts_by_reason=dict(reasons) or None,
     ).with_run(
         attempts=max(status.run.attempts, report.attempts),
