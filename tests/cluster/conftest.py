@@ -16,6 +16,11 @@ from tests.cluster.jobs import VALUES
 from tests.helpers import eventually, unavailable
 
 
+def pytest_collection_modifyitems(items):
+    """Those that need a large image go last, so that the others run while it is built."""
+    items.sort(key=lambda test: "image" in test.fixturenames)
+
+
 @pytest.fixture(scope="session")
 def cluster():
     if context := os.environ.get("DSJOB_TEST_CONTEXT"):

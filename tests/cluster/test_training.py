@@ -87,7 +87,7 @@ def test_offload_to_disk_trains_and_resumes_in_the_image(space, image):
     space.write("corpus.txt", TEXT)
     # Wide enough that DeepSpeed really swaps: it keeps anything under 1 MB in memory.
     plain = gpt(gpt={"model": {"layers": 1, "hidden": 768}}, stop={"steps": 4}, globalBatchSize=6)
-    plain["optimizer"]["lr"] = 1e-4
+    plain["optimizer"] = plain["optimizer"] | {"lr": 1e-4}
     offload = {"optimizer": "nvme", "parameters": "nvme", "path": "/nvme"}
     on_disk = {
         "train": plain | {"offload": offload},
