@@ -28,6 +28,7 @@ def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, image, tm
     space.kubectl("scale", "dsjob/j", "--replicas=1")
     eventually(lambda: len(lines()[-1]["samples"]) == 1, 90, lambda: space.describe("j"))
     eventually(lambda: len(lines()) > 12)
+    assert "done again" not in eventually(lambda: dict(space.events("j")).get("Resumed"))
     space.patch("j", activeDeadlineSeconds=1)
     space.wait("j", phase="Failed", reason="DeadlineExceeded", restarts=0)
     eventually(lambda: not space.busy_pods("j"))
@@ -38,7 +39,6 @@ def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, image, tm
     assert [line["loss"] for line in taken[:12]] == close_to(
         plain_pytorch(tmp_path, 12).losses, 1e-5
     )
-    assert "done again" not in dict(space.events("j"))["Resumed"]
     saved = space.deployment.shell('ls "$1"', f"/shared/{space.name}/j/checkpoints").split()
     assert int(saved[-1].split("-")[1]) == len(taken)  # the deadline lost none either
 
