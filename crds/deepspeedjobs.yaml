@@ -131,8 +131,8 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A causal model's folder, or its name on the Hugging Face hub.
-                              HF_TOKEN is its token.
+                            description: A model's folder, or its name on the Hugging Face hub. HF_TOKEN
+                              is its token.
                           revision:
                             maxLength: 256
                             minLength: 1
@@ -140,6 +140,21 @@ spec:
                             type: string
                             description: A branch, tag or commit on the hub. A run keeps to the commit
                               that it began with.
+                          layers:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Transformer blocks.
+                          hidden:
+                            maximum: 65536
+                            minimum: 2
+                            type: integer
+                            description: The width of the model.
+                          heads:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Attention heads.
                           preset:
                             type: string
                             description: A size, by the weights in its blocks.
@@ -173,21 +188,6 @@ spec:
                             - 250b
                             - 412b
                             - 454b
-                          layers:
-                            maximum: 1024
-                            minimum: 1
-                            type: integer
-                            description: Transformer blocks.
-                          hidden:
-                            maximum: 65536
-                            minimum: 2
-                            type: integer
-                            description: The width of the model.
-                          heads:
-                            maximum: 1024
-                            minimum: 1
-                            type: integer
-                            description: Attention heads.
                         type: object
                         x-kubernetes-validations:
                         - message: give exactly one of pretrained, preset and layers
@@ -324,6 +324,341 @@ spec:
                         type: object
                     required:
                     - model
+                    - data
+                    type: object
+                  bert:
+                    description: An encoder that learns masked tokens, or the labels of texts.
+                    properties:
+                      model:
+                        description: A pretrained encoder, or one with random weights, by preset or by
+                          sizes.
+                        properties:
+                          pretrained:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A model's folder, or its name on the Hugging Face hub. HF_TOKEN
+                              is its token.
+                          revision:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A branch, tag or commit on the hub. A run keeps to the commit
+                              that it began with.
+                          layers:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Transformer blocks.
+                          hidden:
+                            maximum: 65536
+                            minimum: 2
+                            type: integer
+                            description: The width of the model.
+                          heads:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Attention heads.
+                          preset:
+                            enum:
+                            - tiny
+                            - base
+                            - large
+                            type: string
+                            description: One of BERT's published sizes.
+                          feedForward:
+                            maximum: 262144
+                            minimum: 1
+                            type: integer
+                            description: The width inside a block's feed-forward part. By default, four
+                              times hidden.
+                          norm:
+                            description: 'LayerNorm before or after each part of a block, or RMSNorm before
+                              it. Default: "pre".'
+                            enum:
+                            - pre
+                            - post
+                            - rms
+                            type: string
+                          dropout:
+                            description: 'Of hidden values and of attention. Default: 0.1.'
+                            exclusiveMaximum: true
+                            minimum: 0
+                            type: number
+                            maximum: 1
+                          positions:
+                            description: 'The longest sample that the model can ever take. Default: 512.'
+                            maximum: 1048576
+                            minimum: 3
+                            type: integer
+                          vocabulary:
+                            maximum: 4194304
+                            minimum: 8
+                            type: integer
+                            description: Its tokens, rounded up to 8. By default the tokenizer's, or for
+                              shards 30,522.
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give exactly one of pretrained, preset and layers
+                          rule: '[has(self.pretrained), has(self.preset), has(self.layers)].exists_one(given,
+                            given)'
+                        - message: give layers, hidden and heads together
+                          rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
+                        - fieldPath: .hidden
+                          message: must be a multiple of heads
+                          rule: '!has(self.hidden) || !has(self.heads) || self.hidden % self.heads ==
+                            0'
+                      data:
+                        description: Text, labelled texts, or shards that are tokenized and masked already.
+                        properties:
+                          path:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A file, folder or glob, under the storage root or as a URL such
+                              as s3://bucket/data.
+                          paths:
+                            items:
+                              maxLength: 1024
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 256
+                            minItems: 1
+                            type: array
+                            description: Several of them.
+                          shards:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A folder or glob of HDF5 files. Those with `test` in their names
+                              are to validate on.
+                          synthetic:
+                            description: Random tokens, for measuring speed.
+                            properties:
+                              samples:
+                                description: 'Samples in an epoch. Default: 1000000.'
+                                maximum: 1099511627776
+                                minimum: 1
+                                type: integer
+                              vocabulary:
+                                description: 'Tokens that a model with no tokenizer has. Default: 30522.'
+                                maximum: 4194304
+                                minimum: 256
+                                type: integer
+                            type: object
+                          validationPath:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Data of the same kind as path, to validate on.
+                          sequenceLength:
+                            description: 'Tokens in a sample, with its first and last. Shards have their
+                              own. Default: 128.'
+                            maximum: 1048576
+                            minimum: 3
+                            type: integer
+                          textField:
+                            description: 'The field of a record, or the column of a table, that holds
+                              its text. Default: "text".'
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                          maskRate:
+                            description: 'The part of a sample''s tokens to predict. Shards have their
+                              own. Default: 0.15.'
+                            exclusiveMinimum: true
+                            maximum: 1
+                            type: number
+                            minimum: 0
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give exactly one of path, paths, shards and synthetic
+                          rule: '[has(self.path), has(self.paths), has(self.shards), has(self.synthetic)].exists_one(given,
+                            given)'
+                        - fieldPath: .validationPath
+                          message: needs path or paths
+                          rule: '!has(self.validationPath) || has(self.path) || has(self.paths)'
+                      tokenizer:
+                        maxLength: 1024
+                        minLength: 1
+                        pattern: ^[^\x00]*$
+                        type: string
+                        description: A folder, or a model on the hub. By default the pretrained model's,
+                          or for text BERT's.
+                      classify:
+                        description: Learn each text's label, in place of its masked tokens.
+                        properties:
+                          labelField:
+                            description: 'The field or column that holds the label. Default: "label".'
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                          pairField:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: The one that holds a second text, where pairs are labelled.
+                        type: object
+                    required:
+                    - model
+                    - data
+                    type: object
+                  forecast:
+                    description: The next values of a column of a table. By default its schedule is oneCycle.
+                    properties:
+                      data:
+                        description: A table with a row for each point in time.
+                        properties:
+                          path:
+                            description: A CSV or Parquet file, under the storage root or as a URL such
+                              as s3://bucket/data.csv.
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                          target:
+                            description: The column to forecast. Its own past is always an input.
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                          features:
+                            items:
+                              maxLength: 256
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 1024
+                            type: array
+                            description: The other columns to learn from. By default, all but the time.
+                          categories:
+                            description: Columns whose numbers stand for categories. Columns of words
+                              always do.
+                            items:
+                              maxLength: 256
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 1024
+                            type: array
+                          time:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: The column that orders the rows. By default the first of dates,
+                              or else the file's order.
+                          validationPath:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A second table, to validate on.
+                          validationFrom:
+                            maxLength: 64
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Validate on the rows from this time on, such as "2014-01-01".
+                          validationFraction:
+                            exclusiveMaximum: true
+                            minimum: 0
+                            type: number
+                            description: Validate on this last part of the rows. With none of these three,
+                              it is 0.2.
+                            maximum: 1
+                          missing:
+                            description: 'An input that is missing repeats the one before, or its windows
+                              are left out, or the job fails. A missing target is never learnt or scored.
+                              Default: "fill".'
+                            enum:
+                            - fill
+                            - skip
+                            - refuse
+                            type: string
+                          missingValues:
+                            description: Numbers that stand for a missing one in any column, such as -999.
+                            items:
+                              type: number
+                            maxItems: 32
+                            type: array
+                          missingTargets:
+                            description: The same, in the target alone, such as 0.
+                            items:
+                              type: number
+                            maxItems: 32
+                            type: array
+                          gaps:
+                            description: 'Where rows are missing in time: no window crosses the gap, or
+                              they count as rows of missing values, or the rows count as neighbours, or
+                              the job fails. Default: "split".'
+                            enum:
+                            - split
+                            - fill
+                            - ignore
+                            - refuse
+                            type: string
+                          dateOrder:
+                            enum:
+                            - dayFirst
+                            - monthFirst
+                            - yearFirst
+                            type: string
+                            description: For dates such as 01/02/24, if the file leaves it open.
+                          decimal:
+                            enum:
+                            - point
+                            - comma
+                            type: string
+                            description: For numbers such as 1,234, if the file leaves it open.
+                        required:
+                        - path
+                        - target
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give only one of validationPath, validationFrom and validationFraction
+                          rule: '[has(self.validationPath), has(self.validationFrom), has(self.validationFraction)].filter(given,
+                            given).size() <= 1'
+                      window:
+                        description: 'The rows that a forecast is made from. Default: 24.'
+                        maximum: 100000
+                        minimum: 1
+                        type: integer
+                      horizon:
+                        description: 'The rows that it forecasts. Default: 1.'
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      model:
+                        description: LSTMs on top of each other, and a linear layer on their last step.
+                        properties:
+                          hidden:
+                            description: 'The width of each LSTM. Default: [32, 16].'
+                            items:
+                              maximum: 65536
+                              minimum: 1
+                              type: integer
+                            maxItems: 32
+                            minItems: 1
+                            type: array
+                          dropout:
+                            description: 'Of each LSTM''s output. Default: 0.0.'
+                            exclusiveMaximum: true
+                            minimum: 0
+                            type: number
+                            maximum: 1
+                        type: object
+                    required:
                     - data
                     type: object
                   custom:
@@ -1005,8 +1340,9 @@ spec:
                 - stop
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of gpt and custom
-                  rule: '[has(self.gpt), has(self.custom)].exists_one(given, given)'
+                - message: give exactly one of gpt, bert, forecast and custom
+                  rule: '[has(self.gpt), has(self.bert), has(self.forecast), has(self.custom)].exists_one(given,
+                    given)'
                 - fieldPath: .microBatchSize
                   message: must not be larger than globalBatchSize
                   rule: '!has(self.microBatchSize) || !has(self.globalBatchSize) || self.microBatchSize

@@ -11,7 +11,7 @@ import transformers
 
 from deepspeed_trainer.workloads.data import records, text
 from deepspeed_trainer.workloads.gpt.samples import NO_TARGET
-from deepspeed_trainer.workloads.gpt.tokenizers import byte_tokenizer
+from deepspeed_trainer.workloads.text.tokenizers import byte_tokenizer
 from dsjob_runtime import records as agent
 from dsjob_runtime.failures import JobError
 from tests.helpers import CORPUS

@@ -17,7 +17,7 @@ from deepspeed_trainer.training.export import export
 from deepspeed_trainer.training.pieces import write_pieces
 from deepspeed_trainer.weights import write_weights
 from deepspeed_trainer.workloads.gpt import architecture
-from deepspeed_trainer.workloads.gpt.tokenizers import byte_tokenizer
+from deepspeed_trainer.workloads.text.tokenizers import byte_tokenizer
 from dsjob_runtime.failures import JobError
 from tests.training import GPT, TEXT, first_model, open_gpt
 

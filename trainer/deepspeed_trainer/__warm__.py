@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import deepspeed_trainer.job  # noqa: F401
+from deepspeed_trainer.config.train import BUILT_IN
 
 _settings = json.loads(Path(sys.argv[-1]).read_bytes())
 _modules = ["torch._dynamo"]  # the first optimizer imports it
@@ -16,11 +17,9 @@ else:
         "deepspeed_trainer.engines.deepspeed",
         "deepspeed.runtime.zero.muon.muon_optimizer",
     ]
-if _gpt := _settings.get("gpt"):
-    _modules += [
-        "deepspeed_trainer.workloads.gpt.workload",
-        "transformers.models.llama.modeling_llama",
-    ]
-    _modules += ["peft"] * ("lora" in _gpt)
+for _name in _settings.keys() & set(BUILT_IN):
+    _modules += [f"deepspeed_trainer.workloads.{_name}.workload"]
+    _modules += ["transformers.models.llama.modeling_llama"] * (_name in ("gpt", "vlm"))
+    _modules += ["peft"] * ("lora" in _settings[_name])
 for _module in _modules:
     importlib.import_module(_module)

@@ -14,10 +14,10 @@ from dsjob_runtime.failures import JobError
 def make_workload(config: Train, context: Context) -> Workload:
     if config.custom:
         return _users_class(config.custom, context)(config.custom.options, context)
-    from deepspeed_trainer.workloads.gpt.workload import GptWorkload
-
-    assert config.gpt
-    return GptWorkload(config.gpt, context)
+    name = config.workload_name
+    module = importlib.import_module(f"deepspeed_trainer.workloads.{name}.workload")
+    workload: Workload = getattr(module, f"{name.capitalize()}Workload")(config.workload, context)
+    return workload
 
 
 def make_engine(

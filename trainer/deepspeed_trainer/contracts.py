@@ -45,6 +45,14 @@ class Samples(ABC):
         """Each sample's length, where they differ."""
         return None
 
+    def stretches(self) -> Sequence[int] | None:
+        """For data that is read a file at a time: the number of samples in each. An epoch then
+        shuffles the files, and the samples within each."""
+        return None
+
+    def prefetch(self, index: int) -> None:  # noqa: B027 (optional)
+        """The stretch that has this sample comes next."""
+
 
 @dataclass(frozen=True)
 class Context:
@@ -60,6 +68,7 @@ class Context:
 class Workload(ABC):
     """A model, its data and its loss. An export calls neither `prepare` nor `open`."""
 
+    name = "custom"  # an export tells it, for `dsjob predict`
     # If true, `build_model` need not set any weight, since `initial_weight` gives each by name.
     # Only then can ZeRO-3 build the model already sharded.
     weights_by_name = False
@@ -104,6 +113,10 @@ class Workload(ABC):
     def summed_measures(self, model: Callable[..., Any], tensors: Tensors) -> Tensors:
         """For validation, which divides each by the weight. One of them is `loss`."""
         return {"loss": self.summed_loss(model, tensors)}
+
+    def final_measures(self, means: dict[str, float]) -> dict[str, float]:
+        """What a validation reports, such as the root of one of those means."""
+        return means
 
     def exported_name(self, name: str) -> str | None:
         """What a weight is called in an export. None if it has no place of its own there."""

@@ -78,6 +78,7 @@ def open_run(config: Train, world: World, storage: Path, folder: RunFolder) -> R
         config.global_batch_size,
         config.seed if config.loader.shuffle else None,
         training.lengths() if config.loader.group_by_length else None,
+        training.stretches(),
     )
     budget = Budget(config.stop, order.steps_per_epoch)
     checkpoints = Checkpoints(folder, identity, world, fence, config.checkpoint.keep)

@@ -1,13 +1,12 @@
 """`dsjob export`."""
 
 import enum
-import importlib.util
-import subprocess
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from deepspeed_operator.cli.trainer import call_trainer
 
 
 class Precision(enum.StrEnum):
@@ -37,10 +36,6 @@ def export(
     """Write a checkpoint's model as safetensors, for plain transformers or PyTorch."""
     if target.exists() and any(target.iterdir()):
         raise typer.BadParameter(f"{target} is not empty", param_hint="TARGET")
-    if not importlib.util.find_spec("torch"):
-        raise typer.BadParameter("this needs the extra `trainer`: pip install '.[trainer]'")
     source = source.resolve()
     run = source.parents[1] if source.parent.name == "checkpoints" else source
-    arguments = [source, target, storage or run.parent, precision]
-    command = [sys.executable, "-P", "-m", "deepspeed_trainer.exporting", *map(str, arguments)]
-    raise typer.Exit(subprocess.call(command))
+    raise typer.Exit(call_trainer("exporting", source, target, storage or run.parent, precision))

@@ -4,6 +4,7 @@ import typer
 
 from deepspeed_operator.cli.export import export
 from deepspeed_operator.cli.operator import operator
+from deepspeed_operator.cli.predict import predict
 from deepspeed_operator.cli.report import report
 from deepspeed_operator.cli.run import run
 
@@ -14,5 +15,6 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(export)
+app.command()(predict)
 app.command()(report)
 app.command()(operator)

@@ -12,6 +12,7 @@ from pydantic_core import PydanticCustomError
 # A NUL can't be in a path, an argument or a variable.
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 FilePath = Annotated[Text, Field(min_length=1, max_length=1024)]
+Name = Annotated[Text, Field(min_length=1, max_length=256)]  # of a field or a column
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Model(BaseModel):
     def as_given(self) -> dict[str, Any]:
         """Without the defaults."""
         return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+
+    def changed(self, *fields: str) -> list[str]:
+        """Those that differ from their defaults, as a job spells them."""
+        known = type(self).model_fields
+        return [to_camel(name) for name in fields if getattr(self, name) != known[name].default]
 
     @staticmethod
     def require_one(rule: Cel, *values: object) -> None:

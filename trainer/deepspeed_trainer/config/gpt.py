@@ -5,6 +5,8 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, one_of, refusal
+from deepspeed_trainer.config.sizes import SizedModel
+from deepspeed_trainer.config.workload import Pretrained, Split, Synthetic, WorkloadSettings
 
 # Layers, width and heads, named for the weights in their blocks. These are the shapes that
 # PatrickStar measured, but with heads of 128 where its own are too wide for fused attention.
@@ -41,10 +43,6 @@ PRESETS = {
 }
 
 _ONE_MODEL = one_of("pretrained", "preset", "layers")
-_ALL_SIZES = Cel(
-    "has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)",
-    "give layers, hidden and heads together",
-)
 _HEADS_FIT = Cel(
     "!has(self.hidden) || !has(self.heads) || self.hidden % (2 * self.heads) == 0",
     "must be a multiple of twice the heads, as rotary positions turn pairs of a head's values",
@@ -53,34 +51,20 @@ _HEADS_FIT = Cel(
 _ONE_SOURCE = one_of("path", "paths", "synthetic")
 
 
-class GptModel(Model):
+class GptModel(SizedModel, Pretrained):
     """A pretrained model, or a Llama-style decoder with random weights, by preset or by sizes."""
 
-    cel = (_ONE_MODEL, _ALL_SIZES, _HEADS_FIT)
+    cel = (_ONE_MODEL, *SizedModel.cel, _HEADS_FIT)
 
-    pretrained: FilePath | None = None
-    """A causal model's folder, or its name on the Hugging Face hub. HF_TOKEN is its token."""
-    revision: Text | None = Field(None, min_length=1, max_length=256)
-    """A branch, tag or commit on the hub. A run keeps to the commit that it began with."""
     preset: str | None = Field(None, json_schema_extra={"enum": list(PRESETS)})
     """A size, by the weights in its blocks."""
-    layers: int | None = Field(None, ge=1, le=1024)
-    """Transformer blocks."""
-    hidden: int | None = Field(None, ge=2, le=65536)
-    """The width of the model."""
-    heads: int | None = Field(None, ge=1, le=1024)
-    """Attention heads."""
 
     @property
     def sizes(self) -> tuple[int, int, int] | None:
-        if self.layers and self.hidden and self.heads:
-            return self.layers, self.hidden, self.heads
-        return PRESETS.get(self.preset or "")
+        return super().sizes or PRESETS.get(self.preset or "")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len({self.layers is None, self.hidden is None, self.heads is None}) > 1:
-            raise _ALL_SIZES.broken()
         self.require_one(_ONE_MODEL, self.pretrained, self.preset, self.layers)
         if self.preset is not None and self.preset not in PRESETS:
             raise refusal(f"must be one of {', '.join(PRESETS)}", "preset")
@@ -102,15 +86,6 @@ class Lora(Model):
     """Of an addition's input."""
     targets: list[Text] | None = Field(None, min_length=1, max_length=64)
     """The layers' last names, such as q_proj. By default, all linear layers but the output's."""
-
-
-class Synthetic(Model):
-    """Random tokens, for measuring speed."""
-
-    samples: int = Field(1_000_000, ge=1, le=1 << 40)
-    """Samples in an epoch."""
-    vocabulary: int = Field(50304, ge=256, le=1 << 22)
-    """Tokens that a model with no tokenizer has."""
 
 
 class GptData(Model):
@@ -151,8 +126,10 @@ class GptSample(Model):
     """With 0 it always takes the likeliest token."""
 
 
-class Gpt(Model):
+class Gpt(WorkloadSettings):
     """A causal language model."""
+
+    free_to_change = ("data.path", "data.validationPath", "sample.", "tokenizer")
 
     model: GptModel
     lora: Lora | None = None
@@ -161,8 +138,9 @@ class Gpt(Model):
     """A folder, or a model on the hub. By default the pretrained model's, or else bytes."""
     sample: GptSample | None = None
 
-    def cannot_split(self, ways: int) -> str | None:
-        """Why tensor parallelism won't work, as far as the settings tell."""
+    def cannot_split(self, split: Split, ways: int) -> str | None:
+        if split != "tensor":
+            return super().cannot_split(split, ways)
         if self.lora:
             return "can't be used with gpt.lora"
         if (sizes := self.model.sizes) and sizes[2] % ways:

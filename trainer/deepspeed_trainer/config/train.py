@@ -6,15 +6,21 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from deepspeed_trainer.config.base import Cel, FilePath, Model, one_of
+from deepspeed_trainer.config.bert import Bert
+from deepspeed_trainer.config.forecast import Forecast
 from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.config.optimizing import LossScale, Optimizer, Schedule
 from deepspeed_trainer.config.placement import Offload, Parallel
 from deepspeed_trainer.config.span import Span
 from deepspeed_trainer.config.watching import EarlyStop, Logging, Validation
+from deepspeed_trainer.config.workload import Split, WorkloadSettings
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
-_ONE_WORKLOAD = one_of("gpt", "custom")
+BUILT_IN = ("gpt", "bert", "forecast")  # each is a package in workloads/
+WORKLOADS = (*BUILT_IN, "custom")
+
+_ONE_WORKLOAD = one_of(*WORKLOADS)
 _MICRO_FITS = Cel(
     "!has(self.microBatchSize) || !has(self.globalBatchSize)"
     " || self.microBatchSize <= self.globalBatchSize",
@@ -23,8 +29,10 @@ _MICRO_FITS = Cel(
 )
 
 
-class Custom(Model):
+class Custom(WorkloadSettings):
     """A workload of your own."""
+
+    free_to_change = ("folder",)
 
     import_path: str = Field(alias="class", pattern=r"^[\w.]+:\w+$", max_length=256)
     """As module:Class. It is a subclass of deepspeed_trainer.contracts.Workload."""
@@ -32,6 +40,9 @@ class Custom(Model):
     """Where to look for the module, after the image's own. It starts at the storage root."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Given to the class as they are."""
+
+    def cannot_split(self, split: Split, ways: int) -> str | None:
+        return None if split == "tensor" else super().cannot_split(split, ways)
 
 
 class Loader(Model):
@@ -73,6 +84,8 @@ class Train(Model):
     cel = (_ONE_WORKLOAD, _MICRO_FITS)
 
     gpt: Gpt | None = None
+    bert: Bert | None = None
+    forecast: Forecast | None = None
     custom: Custom | None = None
     engine: Literal["deepspeed", "torch"] = "deepspeed"
     """What runs a step. torch is plain DistributedDataParallel with autocast."""
@@ -107,6 +120,15 @@ class Train(Model):
     """Use only kernels that give the same bits each time. It is slower on a GPU."""
 
     @property
+    def workload_name(self) -> str:
+        return next(name for name in WORKLOADS if getattr(self, name))
+
+    @property
+    def workload(self) -> WorkloadSettings:
+        settings: WorkloadSettings = getattr(self, self.workload_name)
+        return settings
+
+    @property
     def zero_stage(self) -> int:
         if self.parallel.zero is not None:
             return self.parallel.zero
@@ -137,7 +159,7 @@ class Train(Model):
             yield "parallel.tensor", f"must divide the job's {ranks} rank(s)"
         if tensor > 1 and stage == 3:
             yield "parallel.tensor", "can't be used with ZeRO stage 3"
-        if tensor > 1 and self.gpt and (problem := self.gpt.cannot_split(tensor)):
+        if tensor > 1 and (problem := self.workload.cannot_split("tensor", tensor)):
             yield "parallel.tensor", problem
         for field, rate in (("startLr", self.schedule.start_lr), ("minLr", self.schedule.min_lr)):
             if (rate or 0) > self.optimizer.lr:
@@ -147,7 +169,11 @@ class Train(Model):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.require_one(_ONE_WORKLOAD, self.gpt, self.custom)
+        self.require_one(_ONE_WORKLOAD, *(getattr(self, name) for name in WORKLOADS))
+        if self.forecast and "name" not in (told := self.schedule.model_fields_set):
+            # Still not given, so that a DeepSpeed config may name another.
+            cycle: dict[str, Any] = dict(self.schedule) | {"name": "oneCycle"}
+            self.__dict__["schedule"] = Schedule.model_construct(set(told), **cycle)
         given = "global_batch_size" in self.model_fields_set
         if given and (self.micro_batch_size or 0) > self.global_batch_size:
             raise _MICRO_FITS.broken()

@@ -40,7 +40,7 @@ def export(
     write_weights(exported(), target)
     guard()
     workload.finish_export(target, weights, dtype)
-    stored.write(target / RECEIPT, {"step": step})
+    stored.write(target / RECEIPT, {"step": step, "workload": workload.name})
 
 
 class _AllWeights(Mapping[str, torch.Tensor]):

@@ -14,20 +14,14 @@ from deepspeed_trainer.training import stored
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
-# These change when or where the work is done, not what a step computes. Data and weights are
-# compared by their contents, so they may move.
+# These change when or where the work is done, not what a step computes. Each workload has more.
 _FREE_TO_CHANGE = (
     "activationCheckpointing",
     "checkpoint.",
     "compile",
-    "custom.folder",
     "deterministic",
     "earlyStop.",
     "export.",
-    "gpt.data.path",
-    "gpt.data.validationPath",
-    "gpt.sample.",
-    "gpt.tokenizer",
     "loader.workers",
     "logging.",
     "microBatchSize",
@@ -112,7 +106,8 @@ def _has_contents(file: Path) -> bool:
 
 def differences(earlier: Train, now: Train) -> Iterator[str]:
     before, after = dict(leaves(earlier.as_json())), dict(leaves(now.as_json()))
+    free = (*_FREE_TO_CHANGE, *(f"{now.workload_name}.{s}" for s in now.workload.free_to_change))
     for setting in sorted({*before, *after}):
         was, wanted = json.dumps(before.get(setting)), json.dumps(after.get(setting))
-        if was != wanted and not setting.startswith(_FREE_TO_CHANGE):
+        if was != wanted and not setting.startswith(free):
             yield f"train.{setting} was {was} and is now {wanted}"

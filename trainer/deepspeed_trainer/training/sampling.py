@@ -5,6 +5,7 @@ Stored runs resume in this order, so it must never change.
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,11 @@ class SampleOrder:
         batch_size: int,
         seed: int | None,
         lengths: NDArray[np.integer] | None = None,
+        stretches: Sequence[int] | None = None,
     ) -> None:
-        """With no seed there is no shuffling. With `lengths`, steps are grouped by them."""
+        """With no seed there is no shuffling. With `lengths`, steps are grouped by them. With
+        `stretches`, the samples of each stay together."""
+        self._sizes = None if stretches is None else np.array(stretches, np.int64)
         self.steps_per_epoch = -(-samples // batch_size)
         self._samples, self._batch_size, self._seed = samples, batch_size, seed
         self._lengths = lengths
@@ -50,6 +54,18 @@ class SampleOrder:
         chosen = self._block(self.epoch(step), block)[first : first + self._batch_size]
         return [int(index) for index in chosen[rank::ranks]]
 
+    def next_stretch(self, step: int) -> int | None:
+        """The first sample of the stretch after the one in which a step ends."""
+        if self._sizes is None:
+            return None
+        epoch, before = divmod(step - 1, self.steps_per_epoch)
+        order, ends = self._stretches(epoch, self._sizes)
+        place = np.searchsorted(ends, before * self._batch_size + self.size(step)) + 1
+        coming = (
+            order[place] if place < len(order) else self._stretches(epoch + 1, self._sizes)[0][0]
+        )
+        return int(self._sizes[:coming].sum())
+
     def _make_block(self, epoch: int, number: int) -> Indices:
         size = self._block_steps * self._batch_size
         chosen = self._shuffled(
@@ -63,21 +79,40 @@ class SampleOrder:
         return chosen[np.argsort(-self._lengths[chosen].astype(np.int64), kind="stable")]
 
     def _shuffled(self, positions: Indices, epoch: int) -> Indices:
-        """A Feistel network is a permutation that takes no memory, however large the data. It
-        permutes a power of four, so it is applied until the result is in range."""
         if self._seed is None:
             return positions
-        digest = hashlib.blake2b(f"{self._seed} {epoch}".encode(), digest_size=8 * _ROUNDS).digest()
-        bits = ((self._samples - 1).bit_length() + 1) // 2
-        mask, values = (1 << bits) - 1, positions.astype(np.uint64)
-        pending = np.ones(len(values), bool)
-        while pending.any():
-            left, right = values[pending] >> bits, values[pending] & mask
-            for key in np.frombuffer(digest, "<u8"):
-                left, right = right, left ^ (_mixed(right + key) & mask)
-            values[pending] = left << bits | right
-            pending = values >= self._samples
-        return values.astype(np.int64)
+        if self._sizes is None:
+            return _permuted(positions, self._samples, f"{self._seed} {epoch}")
+        order, ends = self._stretches(epoch, self._sizes)
+        places, chosen = np.searchsorted(ends, positions, "right"), np.empty_like(positions)
+        for place in np.unique(places):
+            size, key = int(self._sizes[order[place]]), f"{self._seed} {epoch} {order[place]}"
+            within = _permuted(positions[places == place] - (ends[place] - size), size, key)
+            chosen[places == place] = self._sizes[: order[place]].sum() + within
+        return chosen
+
+    def _stretches(self, epoch: int, sizes: Indices) -> tuple[Indices, Indices]:
+        """Their order in an epoch, and where in it each ends."""
+        order = np.arange(len(sizes))
+        if self._seed is not None:
+            order = _permuted(order, len(order), f"{self._seed} {epoch} stretches")
+        return order, sizes[order].cumsum()
+
+
+def _permuted(positions: Indices, count: int, key: str) -> Indices:
+    """A Feistel network is a permutation that takes no memory, however large the data. It permutes
+    a power of four, so it is applied until the result is in range."""
+    digest = hashlib.blake2b(key.encode(), digest_size=8 * _ROUNDS).digest()
+    bits = ((count - 1).bit_length() + 1) // 2
+    mask, values = (1 << bits) - 1, positions.astype(np.uint64)
+    pending = np.ones(len(values), bool)
+    while pending.any():
+        left, right = values[pending] >> bits, values[pending] & mask
+        for round_key in np.frombuffer(digest, "<u8"):
+            left, right = right, left ^ (_mixed(right + round_key) & mask)
+        values[pending] = left << bits | right
+        pending = values >= count
+    return values.astype(np.int64)
 
 
 def _mixed(values: NDArray[Any]) -> NDArray[Any]:

@@ -1,5 +1,7 @@
 """The samples to train on, and those to validate on."""
 
+import bisect
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +19,7 @@ from dsjob_runtime.failures import JobError
 class Subset(Samples):
     whole: Samples
     count: int
-    place: Callable[[int], int]  # from an index here to one in the whole
+    place: Callable[[int], int]  # from an index here to one in the whole, in the same order
 
     def __len__(self) -> int:
         return self.count
@@ -29,6 +31,16 @@ class Subset(Samples):
         if (lengths := self.whole.lengths()) is None:
             return None
         return lengths[np.fromiter(map(self.place, range(self.count)), np.int64, self.count)]
+
+    def stretches(self) -> list[int] | None:
+        if (sizes := self.whole.stretches()) is None:
+            return None
+        starts = itertools.accumulate(sizes, initial=0)
+        bounds = [bisect.bisect_left(range(self.count), start, key=self.place) for start in starts]
+        return [end - start for start, end in itertools.pairwise(bounds) if end > start]
+
+    def prefetch(self, index: int) -> None:
+        self.whole.prefetch(self.place(index))
 
 
 def split(config: Train, workload: Workload) -> tuple[Samples, Samples | None]:

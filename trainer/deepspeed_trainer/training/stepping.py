@@ -178,7 +178,12 @@ class Stepper:
     def _batches_of(self, step: int) -> list[Batch]:
         size, _ = self._config.micro_batches(self._world.size)
         count = -(-self._order.size(step) // (size * self._engine.data_ranks))
-        return micro_batches(self._samples, self._share(step), size, count, self._order.epoch(step))
+        batches = micro_batches(
+            self._samples, self._share(step), size, count, self._order.epoch(step)
+        )
+        if (coming := self._order.next_stretch(step)) is not None:
+            self._samples.prefetch(coming)
+        return batches
 
     def _own_work(self) -> Work:
         """Ranks that work on the same samples each count their part."""

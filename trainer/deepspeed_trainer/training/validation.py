@@ -7,6 +7,7 @@ from deepspeed_trainer.contracts import Batch, Engine
 from deepspeed_trainer.training.batches import ahead, micro_batches
 from deepspeed_trainer.training.budget import Budget, Position
 from deepspeed_trainer.training.run import Run
+from deepspeed_trainer.training.sampling import SampleOrder
 from deepspeed_trainer.training.shrinking import shrinking
 from dsjob_runtime import heartbeat
 
@@ -25,16 +26,18 @@ def validate(run: Run, engine: Engine, stopping: Callable[[], bool]) -> dict[str
     size = (config.validation or Validation()).batch_size or config.micro_batches(world.size)[0]
     stride = size * engine.data_ranks
     weight, stopped = 0.0, False
+    order = SampleOrder(len(samples), stride, None, stretches=samples.stretches())
 
-    def batch_from(first: int) -> Batch:
-        share = range(
-            first + engine.data_rank, min(first + stride, len(samples)), engine.data_ranks
-        )
-        return micro_batches(samples, share, size, 1)[0]
+    def numbered(number: int) -> Batch:
+        share = order.share(number, engine.data_rank, engine.data_ranks)
+        (batch,) = micro_batches(samples, share, size, 1)
+        if coming := order.next_stretch(number):  # not the first again
+            samples.prefetch(coming)
+        return batch
 
     def batches() -> Iterator[Batch]:
         nonlocal weight, stopped
-        for batch in ahead(batch_from, range(0, len(samples), stride), config.loader.workers):
+        for batch in ahead(numbered, range(1, order.steps_per_epoch + 1), config.loader.workers):
             heartbeat.beat(heartbeat.VALIDATING)
             stop_requests, batch_weight = world.sum([stopping(), batch.work.weight])
             if stopped := bool(stop_requests):
@@ -44,4 +47,8 @@ def validate(run: Run, engine: Engine, stopping: Callable[[], bool]) -> dict[str
 
     with shrinking(run.folder.cache, size, validating=True):
         sums = engine.evaluate(batches())
-    return None if stopped else {name: total / (weight or 1) for name, total in sums.items()}
+    if stopped:
+        return None
+    return run.workload.final_measures(
+        {name: total / (weight or 1) for name, total in sums.items()}
+    )

@@ -1,14 +1,13 @@
 """Models and tokenizers from a folder, or from the Hugging Face hub through a cache."""
 
-import hashlib
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from deepspeed_trainer.config.workload import Pretrained
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.workloads.data.sources import bad_data
 from dsjob_runtime import failures
@@ -16,7 +15,6 @@ from dsjob_runtime.failures import JobError
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])  # the first that it has
-_PROBES, _PROBE_BYTES = 64, 1 << 16
 
 
 def fetch(
@@ -52,17 +50,13 @@ def fetch(
     return folder
 
 
-def sampled_digest(files: Iterable[Path]) -> str:
-    """Of parts spread over each file. Reading all of a large model would delay every restart."""
-    digest = hashlib.sha256()
-    for path in files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for start in range(0, size, max(size // _PROBES, _PROBE_BYTES)):
-                file.seek(start)
-                digest.update(file.read(_PROBE_BYTES))
-        digest.update(str(size).encode())
-    return digest.hexdigest()
+def fetch_model(field: str, settings: Pretrained, context: Context) -> Path | None:
+    """With its weights, if the settings under `field` name one."""
+    if not settings.pretrained:
+        return None
+    return fetch(
+        f"{field}.pretrained", settings.pretrained, context, settings.revision, weights=True
+    )
 
 
 def _explained(error: Exception, field: str, name: str, storage: Path) -> Exception:

@@ -2,10 +2,11 @@
 
 import contextlib
 import glob
+import hashlib
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,11 +17,12 @@ from dsjob_runtime import failures, records
 from dsjob_runtime.failures import JobError
 
 _URL = re.compile(r"[a-z][a-z0-9+]*(://|::)", re.IGNORECASE)
+_PROBE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
 class Source:
-    field: str  # the setting that names it, under `train`
+    field: str  # the setting that names it, under `train`; none for a command's argument
     name: str  # for messages
     system: Any
     path: str
@@ -37,6 +39,11 @@ class Source:
         keys = ("size", "mtime", "ETag", "etag", "LastModified", "generation")
         return [self.name, *(str(facts[key]) for key in keys if key in facts)]
 
+    def size(self) -> int | None:
+        with self.reading():
+            size: int | None = self.system.size(self.path)
+        return size
+
     def open(self) -> BinaryIO:
         file: BinaryIO = self.system.open(self.path, "rb")
         return file
@@ -51,10 +58,41 @@ class Source:
 
 
 def bad_data(field: str, problem: str) -> JobError:
-    return JobError(failures.INVALID_DATA, f"spec.train.{field}: {problem}")
+    return JobError(failures.INVALID_DATA, f"spec.train.{field}: {problem}" if field else problem)
 
 
-def find_sources(field: str, given: str, storage: Path, suffixes: tuple[str, ...]) -> list[Source]:
+def bad_spec(field: str, problem: str) -> JobError:
+    return JobError(failures.INVALID_SPEC, f"spec.train.{field}: {problem}")
+
+
+def find_parts(
+    field: str, data: Any, storage: Path, suffixes: tuple[str, ...]
+) -> dict[str, list[Source]]:
+    """The files in a workload's `path` or `paths` under `field`, then those in its validationPath
+    under that one's name."""
+    paths = {f"{field}.paths[{number}]": path for number, path in enumerate(data.paths or ())}
+    validation = f"{field}.validationPath"
+    parts = {
+        field: {f"{field}.path": data.path} if data.path else paths,
+        validation: {validation: data.validation_path} if data.validation_path else {},
+    }
+    return {
+        name: [s for f, path in given.items() for s in find_sources(f, path, storage, suffixes)]
+        for name, given in parts.items()
+        if given
+    }
+
+
+def find_one(field: str, given: str, storage: Path, suffixes: tuple[str, ...]) -> Source:
+    first, *others = find_sources(field, given, storage, suffixes)
+    if others:
+        raise bad_data(field, f"it must be one file, but is {first.name} and {len(others)} more")
+    return first
+
+
+def find_sources(
+    field: str, given: str, storage: Path, suffixes: tuple[str, ...], quietly: bool = False
+) -> list[Source]:
     """In the order of their names. Of a folder, the files with those suffixes at any depth."""
     is_url = bool(_URL.match(given))
     shown = _without_secrets(given) if is_url else str(storage / given)
@@ -79,11 +117,28 @@ def find_sources(field: str, given: str, storage: Path, suffixes: tuple[str, ...
 
     sources = [source(file) for file in sorted(found)]
     if is_folder:
-        sources = _data_files(sources, path, suffixes)
+        sources = _data_files(sources, path, suffixes, quietly)
     if not sources:
         wanted = f"holds no {', '.join(suffixes)} file" if is_folder else "matches no file"
         raise bad_data(field, f"{shown} {wanted}")
     return sources
+
+
+def sampled_digest(sources: Iterable[Source], probes: int = 64) -> str:
+    """Of parts spread over each file. Reading all of a large one would delay every restart."""
+    digest = hashlib.sha256()
+    for source in sources:
+        size = source.size() or 0
+        with source.reading(), source.open() as file:
+            for start in range(0, size, max(size // probes, _PROBE_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_PROBE_BYTES))
+        digest.update(str(size).encode())
+    return digest.hexdigest()
+
+
+def local_source(field: str, path: Path) -> Source:
+    return Source(field, str(path), fsspec.filesystem("file"), str(path))
 
 
 def _matches(root: Path, pattern: str) -> list[str]:
@@ -91,10 +146,12 @@ def _matches(root: Path, pattern: str) -> list[str]:
     return [str(match) for match in matches if not match.is_dir()]
 
 
-def _data_files(sources: list[Source], folder: str, suffixes: tuple[str, ...]) -> list[Source]:
+def _data_files(
+    sources: list[Source], folder: str, suffixes: tuple[str, ...], quietly: bool
+) -> list[Source]:
     # Tools leave hidden files, and Spark and macOS leave some that begin with an underscore.
     seen = [s for s in sources if not re.search(r"/[._]", "/" + s.path.removeprefix(folder))]
-    if others := [source.name for source in seen if source.suffix not in suffixes]:
+    if not quietly and (others := [s.name for s in seen if s.suffix not in suffixes]):
         message = f"Passing over {len(others)} file(s) of other kinds, such as {others[0]}."
         records.send(records.Notice("FilesPassedOver", message, warning=True))
     return [source for source in seen if source.suffix in suffixes]

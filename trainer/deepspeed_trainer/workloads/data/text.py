@@ -32,6 +32,19 @@ def read_blocks(source: Source) -> Iterator[str]:
             yield block
 
 
+def read_whole(source: Source, most: int) -> str:
+    """Of at most so many characters. What is not Unicode is Windows-1252, as Excel saves it."""
+    with source.reading(), source.open() as raw, _decoded(raw) as file:
+        text = file.read(most + 1)
+    if len(text) > most:
+        raise source.bad(f"it has more than {most >> 20:,} Mi characters")
+    if "\0" in text:
+        raise source.bad("it is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark")
+    if _NOT_TEXT.search(text):
+        return text.encode(errors="surrogateescape").decode("cp1252", "replace")
+    return text
+
+
 def _decoded(raw: Any) -> io.TextIOWrapper:
     """By peeking, since a download can't seek."""
     binary: Any = io.BufferedReader(raw, 1 << 20)

@@ -8,6 +8,7 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from deepspeed_trainer.workloads.data.sources import bad_data
+from deepspeed_trainer.workloads.pretrained import read_config
 
 PRETRAINED = "gpt.model.pretrained"
 
@@ -28,11 +29,7 @@ def llama(sizes: tuple[int, int, int], vocabulary: int, length: int, tokenizer: 
 
 
 def pretrained(folder: Path) -> Any:
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # it raises many kinds
-        problem = f"transformers can't read the config in {folder}: {str(error).splitlines()[0]}"
-        raise bad_data(PRETRAINED, problem) from error
+    config = read_config(PRETRAINED, folder)
     # BERT and T5-like families have causal classes too, for weights other than these.
     is_causal = getattr(config, "is_decoder", None) is not False or any(
         name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ()
@@ -41,8 +38,6 @@ def pretrained(folder: Path) -> Any:
         raise bad_data(
             PRETRAINED, f"it is a {config.model_type}, which is no causal language model"
         )
-    if getattr(config, "quantization_config", None):
-        raise bad_data(PRETRAINED, "its weights are quantized. Name the model that they came from")
     return config
 
 

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from deepspeed_trainer.config.gpt import Lora
 from deepspeed_trainer.weights import write_tensors
+from deepspeed_trainer.workloads import chance
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
@@ -21,12 +22,11 @@ def plain_name(name: str) -> str | None:
     return None if name.endswith((_DOWN, _UP)) else name.replace(".base_layer.", ".")
 
 
-def initial_weight(name: str, shape: torch.Size, chance: torch.Generator) -> torch.Tensor:
+def initial_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     """As peft draws them. The addition begins at zero."""
     if name.endswith(_UP):
         return torch.zeros(shape)
-    bound = 1 / math.sqrt(shape[1])
-    return torch.empty(shape).uniform_(-bound, bound, generator=chance)
+    return chance.uniform_weight(seed, name, shape, 1 / math.sqrt(shape[1]))
 
 
 class Adapter:

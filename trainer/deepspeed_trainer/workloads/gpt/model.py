@@ -1,10 +1,7 @@
 """The model side of `gpt`: its tokenizer, its first weights and its export. It needs no data."""
 
 import copy
-import hashlib
-import json
 import shutil
-import zlib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -14,18 +11,19 @@ import torch
 
 from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.contracts import Context
-from deepspeed_trainer.weights import weight_files
-from deepspeed_trainer.workloads import hub
+from deepspeed_trainer.workloads import chance, hub
 from deepspeed_trainer.workloads.gpt import architecture, lora
 from deepspeed_trainer.workloads.gpt.architecture import PRETRAINED
 from deepspeed_trainer.workloads.gpt.flops import Flops, count_flops
-from deepspeed_trainer.workloads.gpt.tokenizers import byte_tokenizer, load_tokenizer
-from deepspeed_trainer.workloads.pretrained import PretrainedWeights
+from deepspeed_trainer.workloads.pretrained import PretrainedWeights, model_digest, save_config
+from deepspeed_trainer.workloads.text.tokenizers import (
+    byte_tokenizer,
+    load_tokenizer,
+    vocabulary_digest,
+)
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.measuring.language_models import text_parts
-
-_INITIAL_DEVIATION = 0.02  # GPT-2's and Llama's
 
 
 class LanguageModel:
@@ -84,12 +82,8 @@ class LanguageModel:
         _ = self._weights, self.flops
 
     def fingerprints(self) -> dict[str, str]:
-        vocabulary = json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode()
-        digests = {"gpt.tokenizer": hashlib.sha256(vocabulary).hexdigest()}
-        if self._folder:
-            files = weight_files(self._folder) or sorted(self._folder.glob("pytorch_model*.bin"))
-            digests[PRETRAINED] = hub.sampled_digest([self._folder / "config.json", *files])
-        return digests
+        digests = {"gpt.tokenizer": vocabulary_digest(self.tokenizer)}
+        return digests | ({PRETRAINED: model_digest(self._folder)} if self._folder else {})
 
     def build(self) -> Any:
         model = architecture.build(copy.deepcopy(self.config))
@@ -101,22 +95,16 @@ class LanguageModel:
         return model
 
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:
-        """A random one depends on the seed and its name, and so on no engine or rank."""
-        chance = torch.Generator().manual_seed(zlib.crc32(f"{self._context.seed} {name}".encode()))
         if (plain := lora.plain_name(name)) is None:
-            return lora.initial_weight(name, shape, chance)
+            return lora.initial_weight(name, shape, self._context.seed)
         if self._weights:
             return self._weights.get(plain)
-        if len(shape) == 1:  # a norm's gain
-            return torch.ones(shape)
-        return torch.randn(shape, generator=chance) * _INITIAL_DEVIATION
+        return chance.usual_weight(self._context.seed, name, shape)
 
     def describe(
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> None:
-        config = copy.deepcopy(self._skeleton.config)
-        config.architectures, config.dtype = [type(self._skeleton).__name__], dtype
-        config.save_pretrained(folder)
+        save_config(self._skeleton, folder, dtype)
         self.tokenizer.save_pretrained(folder)
         if self._folder and (generation := self._folder / "generation_config.json").exists():
             shutil.copyfile(generation, folder / generation.name)
@@ -125,8 +113,7 @@ class LanguageModel:
 
     @cached_property
     def _folder(self) -> Path | None:
-        name, revision = self._options.model.pretrained, self._options.model.revision
-        return hub.fetch(PRETRAINED, name, self._context, revision, weights=True) if name else None
+        return hub.fetch_model("gpt.model", self._options.model, self._context)
 
     @cached_property
     def _skeleton(self) -> Any:

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from deepspeed_trainer.contracts import Batch, Samples, Work
-from deepspeed_trainer.workloads.gpt.corpus import Corpus
 from deepspeed_trainer.workloads.gpt.flops import Flops
+from deepspeed_trainer.workloads.text.corpus import Corpus
 
 NO_TARGET = -100
 

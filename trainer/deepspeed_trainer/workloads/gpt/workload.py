@@ -11,14 +11,16 @@ from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.contracts import Context, Samples, Tensors, Workload
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.weights import weight_files
-from deepspeed_trainer.workloads.data.sources import find_sources
-from deepspeed_trainer.workloads.gpt import corpus, lora, samples, tokenizing
+from deepspeed_trainer.workloads.data.sources import find_parts
+from deepspeed_trainer.workloads.gpt import lora, predict, samples
 from deepspeed_trainer.workloads.gpt.model import LanguageModel
+from deepspeed_trainer.workloads.text import corpus, tokenizing
 
 _TRAINING, _VALIDATION = "gpt.data", "gpt.data.validationPath"
 
 
 class GptWorkload(Workload):
+    name = "gpt"
     weights_by_name = True
     options: Gpt
 
@@ -26,22 +28,11 @@ class GptWorkload(Workload):
         super().__init__(options, context)
         transformers.logging.disable_progress_bar()
         self._model = LanguageModel(options, context)
-        data = options.data
-        paths = {f"gpt.data.paths[{number}]": path for number, path in enumerate(data.paths or ())}
-        sets = {
-            _TRAINING: {"gpt.data.path": data.path} if data.path else paths,
-            _VALIDATION: {_VALIDATION: data.validation_path} if data.validation_path else {},
-        }
-        self._sets = {name: fields for name, fields in sets.items() if fields}
 
     def prepare(self) -> None:
         data, storage = self.options.data, self.context.storage
-        found = {  # first, since a wrong path is quicker to find than a model is to download
-            name: [
-                s for f in fields for s in find_sources(f, fields[f], storage, tokenizing.SUFFIXES)
-            ]
-            for name, fields in self._sets.items()
-        }
+        # First, since a wrong path is quicker to find than a model is to download.
+        found = find_parts(_TRAINING, data, storage, tokenizing.SUFFIXES)
         self._model.check()
         tokenizer = self._model.tokenizer
         for name, sources in found.items():
@@ -53,7 +44,9 @@ class GptWorkload(Workload):
 
     def open(self) -> None:
         self._model.check()
-        self._corpora = {name: corpus.Corpus(self.context.cache / name) for name in self._sets}
+        data = self.options.data
+        parts = [_TRAINING] * (not data.synthetic) + [_VALIDATION] * bool(data.validation_path)
+        self._corpora = {name: corpus.Corpus(self.context.cache / name) for name in parts}
 
     def data_fingerprints(self) -> dict[str, str]:
         return {name: tokens.digest for name, tokens in self._corpora.items()}
@@ -105,17 +98,12 @@ class GptWorkload(Workload):
             return {}
         if 2 * sum(file.stat().st_size for file in weight_files(model)) > free_memory():
             raise MemoryError("the model is too large to write gpt.sample on one CPU")
-        transformers.logging.set_verbosity_error()
-        tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(model), wanted.prompt
-        if is_chat := _TRAINING in self._corpora and self._corpora[_TRAINING].of_conversations:
-            question = [{"role": "user", "content": prompt}]
-            prompt = tokenizer.apply_chat_template(
-                question, add_generation_prompt=True, tokenize=False
-            )
-        given = tokenizer(prompt, add_special_tokens=not is_chat, return_tensors="pt")["input_ids"]
+        tokenizer, loaded = predict.load(model)
+        is_chat = _TRAINING in self._corpora and self._corpora[_TRAINING].of_conversations
+        given = predict.prompt_tokens(tokenizer, wanted.prompt, is_chat)
         torch.manual_seed(self.context.seed)
         chance = {"temperature": wanted.temperature} if wanted.temperature else {}
-        tokens = transformers.AutoModelForCausalLM.from_pretrained(model).generate(
+        tokens = loaded.generate(
             given, max_new_tokens=wanted.tokens, do_sample=bool(chance), **chance
         )
         written = tokens[0, given.shape[1] if is_chat else 0 :]

@@ -12,9 +12,9 @@ from deepspeed_trainer.config.gpt import GptData
 from deepspeed_trainer.workloads.data import records
 from deepspeed_trainer.workloads.data.sources import Source, bad_data
 from deepspeed_trainer.workloads.data.text import read_blocks
-from deepspeed_trainer.workloads.gpt import conversations
-from deepspeed_trainer.workloads.gpt.conversations import BadRecord, Chat
-from deepspeed_trainer.workloads.gpt.tokenizers import BYTES
+from deepspeed_trainer.workloads.text import conversations
+from deepspeed_trainer.workloads.text.conversations import BadRecord, Chat
+from deepspeed_trainer.workloads.text.tokenizers import BYTES
 
 SUFFIXES = (".txt", *records.SUFFIXES)
 _BATCH_CHARACTERS = 4 << 20  # enough to keep the tokenizer's threads busy
@@ -38,7 +38,7 @@ _Item = tuple[Source, str | None, Any]  # a place in a file, and a text or a con
 
 def tokenize(sources: list[Source], config: GptData, tokenizer: Any) -> Iterator[Tokens]:
     """The first record decides which kind the data is."""
-    items = (item for source in sources for item in _items(source, config))
+    items = (item for source in sources for item in _items(source, config.text_field))
     if not (first := next(items, None)):
         return
     is_text = isinstance(first[2], _Text)
@@ -51,7 +51,10 @@ def tokenize(sources: list[Source], config: GptData, tokenizer: Any) -> Iterator
             yield source, place, item
 
     if is_text:
-        yield from _packed((text for _, _, text in alike()), tokenizer)
+        bos = tokenizer.bos_token_id  # a document begins as the tokenizer begins any text
+        opening = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
+        texts = (text for _, _, text in alike())
+        yield from _packed(texts, tokenizer, opening, tokenizer.eos_token_id)
         return
     chat = _chat(tokenizer)
     for source, place, record in alike():
@@ -62,20 +65,28 @@ def tokenize(sources: list[Source], config: GptData, tokenizer: Any) -> Iterator
             raise source.bad(str(error), place) from error
 
 
-def _items(source: Source, config: GptData) -> Iterator[_Item]:
+def tokenize_texts(sources: list[Source], field: str, tokenizer: Any, end: int) -> Iterator[Tokens]:
+    """Only text, with that token after each document."""
+    texts = (text for source in sources for _, _, text in _items(source, field))
+    return _packed(texts, tokenizer, [], end)
+
+
+def _items(source: Source, text_field: str | None) -> Iterator[_Item]:
     if source.suffix not in records.SUFFIXES:
         blocks = itertools.pairwise(itertools.chain(read_blocks(source), [""]))
         for number, (block, following) in enumerate(blocks):
             yield source, None, _Text(block, first=not number, last=not following)
         return
     for place, record in records.read_records(source):
-        if not config.text_field and conversations.is_conversation(record):
+        if not text_field and conversations.is_conversation(record):
             yield source, place, record
             continue
         try:
-            text = conversations.text_of(record, config.text_field or "text")
+            text = conversations.text_of(record, text_field or "text")
         except BadRecord as error:
-            advice = "gpt.data.textField names the field of text to learn"
+            advice = (
+                f"{source.field.partition('.')[0]}.data.textField names the field of text to learn"
+            )
             raise source.bad(f"{error}. {advice}", place) from error
         if text:
             yield source, place, _Text(text, first=True, last=True)
@@ -88,18 +99,17 @@ def _chat(tokenizer: Any) -> Chat:
     return Chat(tokenizer)
 
 
-def _packed(texts: Iterable[_Text], tokenizer: Any) -> Iterator[Tokens]:
-    """A document begins as the tokenizer begins any text. It ends with the end token, or with a
-    line end where there is none."""
-    bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
-    opening = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
+def _packed(
+    texts: Iterable[_Text], tokenizer: Any, opening: list[int], eos: int | None
+) -> Iterator[Tokens]:
+    """A document ends with `eos`, or with a line end where there is none."""
     for batch in _batches(texts):
         words = [t.text + "\n" * (t.last and eos is None and t.text[-1] != "\n") for t in batch]
         if tokenizer.name_or_path == BYTES:
             yield Tokens(np.frombuffer("".join(words).encode(), np.uint8))
             continue
         encoded = tokenizer(words, add_special_tokens=False, verbose=False)["input_ids"]
-        ids: list[int] = []
+        ids: list[Any] = []
         for text, tokens in zip(batch, encoded, strict=True):
             ids += opening * text.first + tokens + [eos] * (text.last and eos is not None)
         yield Tokens(np.array(ids, np.int64))

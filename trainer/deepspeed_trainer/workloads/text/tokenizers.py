@@ -1,5 +1,7 @@
 """Tokenizers: one that a job names, or one that takes each byte for a token."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,13 @@ def load_tokenizer(field: str, folder: Path) -> Any:
         raise bad_data(field, f"can't load a tokenizer from {folder}: {error}") from error
     # With no tokenizer's files, transformers may make one that knows no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise bad_data(field, f"{folder} has no tokenizer. Name one in gpt.tokenizer")
+        workload = field.partition(".")[0]
+        raise bad_data(field, f"{folder} has no tokenizer. Name one in {workload}.tokenizer")
     return tokenizer
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
 
 
 def byte_tokenizer() -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from deepspeed_trainer.workloads.data.sources import bad_data
-from deepspeed_trainer.workloads.gpt.tokenizing import Tokens
+from deepspeed_trainer.workloads.text.tokenizing import Tokens
 from dsjob_runtime import records
 
 _INDEX = "index.json"  # written last: it says that the rest is whole

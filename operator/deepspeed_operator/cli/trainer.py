@@ -1,0 +1,15 @@
+"""The verbs reach whatever needs PyTorch through a process of its own."""
+
+import importlib.util
+import subprocess
+import sys
+
+import typer
+
+
+def call_trainer(module: str, *arguments: object) -> int:
+    if not importlib.util.find_spec("torch"):
+        typer.echo("This needs the extra `trainer`: pip install '.[trainer]'", err=True)
+        return 2
+    command = [sys.executable, "-P", "-m", f"deepspeed_trainer.{module}", *map(str, arguments)]
+    return subprocess.call(command)

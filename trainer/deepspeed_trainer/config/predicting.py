@@ -1,0 +1,22 @@
+"""What `dsjob predict` asks of an export."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from deepspeed_trainer.config.forecast import DateOrder, DecimalMark
+
+
+class Request(BaseModel):
+    """Each workload's `predict` lists the options that it takes."""
+
+    model: str
+    input: str
+    output: Literal["csv", "json"] = "csv"
+
+    plot: str | None = None
+    date_order: DateOrder | None = None
+    decimal: DecimalMark | None = None
+    top: int | None = None
+    tokens: int | None = None
+    question: str | None = None

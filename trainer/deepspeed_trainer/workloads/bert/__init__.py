@@ -1,0 +1,1 @@
+"""A masked language model, or a classifier of texts."""

@@ -1,0 +1,1 @@
+"""Forecasting a column of a table with an LSTM."""

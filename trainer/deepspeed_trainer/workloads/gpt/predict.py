@@ -1,0 +1,40 @@
+"""The likeliest answer to each text, or its continuation if the model has no chat template."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.workloads.text.inputs import read_inputs
+
+OPTIONS = ("tokens",)
+USUAL_TOKENS = 100
+
+
+def predict(folder: Path, request: Request, device: torch.device) -> Iterator[dict[str, Any]]:
+    tokenizer, model = load(folder)
+    model.to(device)
+    for (text,) in read_inputs(request.input, ["text"]):
+        given = prompt_tokens(tokenizer, text, bool(tokenizer.chat_template)).to(device)
+        tokens = model.generate(
+            given, max_new_tokens=request.tokens or USUAL_TOKENS, do_sample=False
+        )
+        answer = tokenizer.decode(tokens[0, given.shape[1] :], skip_special_tokens=True)
+        yield {"text": text, "answer": answer}
+
+
+def load(folder: Path) -> tuple[Any, Any]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder), model
+
+
+def prompt_tokens(tokenizer: Any, text: str, is_chat: bool) -> Any:
+    if is_chat:
+        question = [{"role": "user", "content": text}]
+        text = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+    return tokenizer(text, add_special_tokens=not is_chat, return_tensors="pt")["input_ids"]
