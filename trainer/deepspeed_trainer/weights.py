@@ -1,5 +1,6 @@
 """A model's weights by name: in a module, and as safetensors in transformers' layout."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -42,6 +43,20 @@ def stored_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """A tied weight appears once."""
     return dict(model.named_parameters()) | stored_buffers(model)
+
+
+@contextlib.contextmanager
+def without_values() -> Iterator[None]:
+    """A model that is built in here has its parameters on the meta device. Its buffers are real, as
+    nothing else could give some of them their values."""
+
+    def emptied(_: object, __: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
+        if parameter.is_meta:  # a tied one comes twice
+            return None
+        return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
+        yield
 
 
 class WeightFiles(Mapping[str, torch.Tensor]):

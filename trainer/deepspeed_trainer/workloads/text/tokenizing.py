@@ -84,9 +84,8 @@ def _items(source: Source, text_field: str | None) -> Iterator[_Item]:
         try:
             text = conversations.text_of(record, text_field or "text")
         except BadRecord as error:
-            advice = (
-                f"{source.field.partition('.')[0]}.data.textField names the field of text to learn"
-            )
+            workload = source.field.partition(".")[0]
+            advice = f"{workload}.data.textField names the field of text to learn"
             raise source.bad(f"{error}. {advice}", place) from error
         if text:
             yield source, place, _Text(text, first=True, last=True)
