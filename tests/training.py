@@ -1,17 +1,22 @@
 """Small `train` jobs, what they leave, and a plain PyTorch loop to hold them against."""
 
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from deepspeed_operator.controller.children.merging import merge
-from deepspeed_trainer.config.gpt import Gpt
+from deepspeed_trainer.choices import make_workload
+from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Context
+from deepspeed_trainer.engines.passes import checkpoint_activations
+from deepspeed_trainer.predicting import predict
 from deepspeed_trainer.training.sampling import SampleOrder
-from deepspeed_trainer.workloads.gpt.workload import GptWorkload
 from tests.helpers import CORPUS, example
 
 LENGTH, BATCH, RATE = 32, 16, 0.003
@@ -41,12 +46,31 @@ def spirals(**changes):
     return merge(SPIRALS, changes)
 
 
-def open_gpt(options, storage, cache="cache", **more):
-    context = Context(0, storage, storage / cache, **more)
-    workload = GptWorkload(Gpt.model_validate(options), context)
+def open_workload(name, options, storage, cache="cache", **more):
+    config = Train.model_validate({name: options, "stop": {"steps": 1}})
+    workload = make_workload(config, Context(0, storage, storage / cache, **more))
     workload.prepare()
     workload.open()
     return workload
+
+
+open_gpt = functools.partial(open_workload, "gpt")
+
+
+def counted_flops(workload, batch):
+    """By PyTorch's counter, which sees attention and LSTMs on the meta device but not on a CPU."""
+    with torch.device("meta"):
+        model = workload.build_model()
+    if workload.context.recomputes:
+        checkpoint_activations(model)
+    with FlopCounterMode(display=False) as counter:
+        tensors = {name: tensor.to("meta") for name, tensor in batch.tensors.items()}
+        workload.summed_loss(model.train(), tensors).backward()
+    return counter.get_total_flops()
+
+
+def predictions(model, given, **options):
+    return list(predict(Request(model=str(model), input=str(given), **options)))
 
 
 def first_model(workload):

@@ -29,9 +29,9 @@ def read_parts(options: Forecast, storage: Path) -> Parts:
     data = options.data
     source = find_one("forecast.data.path", data.path, storage, SUFFIXES)
     table = read_table(source, data.target)
-    columns = choose_columns(table, data)
     if data.time:
         table.column(data.time)
+    columns = choose_columns(table, data)
     series = read_series(table, columns, data, _SETTINGS)
     held_from = _first_held_out(series, data)
     fitted = encoding.fit(source, columns, series.values.iloc[:held_from])
