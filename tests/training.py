@@ -16,6 +16,7 @@ from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.engines.passes import checkpoint_activations
 from deepspeed_trainer.predicting import predict
+from deepspeed_trainer.training.pieces import SavedPieces
 from deepspeed_trainer.training.sampling import SampleOrder
 from tests.helpers import CORPUS, example
 
@@ -113,11 +114,46 @@ def plain_pytorch(storage, steps, optimizer=torch.optim.AdamW):
     return Reference(losses, norms, model)
 
 
+def on_one_rank(train, storage):
+    """Any workload, in one batch a step, with no engine. Returns the losses and the model."""
+    config = Train.model_validate(train)
+    workload = open_workload(config.workload_name, train[config.workload_name], storage)
+    model, samples = first_model(workload), workload.training_samples()
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups = [{"params": [p for p in trained if p.ndim > 1]}]
+    groups += [{"params": [p for p in trained if p.ndim == 1], "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, config.optimizer.lr, eps=config.optimizer.eps)
+    order, losses, norms = SampleOrder(len(samples), config.global_batch_size, seed=0), [], []
+    for step in range(1, config.stop.steps + 1):
+        batch = samples.batch(order.share(step), order.epoch(step))
+        loss = workload.summed_loss(model, batch.tensors) / batch.work.weight
+        optimizer.zero_grad()
+        loss.backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
+        optimizer.step()
+        losses.append(loss.item())
+    names = {p: name for name, p in model.named_parameters()}
+    means = {names[p]: state["exp_avg"] for p, state in optimizer.state.items()}
+    return Reference(losses, norms, model, means)
+
+
+def assert_like_one_rank(files, reference):
+    """Adam's first average is a sum of every step's gradient, by a tenth or a little less."""
+    assert files.each("loss") == close_to(reference.losses, 1e-5)
+    assert files.each("gradientNorm") == pytest.approx(reference.norms, rel=1e-4)
+    saved = SavedPieces(files.checkpoints[-1])
+    assert set(saved) == set(reference.gradient_means)
+    for name, expected in reference.gradient_means.items():
+        error = (saved._whole(name, "exp_avg") - expected).abs().max()
+        assert error < min(1e-6, 1e-3 * expected.abs().max() + 1e-9), name  # small ones count too
+
+
 @dataclass
 class Reference:
     losses: list
     norms: list
     model: torch.nn.Module
+    gradient_means: dict | None = None
 
 
 @dataclass

@@ -8,6 +8,7 @@ The argument is a JSON file of cases by name. Each has `train`, and may have:
   fillAt     the step after which the disk is all but full
 """
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -19,6 +20,8 @@ import sys
 import time
 from pathlib import Path
 
+import torch
+
 from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.job import train
@@ -27,6 +30,18 @@ from dsjob_runtime import records
 from dsjob_runtime.failures import JobError
 
 world, storage = World(), Path(os.environ["DSJOB_STORAGE_DIR"])
+gathers = collections.Counter()  # by the number of ranks in them
+
+
+def count_gathers(gather):
+    def counted(output_tensor, input_tensor, group=None, **others):
+        gathers[torch.distributed.get_world_size(group)] += 1
+        return gather(output_tensor, input_tensor, group, **others)
+
+    return counted
+
+
+torch.distributed.all_gather_into_tensor = count_gathers(torch.distributed.all_gather_into_tensor)
 
 
 def fill_disk(filler, log):
@@ -62,10 +77,12 @@ def run(name, case):
     if "deepspeed" in case:
         adopted = adopt(config, case["deepspeed"], world.size)
         config, passed_on = adopted.train, adopted.passed_on
+    gathers.clear()
     try:
         seen["finished"] = train(config, passed_on, world, storage, output)
     except JobError as error:
         seen["failure"] = dataclasses.asdict(error.failure)
+    seen["gathers"] = gathers
     world.gather(None)
     if world.rank == 0:
         (storage / "small" / "filler").unlink(missing_ok=True)

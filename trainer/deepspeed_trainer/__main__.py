@@ -40,6 +40,8 @@ def run(file: Path) -> int:
             f"With train, these have no effect in spec.deepspeed: {', '.join(settings.unused)}"
         )
         records.send(records.Notice("UnusedSettings", message, warning=True))
+    for reason, message in settings.notices.items() if world.rank == 0 else ():
+        records.send(records.Notice(reason, message))
     storage, output = (Path(os.environ[f"DSJOB_{name}_DIR"]) for name in ("STORAGE", "OUTPUT"))
     finished = train(settings.train, settings.passed_on, world, storage, output)
     world.close()

@@ -45,6 +45,10 @@ class Samples(ABC):
         """Each sample's length, where they differ."""
         return None
 
+    def for_validation(self) -> "Samples":
+        """The same with no augmentation, for those that are held out."""
+        return self
+
     def stretches(self) -> Sequence[int] | None:
         """For data that is read a file at a time: the number of samples in each. An epoch then
         shuffles the files, and the samples within each."""
@@ -52,6 +56,30 @@ class Samples(ABC):
 
     def prefetch(self, index: int) -> None:  # noqa: B027 (optional)
         """The stretch that has this sample comes next."""
+
+
+class Share(NamedTuple):
+    """A rank's place among those that divide something."""
+
+    rank: int
+    ranks: int
+
+
+WHOLE = Share(0, 1)
+
+
+# From a query, a key and a value. All four are by sample, token, head and a head's values.
+Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class SequenceGroup(Protocol):
+    """The ranks that each have a stretch of the same samples' tokens."""
+
+    def across(self, attention: Attention) -> Attention:
+        """The given one then sees all tokens, for some of the heads."""
+
+    def sum(self, part: torch.Tensor) -> torch.Tensor:
+        """Every rank must go on from it to the same loss."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +91,8 @@ class Context:
     pins: dict[str, str] = field(default_factory=dict)
     init_from: str | None = None  # where the first weights came from, if not from the workload
     recomputes: bool = False  # activations are checkpointed
+    sequence: Share = WHOLE  # of each sample's tokens
+    stage: Share = WHOLE  # of a pipeline
 
 
 class Workload(ABC):
@@ -72,6 +102,7 @@ class Workload(ABC):
     # If true, `build_model` need not set any weight, since `initial_weight` gives each by name.
     # Only then can ZeRO-3 build the model already sharded.
     weights_by_name = False
+    sequence_group: SequenceGroup | None = None  # an engine sets it before it builds the model
 
     def __init__(self, options: Any, context: Context) -> None:
         self.options = options

@@ -7,8 +7,9 @@ from typing import Any
 
 from deepspeed_trainer.choices import make_engine, make_workload
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import Context, Engine
+from deepspeed_trainer.contracts import Context, Engine, Share
 from deepspeed_trainer.exporting import export_checkpoint
+from deepspeed_trainer.memory import peak_memory
 from deepspeed_trainer.training import first_weights
 from deepspeed_trainer.training.budget import Budget
 from deepspeed_trainer.training.checkpoints import Checkpoints
@@ -49,6 +50,7 @@ def train(
             heartbeat.beat(heartbeat.EXPORTING)
             best = loop.milestones.best_folder(run.state.scores.best_step)
             summary = journal.history.summary() if journal else {}
+            summary["peakMemoryBytes"] = max(world.gather(peak_memory(engine.device)))
             world.once(lambda: write_outcome(run, engine, summary, reason, best))
         failed = False
     finally:
@@ -64,7 +66,12 @@ def open_run(config: Train, world: World, storage: Path, folder: RunFolder) -> R
     fence = Fence(folder.path)
     pins = dict(earlier.pins) if earlier else {}
     context = config.seed, storage, folder.cache / "data", pins, config.init_from
-    workload = make_workload(config, Context(*context, config.activation_checkpointing))
+    sequence, stages = config.parallel.sequence, config.parallel.pipeline
+    shares = (
+        Share(world.rank % sequence, sequence),
+        Share(world.rank * stages // world.size, stages),
+    )
+    workload = make_workload(config, Context(*context, config.activation_checkpointing, *shares))
     world.once_a_folder(workload.prepare)
     pins.update(world.once(lambda: pins))
     world.each(workload.open)

@@ -55,7 +55,7 @@ def without_values() -> Iterator[None]:
             return None
         return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
+    with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):  # type: ignore[arg-type]
         yield
 
 

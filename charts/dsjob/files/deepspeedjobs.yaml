@@ -513,6 +513,200 @@ spec:
                     - model
                     - data
                     type: object
+                  vit:
+                    description: A vision transformer that learns the classes of images or volumes.
+                    properties:
+                      model:
+                        description: A ViT, by preset or by sizes, or a Mix Transformer.
+                        properties:
+                          layers:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Transformer blocks.
+                          hidden:
+                            maximum: 65536
+                            minimum: 2
+                            type: integer
+                            description: The width of the model.
+                          heads:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Attention heads.
+                          preset:
+                            type: string
+                            description: A size, by its usual name or by its weights.
+                            enum:
+                            - tiny
+                            - base
+                            - large
+                            - huge
+                            - giant
+                            - enormous
+                            - 1b
+                            - 2b
+                            - 3b
+                            - 4b
+                            - 6b
+                            - 8b
+                            - 13b
+                            - 22b
+                            - 112b
+                          mit:
+                            enum:
+                            - b0
+                            - b1
+                            - b2
+                            - b3
+                            - b4
+                            - b5
+                            type: string
+                            description: SegFormer's Mix Transformer of this size, in place of a ViT.
+                              It takes 2D images.
+                          feedForward:
+                            maximum: 262144
+                            minimum: 1
+                            type: integer
+                            description: The width inside a block's feed-forward part. By default the
+                              preset's, or 4 times hidden.
+                          patch:
+                            description: 'The side of the square or cube that makes a token. Default:
+                              16.'
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                          pooling:
+                            description: 'What the head reads: a token of its own, or the mean of the
+                              patches. Default: "classToken".'
+                            enum:
+                            - classToken
+                            - mean
+                            type: string
+                          positions:
+                            description: 'How a token knows its place. Default: "sinusoidal".'
+                            enum:
+                            - sinusoidal
+                            - learned
+                            type: string
+                          dropout:
+                            description: 'Of hidden values. Default: 0.0.'
+                            exclusiveMaximum: true
+                            minimum: 0
+                            type: number
+                            maximum: 1
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give exactly one of preset, layers and mit
+                          rule: '[has(self.preset), has(self.layers), has(self.mit)].exists_one(given,
+                            given)'
+                        - message: give layers, hidden and heads together
+                          rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
+                        - fieldPath: .hidden
+                          message: must be a multiple of heads
+                          rule: '!has(self.hidden) || !has(self.heads) || self.hidden % self.heads ==
+                            0'
+                      data:
+                        description: A folder with a folder for each class, or arrays.
+                        properties:
+                          path:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: The folder, or a .npy or .npz file. `set.npz#name` is one of
+                              its arrays.
+                          labels:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: 'For arrays: the one of labels. By default, the only list in
+                              the same .npz file.'
+                          synthetic:
+                            description: Random values, for measuring speed. Each has a label of its own,
+                              so they can be learnt.
+                            properties:
+                              samples:
+                                description: 'Samples in an epoch. Default: 1000000.'
+                                maximum: 1099511627776
+                                minimum: 1
+                                type: integer
+                              classes:
+                                description: 'Classes that the model tells apart. Default: 20.'
+                                maximum: 1000000
+                                minimum: 2
+                                type: integer
+                            type: object
+                          validationPath:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Data of the same kind, to validate on.
+                          validationLabels:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Its labels, if it is an array.
+                          size:
+                            description: 'Height and width, or depth, height and width. Images are resized
+                              to it; arrays have it. Default: [224, 224].'
+                            items:
+                              maximum: 65536
+                              minimum: 1
+                              type: integer
+                            maxItems: 3
+                            minItems: 2
+                            type: array
+                          channels:
+                            maximum: 65536
+                            minimum: 1
+                            type: integer
+                            description: By default 3, or 1 for a volume. Image files can be read as 1
+                              or 3.
+                          augment:
+                            items:
+                              enum:
+                              - crop
+                              - flip
+                              - colour
+                              - autoAugment
+                              type: string
+                            maxItems: 4
+                            type: array
+                            description: How images are varied in training. By default in all four ways,
+                              and arrays in none.
+                          classFraction:
+                            description: 'The part of the classes to use, the first by name. Default:
+                              1.0.'
+                            exclusiveMinimum: true
+                            maximum: 1
+                            type: number
+                            minimum: 0
+                          imageFraction:
+                            description: 'The part of each class''s samples to train on, the first by
+                              name. Default: 1.0.'
+                            exclusiveMinimum: true
+                            maximum: 1
+                            type: number
+                            minimum: 0
+                          broken:
+                            description: 'Whether a file that can''t be read fails the job, or is left
+                              out with a warning. Default: "refuse".'
+                            enum:
+                            - refuse
+                            - skip
+                            type: string
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give exactly one of path and synthetic
+                          rule: '[has(self.path), has(self.synthetic)].exists_one(given, given)'
+                    required:
+                    - model
+                    - data
+                    type: object
                   forecast:
                     description: The next values of a column of a table. By default its schedule is oneCycle.
                     properties:
@@ -1289,14 +1483,40 @@ spec:
                         minimum: 0
                         type: integer
                         description: 'The ZeRO stage: 1 shards the optimizer''s state, 2 the gradients
-                          too, 3 the weights too. By default 2, or the stage that the engine, the optimizer
-                          or offload needs.'
+                          too, 3 the weights too. By default 2, or the stage that the other settings need.'
                       tensor:
                         description: 'How many ranks share each matrix, and work on the same samples.
                           Default: 1.'
                         maximum: 1024
                         minimum: 1
                         type: integer
+                      sequence:
+                        description: 'For vit: how many ranks share each sample''s tokens, by DeepSpeed''s
+                          Ulysses. Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      pipeline:
+                        description: 'For gpt and vlm: how many stages the layers are cut into. It needs
+                          ZeRO stage 0 or 1. Default: 1.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      partition:
+                        description: 'What the stages have about as much of: estimated FLOPs, weights,
+                          or layers. Default: "cost".'
+                        enum:
+                        - cost
+                        - parameters
+                        - uniform
+                        type: string
+                      shardGroupSize:
+                        maximum: 262144
+                        minimum: 1
+                        type: integer
+                        description: Keep a second copy of the weights in each group of this many ranks,
+                          such as a worker's, and gather from that where it is fresh. It needs ZeRO stage
+                          3.
                     type: object
                   offload:
                     description: What leaves the GPU between uses.
@@ -1340,8 +1560,8 @@ spec:
                 - stop
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of gpt, bert, forecast and custom
-                  rule: '[has(self.gpt), has(self.bert), has(self.forecast), has(self.custom)].exists_one(given,
+                - message: give exactly one of gpt, bert, vit, forecast and custom
+                  rule: '[has(self.gpt), has(self.bert), has(self.vit), has(self.forecast), has(self.custom)].exists_one(given,
                     given)'
                 - fieldPath: .microBatchSize
                   message: must not be larger than globalBatchSize
@@ -1675,9 +1895,21 @@ spec:
               message: can't be used with Kueue, whose groups have a fixed size
               rule: '!has(self.minWorkers) || self.?scheduling.?provider.orValue('''') != ''kueue'''
             - fieldPath: .train.parallel.tensor
-              message: must divide the job's ranks
+              message: must divide the job's ranks, which are its workers times the GPUs or ranks of each
               rule: 'self.?workers.orValue(1) * self.?ranksPerWorker.orValue(self.?gpusPerWorker.orValue(0)
                 > 0 ? self.gpusPerWorker : 1) % self.?train.?parallel.?tensor.orValue(1) == 0'
+            - fieldPath: .train.parallel.sequence
+              message: must divide the job's ranks, which are its workers times the GPUs or ranks of each
+              rule: 'self.?workers.orValue(1) * self.?ranksPerWorker.orValue(self.?gpusPerWorker.orValue(0)
+                > 0 ? self.gpusPerWorker : 1) % self.?train.?parallel.?sequence.orValue(1) == 0'
+            - fieldPath: .train.parallel.pipeline
+              message: must divide the job's ranks, which are its workers times the GPUs or ranks of each
+              rule: 'self.?workers.orValue(1) * self.?ranksPerWorker.orValue(self.?gpusPerWorker.orValue(0)
+                > 0 ? self.gpusPerWorker : 1) % self.?train.?parallel.?pipeline.orValue(1) == 0'
+            - fieldPath: .train.parallel.shardGroupSize
+              message: must divide the job's ranks, which are its workers times the GPUs or ranks of each
+              rule: 'self.?workers.orValue(1) * self.?ranksPerWorker.orValue(self.?gpusPerWorker.orValue(0)
+                > 0 ? self.gpusPerWorker : 1) % self.?train.?parallel.?shardGroupSize.orValue(1) == 0'
             - rule: self.?minWorkers.hasValue() == oldSelf.?minWorkers.hasValue() && (!self.?minWorkers.hasValue()
                 || self.minWorkers == oldSelf.minWorkers)
               message: 'can''t be changed: delete the job and apply it again'

@@ -46,13 +46,16 @@ KUEUE_IS_RIGID = Cel(
     "minWorkers",
 )
 # Train.conflicts says the same, but too late for a job that is being resized.
-_TENSOR_DIVIDES = Cel(
-    "self.?workers.orValue(1) * self.?ranksPerWorker.orValue("
-    "self.?gpusPerWorker.orValue(0) > 0 ? self.gpusPerWorker : 1)"
-    " % self.?train.?parallel.?tensor.orValue(1) == 0",
-    "must divide the job's ranks",
-    "train.parallel.tensor",
-)
+_GROUPS_DIVIDE = [
+    Cel(
+        "self.?workers.orValue(1) * self.?ranksPerWorker.orValue("
+        "self.?gpusPerWorker.orValue(0) > 0 ? self.gpusPerWorker : 1)"
+        f" % self.?train.?parallel.?{field}.orValue(1) == 0",
+        "must divide the job's ranks, which are its workers times the GPUs or ranks of each",
+        f"train.parallel.{field}",
+    )
+    for field in ("tensor", "sequence", "pipeline", "shardGroupSize")
+]
 
 
 class Spec(Model):
@@ -66,7 +69,7 @@ class Spec(Model):
         _A_GPU_EACH,
         _MIN_FITS,
         KUEUE_IS_RIGID,
-        _TENSOR_DIVIDES,
+        *_GROUPS_DIVIDE,
     )
 
     workers: int = Field(1, ge=1, le=MAX_WORKERS)
@@ -119,8 +122,11 @@ class Spec(Model):
         return self.ranks_per_worker or self.gpus_per_worker or 1
 
     def can_run_on(self, workers: int) -> bool:
-        tensor = self.train.parallel.tensor if self.train else 1
-        return workers >= (self.min_workers or 1) and workers * self.ranks_on_a_worker % tensor == 0
+        train, config = self.train, self.deepspeed_config()
+        if train and config:  # it may make groups of ranks too
+            train = adopt(train, json.loads(config), self.workers * self.ranks_on_a_worker).train
+        suits = not train or train.parallel.suits(workers * self.ranks_on_a_worker)
+        return suits and workers >= (self.min_workers or 1)
 
     def deepspeed_config(self) -> str | None:
         """As plain JSON. The text is read as DeepSpeed reads a file, comments and all."""

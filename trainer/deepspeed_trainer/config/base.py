@@ -68,6 +68,13 @@ def refusal(message: str, field: str | None = None) -> PydanticCustomError:
     return PydanticCustomError("refused", "{text}", {"text": message, "field": field})
 
 
+def nearest_divisors(number: int, wanted: int) -> str:
+    """In words, to follow "as"."""
+    divisors = [n for n in range(1, number + 1) if number % n == 0]
+    nearest = [n for n in divisors if n < wanted][-1:] + [n for n in divisors if n > wanted][:1]
+    return " and ".join(map(str, nearest)) + (" do" if len(nearest) > 1 else " does")
+
+
 def leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value, by its dotted path."""
     for key, value in section.items():

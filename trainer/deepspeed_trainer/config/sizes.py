@@ -4,7 +4,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, Model
+from deepspeed_trainer.config.base import Cel, Model, refusal
 
 _ALL_SIZES = Cel(
     "has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)",
@@ -38,5 +38,7 @@ class SizedModel(Model):
         if len({self.layers is None, self.hidden is None, self.heads is None}) > 1:
             raise _ALL_SIZES.broken()
         if HEADS_DIVIDE in self.cel and self.hidden and self.heads and self.hidden % self.heads:
-            raise HEADS_DIVIDE.broken()
+            lower = self.hidden // self.heads * self.heads
+            nearest = " or ".join(str(n) for n in (lower, lower + self.heads) if n)
+            raise refusal(f"{HEADS_DIVIDE.message}, such as {nearest}", "hidden")
         return self

@@ -5,22 +5,24 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, one_of
+from deepspeed_trainer.config.base import Cel, FilePath, Model, nearest_divisors, one_of
 from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.config.forecast import Forecast
 from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.config.optimizing import LossScale, Optimizer, Schedule
 from deepspeed_trainer.config.placement import Offload, Parallel
 from deepspeed_trainer.config.span import Span
+from deepspeed_trainer.config.vit import Vit
 from deepspeed_trainer.config.watching import EarlyStop, Logging, Validation
 from deepspeed_trainer.config.workload import Split, WorkloadSettings
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
-BUILT_IN = ("gpt", "bert", "forecast")  # each is a package in workloads/
+BUILT_IN = ("gpt", "bert", "vit", "forecast")  # each is a package in workloads/
 WORKLOADS = (*BUILT_IN, "custom")
 
 _ONE_WORKLOAD = one_of(*WORKLOADS)
+_HIGHEST_STAGE = {"tensor": 2, "sequence": 3, "pipeline": 1}  # of ZeRO
 _MICRO_FITS = Cel(
     "!has(self.microBatchSize) || !has(self.globalBatchSize)"
     " || self.microBatchSize <= self.globalBatchSize",
@@ -85,6 +87,7 @@ class Train(Model):
 
     gpt: Gpt | None = None
     bert: Bert | None = None
+    vit: Vit | None = None
     forecast: Forecast | None = None
     custom: Custom | None = None
     engine: Literal["deepspeed", "torch"] = "deepspeed"
@@ -133,11 +136,13 @@ class Train(Model):
         if self.parallel.zero is not None:
             return self.parallel.zero
         unsharded = self.engine == "torch" or self.optimizer.needs_whole_weights
-        return 0 if unsharded else max(2, self.offload.least_stage)
+        if unsharded or self.parallel.pipeline > 1:
+            return 0 if unsharded else 1
+        return 3 if self.parallel.shard_group_size else max(2, self.offload.least_stage)
 
     def micro_batches(self, ranks: int) -> tuple[int, int]:
         """The largest size of a rank's micro-batches, and their number in a step."""
-        share = -(-self.global_batch_size // (ranks // self.parallel.tensor))
+        share = -(-self.global_batch_size // (ranks // self.parallel.copies))
         size = min(self.micro_batch_size or share, share)
         return size, -(-share // size)
 
@@ -155,17 +160,34 @@ class Train(Model):
             yield "offload", f"needs ZeRO stage {offload.least_stage}, not {stage}"
         if offload.uses_disk and not offload.path:
             yield "offload.path", "is needed for nvme"
-        if ranks % tensor:
-            yield "parallel.tensor", f"must divide the job's {ranks} rank(s)"
-        if tensor > 1 and stage == 3:
-            yield "parallel.tensor", "can't be used with ZeRO stage 3"
-        if tensor > 1 and (problem := self.workload.cannot_split("tensor", tensor)):
-            yield "parallel.tensor", problem
+        yield from self._parallel_conflicts(ranks)
         for field, rate in (("startLr", self.schedule.start_lr), ("minLr", self.schedule.min_lr)):
             if (rate or 0) > self.optimizer.lr:
                 yield f"schedule.{field}", f"must not be above optimizer.lr, {self.optimizer.lr}"
         if self.logging.histograms and not (self.logging.tensorboard or self.logging.wandb):
             yield "logging.histograms", "needs logging.tensorboard or logging.wandb"
+
+    def _parallel_conflicts(self, ranks: int) -> Iterator[tuple[str, str]]:
+        stage, splits, group = self.zero_stage, self.parallel.splits, self.parallel.shard_group_size
+        for name, size in [*splits.items(), *([("shardGroupSize", group)] if group else [])]:
+            if self.engine != "deepspeed":
+                yield f"parallel.{name}", "needs the deepspeed engine"
+            if ranks % size:
+                problem = (
+                    f"must divide the job's {ranks} rank(s), as {nearest_divisors(ranks, size)}"
+                )
+                yield f"parallel.{name}", problem
+        for split, ways in splits.items():
+            if other := next(iter(splits.keys() - {split}), None):
+                yield f"parallel.{split}", f"can't be used with parallel.{other}"
+            if stage > _HIGHEST_STAGE[split]:
+                yield f"parallel.{split}", f"can't be used with ZeRO stage {stage}"
+            if unfit := self.workload.cannot_split(split, ways):
+                yield f"parallel.{split}", unfit
+        if group and stage < 3:
+            yield "parallel.shardGroupSize", f"needs ZeRO stage 3, not {stage}"
+        if "pipeline" in splits and self.offload.least_stage:
+            yield "offload", "can't be used with parallel.pipeline"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

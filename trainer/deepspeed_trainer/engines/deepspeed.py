@@ -1,4 +1,4 @@
-"""The `deepspeed` engine: ZeRO 0 to 3, offload and tensor parallelism."""
+"""The `deepspeed` engine: ZeRO 0 to 3, offload, and tensor and sequence parallelism."""
 
 import hashlib
 import itertools
@@ -33,6 +33,7 @@ from deepspeed_trainer.engines.passes import Passes, checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_pieces, trained_parameters
 from deepspeed_trainer.engines.tensor_parallel import TensorBlocks
 from deepspeed_trainer.engines.timing import Timer
+from deepspeed_trainer.engines.ulysses import Ulysses
 from deepspeed_trainer.weights import DTYPES, stored_buffers
 from dsjob_runtime import failures, records
 from dsjob_runtime.failures import JobError
@@ -50,7 +51,10 @@ class DeepSpeedEngine:
         _join_ranks(self.device)
         rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self._stage, tensor = config.zero_stage, config.parallel.tensor
-        self.data_rank, self.data_ranks = rank // tensor, ranks // tensor
+        copies, sequence = config.parallel.copies, config.parallel.sequence
+        self.data_rank, self.data_ranks = rank // copies, ranks // copies
+        if sequence > 1:
+            workload.sequence_group = Ulysses(sequence)
         self.precision = resolve_precision(config.precision, self.device)
         self._largest_norm = config.optimizer.gradient_clipping or math.inf
         self._swap_folder = _swap_folder(config, workload)
@@ -90,10 +94,13 @@ class DeepSpeedEngine:
             self._blocks.locate(model, groups.get_tensor_model_parallel_group())
         if config.compile:
             self._engine.compile()
-        self._state = zero.state_of(self._engine, self.data_rank, self.data_ranks)
-        by_layer = self._stage == 3 and not config.compile  # hooks would make it compile again
+        self._state = zero.state_of(
+            self._engine, trained_parameters(model), rank // tensor, ranks // tensor
+        )
+        waits = self._stage == 3 or sequence > 1
+        by_layer = waits and not config.compile  # hooks would make it compile again
         self._timer = Timer(self.device, model if by_layer else None)
-        self._passes = Passes(workload, self._forward, self.device, copies=tensor)
+        self._passes = Passes(workload, self._forward, self.device, copies)
 
     def train_step(
         self,

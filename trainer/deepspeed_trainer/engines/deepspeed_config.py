@@ -62,6 +62,8 @@ class DeepSpeedConfig:
         if offload.optimizer == "nvme":
             zero["sub_group_size"] = _DISK_SUB_GROUP
         zero |= self.passed_on.get("zero_optimization", {}) | {"stage": self.train.zero_stage}
+        if size := self.train.parallel.shard_group_size:
+            zero["zero_hpz_partition_size"] = size
         tiers = {"offload_optimizer": offload.optimizer, "offload_param": offload.parameters}
         for key, tier in tiers.items():
             section = {"pin_memory": True, **zero.pop(key, {}), "device": tier}

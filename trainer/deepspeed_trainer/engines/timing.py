@@ -13,8 +13,8 @@ _STEPS_BETWEEN = 10
 
 
 class Timer:
-    """A rank's own work is its forward passes. Under ZeRO-3 those wait for other ranks' weights, so
-    there it is the inside of each layer, which is too costly to time in every step."""
+    """A rank's own work is its forward passes. Under ZeRO-3 and Ulysses those wait for other ranks,
+    so there it is the inside of each layer, which is too costly to time in every step."""
 
     def __init__(self, device: torch.device, sharded: torch.nn.Module | None = None) -> None:
         modules = sharded.modules() if sharded else ()

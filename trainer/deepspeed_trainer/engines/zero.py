@@ -13,7 +13,7 @@ import torch
 
 from deepspeed_trainer.contracts import GRADIENT, WEIGHT, Piece
 from deepspeed_trainer.engines.optimizers import make_state, state_tensors
-from deepspeed_trainer.engines.replicas import Replicas, trained_parameters
+from deepspeed_trainer.engines.replicas import Replicas
 
 
 class State(Protocol):
@@ -23,8 +23,9 @@ class State(Protocol):
     def gradients(self) -> Iterator[Piece]: ...
 
 
-def state_of(engine: Any, rank: int, ranks: int) -> State:
-    trained, wrapper = trained_parameters(engine.module), engine.optimizer
+def state_of(engine: Any, trained: dict[str, torch.Tensor], rank: int, ranks: int) -> State:
+    """`ranks` are those that have the same weights."""
+    wrapper = engine.optimizer
     if engine.zero_optimization_stage() == 3:
         return _ShardedWeights(trained, wrapper)
     if engine.zero_optimization_stage():

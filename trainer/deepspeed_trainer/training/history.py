@@ -9,7 +9,7 @@ from typing import Any
 
 Line = dict[str, Any]
 
-_RATES = ("tflops", "samplesPerSecond", "tokensPerSecond")
+_RATES = ("tflops", "tflopsPerRank", "samplesPerSecond", "tokensPerSecond", "seconds")
 
 
 class History:
@@ -51,6 +51,8 @@ class History:
                 for name in rates.keys() & line.keys():
                     rates[name].append(line[name])
         medians = {name: statistics.median(v[1:] or v) for name, v in rates.items() if v}
+        if "seconds" in medians:  # a result's own are the whole run's
+            medians["stepSeconds"] = medians.pop("seconds")
         return {"loss": self.last.get("loss"), **medians}
 
 

@@ -77,7 +77,7 @@ def hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
         )
     return (
         Subset(samples, kept, lambda index: index + index * held // kept),
-        Subset(samples, held, lambda index: index - (-(index + 1) * kept // held)),
+        Subset(samples.for_validation(), held, lambda index: index - (-(index + 1) * kept // held)),
     )
 
 

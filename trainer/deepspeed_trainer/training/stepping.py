@@ -129,7 +129,8 @@ class Stepper:
         config, state, engine = self._config, self._state, self._engine
         every, counts = config.logging.histograms, Histograms()
         watched = every and self._budget.length(every).is_due(self._last_histograms, aim)
-        _seed(config.seed, aim.step, engine.data_rank)
+        # Ranks that cut a matrix must drop the same values, and all others different ones.
+        _seed(config.seed, aim.step, self._world.rank // config.parallel.tensor)
         watch = (lambda piece: counts.add(piece, rates.loss_scale)) if watched else None
         heartbeat.beat(heartbeat.TRAINING, aim.step)
         with shrinking(self._folder, config.micro_batches(self._world.size)[0]):
@@ -152,6 +153,7 @@ class Stepper:
     def _line(self, record: records.Step, work: Work, update: Update) -> Line:
         totals = {"tflops": work.flops / 1e12, "samplesPerSecond": work.samples}
         totals |= {"tokensPerSecond": work.tokens, "hardwareTflops": work.hardware_flops / 1e12}
+        totals["tflopsPerRank"] = totals["tflops"] / self._world.size
         line = {
             "step": record.step,
             "loss": _if_finite(update.loss),

@@ -7,8 +7,8 @@ import torch
 DEVIATION = 0.02  # BERT's, GPT-2's and Llama's
 
 
-def generator(seed: int, name: str) -> torch.Generator:
-    return torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+def generator(seed: int, name: str, device: torch.device | str = "cpu") -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
 
 
 def usual_weight(seed: int, name: str, shape: torch.Size) -> torch.Tensor:

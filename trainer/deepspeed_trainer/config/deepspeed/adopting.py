@@ -5,6 +5,7 @@ A value that `train` has a field for moves there, unless it is "auto", and must 
 """
 
 import copy
+import dataclasses
 import difflib
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ class Adopted:
     train: Train
     passed_on: dict[str, Any]
     unused: list[str]  # keys that the user should be told have no effect
+    notices: dict[str, str] = dataclasses.field(default_factory=dict)  # by reason
 
 
 def adopt(train: Train, config: dict[str, Any], ranks: int) -> Adopted:
@@ -31,6 +33,7 @@ def adopt(train: Train, config: dict[str, Any], ranks: int) -> Adopted:
     one_micro_batch = merge.peek("gradient_accumulation_steps") is None
     for key, field in keys.SAME_MEANING.items():
         merge.claim(key, field, merge.take(key))
+    notices = _shard_groups(merge)
     _optimizer(merge)
     _precision(merge)
     _schedule(merge)
@@ -53,7 +56,24 @@ def adopt(train: Train, config: dict[str, Any], ranks: int) -> Adopted:
     train = merge.train()
     if merge.peek("data_types.grad_accum_dtype") == "fp32" and train.zero_stage < 2:
         raise ConfigError("data_types.grad_accum_dtype: with train, fp32 needs ZeRO stage 2 or 3")
-    return Adopted(train, rest, unused)
+    return Adopted(train, rest, unused, notices)
+
+
+def _shard_groups(merge: Merge) -> dict[str, str]:
+    mics, hpz = (
+        f"zero_optimization.{key}" for key in ("mics_shard_size", "zero_hpz_partition_size")
+    )
+    merge.take("zero_optimization.mics_hierarchical_params_gather")
+    size = _number(merge, mics)
+    if is_mics := size is not None and size > 0:  # -1 turns it off
+        merge.claim(mics, "parallel.shardGroupSize", size)
+    if merge.given("parallel.shardGroupSize"):
+        merge.claim(hpz, "parallel.shardGroupSize", merge.take(hpz))
+    message = (
+        f"DeepSpeed no longer has MiCS, so {mics} is taken as parallel.shardGroupSize: {size}. "
+        "Gradients and the optimizer's state are still sharded over all ranks."
+    )
+    return {"MicsTranslated": message} if is_mics else {}
 
 
 def _optimizer(merge: Merge) -> None:
@@ -118,7 +138,7 @@ def _accumulation(merge: Merge, ranks: int, one_by_default: bool) -> None:
     count, train = merge.take(key), merge.train()
     if not isinstance(count, int | None) or (count is not None and count < 1):
         raise ConfigError(f"{key} must be a whole number above 0")
-    shares = max(1, ranks // train.parallel.tensor)
+    shares = max(1, ranks // train.parallel.copies)
     if train.micro_batch_size and merge.given("globalBatchSize") is None:
         if count or (one_by_default and merge.source("microBatchSize").startswith("train_")):
             merge.claim(key, "globalBatchSize", train.micro_batch_size * (count or 1) * shares)

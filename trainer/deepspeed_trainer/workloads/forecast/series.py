@@ -36,12 +36,8 @@ class Series:
             return [None] * count
         recent, last = self.times[-20:], self.times[-1]
         step = pd.Series(self.times).diff().median()
-        if (
-            isinstance(recent, pd.DatetimeIndex)
-            and len(recent) > 2
-            and (rule := recent.inferred_freq)
-        ):
-            step = pd.tseries.frequencies.to_offset(rule)  # such as months, or working days
+        if isinstance(recent, pd.DatetimeIndex) and len(recent) > 2:
+            step = pd.DatetimeIndex(recent, freq="infer").freq or step  # months, or working days
         return [last + number * step for number in range(1, count + 1)]
 
 

@@ -1,0 +1,1 @@
+"""Classifying images and volumes with a vision transformer."""

@@ -1,0 +1,98 @@
+"""The model with its classes and the form of its inputs: all that an export needs."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from deepspeed_trainer.config.vit import Vit
+from deepspeed_trainer.contracts import WHOLE, SequenceGroup, Share
+from deepspeed_trainer.workloads.data.images import Size, centre_crop
+from deepspeed_trainer.workloads.vit import transformer
+from deepspeed_trainer.workloads.vit.patches import Patches, Values
+
+DESCRIPTION = "vit.json"
+# ImageNet's mean and deviation, of values up to 1: of each colour, and of all three.
+_IMAGENET = {3: ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]), 1: ([0.449], [0.226])}
+_MOST_VALUES = 1 << 18  # of a sample, for finding their scale
+
+
+@dataclass(frozen=True)
+class Classifier:
+    options: Vit
+    classes: list[str]
+    mean: list[float]  # of each channel
+    deviation: list[float]
+    share: Share = WHOLE
+
+    @property
+    def patches(self) -> Patches:
+        return Patches(self.options, self.share)
+
+    @property
+    def image_size(self) -> Size:
+        return self.options.data.size[-1], self.options.data.size[-2]
+
+    def build(self, group: SequenceGroup | None = None) -> Any:
+        if not self.options.model.mit:
+            return transformer.VisionTransformer(self.patches, len(self.classes), group)
+        from deepspeed_trainer.workloads.vit import mit  # transformers is slow to import
+
+        return mit.build(self.options, self.classes)
+
+    def flops(self, recomputes: bool) -> tuple[float, float]:
+        if not self.options.model.mit:
+            return transformer.training_flops(self.patches, len(self.classes), recomputes)
+        from deepspeed_trainer.workloads.vit import mit
+
+        return mit.training_flops(self.options, self.classes, recomputes)
+
+    def inputs(self, samples: Iterable[Any]) -> torch.Tensor:
+        """From images or arrays. A ViT takes this rank's patches, and a MiT whole images."""
+        mean, deviation = (np.array(values, np.float32) for values in (self.mean, self.deviation))
+        patches, rows = self.patches, list[Values]()
+        for sample in samples:
+            if isinstance(sample, Image.Image):
+                fitted = (
+                    sample
+                    if sample.size == self.image_size
+                    else centre_crop(sample, self.image_size)
+                )
+                sample = np.atleast_3d(np.asarray(fitted))
+            if self.options.model.mit:
+                rows.append(np.moveaxis((np.asarray(sample, np.float32) - mean) / deviation, -1, 0))
+            else:
+                rows.append(patches.cut(sample, mean, deviation))
+        return torch.from_numpy(np.stack(rows))
+
+    def write(self, folder: Path) -> None:
+        data = {"size": self.options.data.size, "channels": self.options.data.channel_count}
+        settings = {"model": self.options.model.as_json(), "data": data}
+        fitted = {"classes": self.classes, "mean": self.mean, "deviation": self.deviation}
+        (folder / DESCRIPTION).write_text(json.dumps(settings | fitted, indent=2))
+
+    @staticmethod
+    def read(folder: Path) -> "Classifier":
+        saved = json.loads((folder / DESCRIPTION).read_bytes())
+        settings = {"model": saved.pop("model"), "data": saved.pop("data") | {"path": "-"}}
+        return Classifier(Vit.model_validate(settings), **saved)
+
+
+def scale_of(samples: Sequence[Any], channels: int) -> tuple[list[float], list[float]]:
+    """Each channel's mean and deviation: ImageNet's for image files, and an array's own."""
+    if isinstance(samples[0], Image.Image):
+        mean, deviation = ([255 * value for value in values] for values in _IMAGENET[channels])
+        return mean, deviation
+    slabs = (sample[:: -(-sample.size // _MOST_VALUES)] for sample in samples)
+    values = np.concatenate([np.asarray(slab, float).reshape(-1, channels) for slab in slabs])
+    return values.mean(axis=0).tolist(), [spread or 1.0 for spread in values.std(axis=0).tolist()]
+
+
+def logits_of(output: Any) -> torch.Tensor:
+    logits: torch.Tensor = getattr(output, "logits", output)
+    return logits.float()
