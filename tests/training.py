@@ -4,6 +4,7 @@ import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -64,7 +65,9 @@ def counted_flops(workload, batch):
         model = workload.build_model()
     if workload.context.recomputes:
         checkpoint_activations(model)
-    with FlopCounterMode(display=False) as counter:
+    # transformers would look at the positions' values, for samples that were packed together.
+    unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
+    with unpacked, FlopCounterMode(display=False) as counter:
         tensors = {name: tensor.to("meta") for name, tensor in batch.tensors.items()}
         workload.summed_loss(model.train(), tensors).backward()
     return counter.get_total_flops()

@@ -1,4 +1,4 @@
-"""`vit` on several ranks: sequence parallelism and shard groups against one rank, and real digits."""
+"""`vit` with sequence parallelism and shard groups against one rank, and on real digits."""
 
 import itertools
 import subprocess

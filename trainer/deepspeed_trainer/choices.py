@@ -27,6 +27,10 @@ def make_engine(
         from deepspeed_trainer.engines.ddp import TorchEngine
 
         return TorchEngine(config, workload, first_weights)
+    if config.parallel.pipeline > 1:
+        from deepspeed_trainer.engines.pipeline import PipelineEngine
+
+        return PipelineEngine(config, workload, first_weights, passed_on)
     from deepspeed_trainer.engines.deepspeed import DeepSpeedEngine
 
     return DeepSpeedEngine(config, workload, first_weights, passed_on)

@@ -95,6 +95,15 @@ class Context:
     stage: Share = WHOLE  # of a pipeline
 
 
+class Layer(NamedTuple):
+    """The least that a pipeline's stage can have."""
+
+    modules: Sequence[torch.nn.Module]  # all that it uses
+    # From the layer before and the micro-batch. The last one gives the summed loss.
+    forward: Callable[[torch.Tensor, Tensors], torch.Tensor]
+    cost: float  # FLOPs, for a typical sample
+
+
 class Workload(ABC):
     """A model, its data and its loss. An export calls neither `prepare` nor `open`."""
 
@@ -132,6 +141,10 @@ class Workload(ABC):
     @abstractmethod
     def build_model(self) -> torch.nn.Module:
         """The model, in fp32. An engine calls this inside a context of its own, after seeding."""
+
+    def layers(self, model: Any) -> list[Layer]:
+        """That model, for a pipeline. It has no values in it yet."""
+        raise NotImplementedError
 
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:
         """A parameter's or buffer's first value. None keeps the one that it was built with."""

@@ -855,6 +855,322 @@ spec:
                     required:
                     - data
                     type: object
+                  vlm:
+                    description: A vision encoder, a connector and a Llama-, Mistral- or Qwen-style language
+                      model.
+                    properties:
+                      vision:
+                        description: 'The vision encoder: a pretrained DINOv2, ViT, CLIP, SigLIP or BLIP-2,
+                          or a ViT by sizes.'
+                        properties:
+                          pretrained:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A model's folder, or its name on the Hugging Face hub. HF_TOKEN
+                              is its token.
+                          revision:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A branch, tag or commit on the hub. A run keeps to the commit
+                              that it began with.
+                          layers:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Transformer blocks.
+                          hidden:
+                            maximum: 65536
+                            minimum: 2
+                            type: integer
+                            description: The width of the model.
+                          heads:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Attention heads.
+                          imageSize:
+                            maximum: 8192
+                            minimum: 1
+                            type: integer
+                            description: The side that images are resized to. By default 224, or the one
+                              that the encoder needs.
+                          patch:
+                            description: 'For one by sizes: the side of the square that makes a token.
+                              Default: 16.'
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                          trainPositions:
+                            description: 'Train its position embeddings, though the rest of it is frozen.
+                              Default: false.'
+                            type: boolean
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give exactly one of pretrained and layers
+                          rule: '[has(self.pretrained), has(self.layers)].exists_one(given, given)'
+                        - message: give layers, hidden and heads together
+                          rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
+                        - fieldPath: .hidden
+                          message: must be a multiple of heads
+                          rule: '!has(self.hidden) || !has(self.heads) || self.hidden % self.heads ==
+                            0'
+                      connector:
+                        description: 'What turns an image''s features into the language model''s tokens.
+                          pretrained and the sizes are a Q-Former''s: that of a BLIP-2, or by default
+                          one as large as BERT-base.'
+                        properties:
+                          pretrained:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A model's folder, or its name on the Hugging Face hub. HF_TOKEN
+                              is its token.
+                          revision:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A branch, tag or commit on the hub. A run keeps to the commit
+                              that it began with.
+                          layers:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Transformer blocks.
+                          hidden:
+                            maximum: 65536
+                            minimum: 2
+                            type: integer
+                            description: The width of the model.
+                          heads:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Attention heads.
+                          type:
+                            description: 'The first two make a token of each patch, and a Q-Former one
+                              of each of its queries. Default: "mlp".'
+                            enum:
+                            - mlp
+                            - linear
+                            - qformer
+                            type: string
+                          queries:
+                            description: 'For a Q-Former that is not pretrained. Default: 32.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give layers, hidden and heads together
+                          rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
+                        - fieldPath: .hidden
+                          message: must be a multiple of heads
+                          rule: '!has(self.hidden) || !has(self.heads) || self.hidden % self.heads ==
+                            0'
+                      language:
+                        description: A pretrained model, or a Llama-style decoder with random weights,
+                          by preset or by sizes.
+                        properties:
+                          pretrained:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A model's folder, or its name on the Hugging Face hub. HF_TOKEN
+                              is its token.
+                          revision:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A branch, tag or commit on the hub. A run keeps to the commit
+                              that it began with.
+                          layers:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Transformer blocks.
+                          hidden:
+                            maximum: 65536
+                            minimum: 2
+                            type: integer
+                            description: The width of the model.
+                          heads:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: Attention heads.
+                          preset:
+                            type: string
+                            description: A size, by the weights in its blocks.
+                            enum:
+                            - 42m
+                            - 300m
+                            - 680m
+                            - 1b
+                            - 1.2b
+                            - 1.9b
+                            - 2b
+                            - 4b
+                            - 6b
+                            - 8b
+                            - 10b
+                            - 11b
+                            - 12b
+                            - 13b
+                            - 16b
+                            - 18b
+                            - 18b-wide
+                            - 20b
+                            - 39b
+                            - 40b
+                            - 50b
+                            - 60b
+                            - 68b
+                            - 76b
+                            - 175b
+                            - 220b
+                            - 250b
+                            - 412b
+                            - 454b
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give exactly one of pretrained, preset and layers
+                          rule: '[has(self.pretrained), has(self.preset), has(self.layers)].exists_one(given,
+                            given)'
+                        - message: give layers, hidden and heads together
+                          rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
+                        - fieldPath: .hidden
+                          message: must be a multiple of twice the heads, as rotary positions turn pairs
+                            of a head's values
+                          rule: '!has(self.hidden) || !has(self.heads) || self.hidden % (2 * self.heads)
+                            == 0'
+                      freeze:
+                        description: 'The parts that are not trained. The connector is its qformer, queries
+                          and projection. Default: ["vision"].'
+                        items:
+                          enum:
+                          - vision
+                          - connector
+                          - qformer
+                          - queries
+                          - projection
+                          - language
+                          type: string
+                        maxItems: 6
+                        type: array
+                      lora:
+                        description: Train a low-rank addition to some matrices, and leave the model's
+                          own weights as they are.
+                        properties:
+                          rank:
+                            description: 'The rank of each addition. Default: 8.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
+                          alpha:
+                            description: 'An addition is scaled by alpha over rank. Default: 16.0.'
+                            exclusiveMinimum: true
+                            type: number
+                            minimum: 0
+                          dropout:
+                            description: 'Of an addition''s input. Default: 0.0.'
+                            exclusiveMaximum: true
+                            minimum: 0
+                            type: number
+                            maximum: 1
+                          targets:
+                            items:
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            description: The layers' last names, such as q_proj. By default, all linear
+                              layers but the output's.
+                        type: object
+                      data:
+                        description: Conversations about images and videos, as JSON or JSON Lines.
+                        properties:
+                          path:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A file, folder or glob, under the storage root or as a URL such
+                              as s3://bucket/data.
+                          paths:
+                            items:
+                              maxLength: 1024
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 256
+                            minItems: 1
+                            type: array
+                            description: Several of them.
+                          validationPath:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Data of the same kind, to validate on.
+                          mediaRoot:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Where the records' paths start. By default, at the folder of
+                              the file that has them.
+                          sequenceLength:
+                            description: 'Tokens in a sample, with its images''. A longer one is cut,
+                              but never inside an image. Default: 2048.'
+                            maximum: 16777216
+                            minimum: 2
+                            type: integer
+                          frames:
+                            description: 'The most frames that are taken of a video, evenly spaced. Default:
+                              32.'
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
+                          augment:
+                            description: 'How images are varied in training. Default: ["crop", "flip"].'
+                            items:
+                              enum:
+                              - crop
+                              - flip
+                              type: string
+                            maxItems: 2
+                            type: array
+                          chatTemplate:
+                            maxLength: 65536
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: A Jinja chat template, in place of the tokenizer's own.
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give exactly one of path and paths
+                          rule: '[has(self.path), has(self.paths)].exists_one(given, given)'
+                      tokenizer:
+                        maxLength: 1024
+                        minLength: 1
+                        pattern: ^[^\x00]*$
+                        type: string
+                        description: A folder, or a model on the hub. By default the language model's,
+                          or else bytes.
+                    required:
+                    - vision
+                    - language
+                    - data
+                    type: object
                   custom:
                     description: A workload of your own.
                     properties:
@@ -1560,9 +1876,9 @@ spec:
                 - stop
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of gpt, bert, vit, forecast and custom
-                  rule: '[has(self.gpt), has(self.bert), has(self.vit), has(self.forecast), has(self.custom)].exists_one(given,
-                    given)'
+                - message: give exactly one of gpt, bert, vit, forecast, vlm and custom
+                  rule: '[has(self.gpt), has(self.bert), has(self.vit), has(self.forecast), has(self.vlm),
+                    has(self.custom)].exists_one(given, given)'
                 - fieldPath: .microBatchSize
                   message: must not be larger than globalBatchSize
                   rule: '!has(self.microBatchSize) || !has(self.globalBatchSize) || self.microBatchSize

@@ -63,6 +63,11 @@ class GptModel(SizedModel, Pretrained):
     def sizes(self) -> tuple[int, int, int] | None:
         return super().sizes or PRESETS.get(self.preset or "")
 
+    def cannot_stage(self, stages: int) -> str | None:
+        if self.sizes and stages > (layers := self.sizes[0] + 2):
+            return f"must be at most {layers}: the model's blocks, its embedding and its head"
+        return None
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one(_ONE_MODEL, self.pretrained, self.preset, self.layers)
@@ -139,6 +144,8 @@ class Gpt(WorkloadSettings):
     sample: GptSample | None = None
 
     def cannot_split(self, split: Split, ways: int) -> str | None:
+        if split == "pipeline":
+            return self.model.cannot_stage(ways)
         if split != "tensor":
             return super().cannot_split(split, ways)
         if self.lora:

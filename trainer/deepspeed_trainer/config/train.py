@@ -13,12 +13,13 @@ from deepspeed_trainer.config.optimizing import LossScale, Optimizer, Schedule
 from deepspeed_trainer.config.placement import Offload, Parallel
 from deepspeed_trainer.config.span import Span
 from deepspeed_trainer.config.vit import Vit
+from deepspeed_trainer.config.vlm import Vlm
 from deepspeed_trainer.config.watching import EarlyStop, Logging, Validation
 from deepspeed_trainer.config.workload import Split, WorkloadSettings
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
-BUILT_IN = ("gpt", "bert", "vit", "forecast")  # each is a package in workloads/
+BUILT_IN = ("gpt", "bert", "vit", "forecast", "vlm")  # each is a package in workloads/
 WORKLOADS = (*BUILT_IN, "custom")
 
 _ONE_WORKLOAD = one_of(*WORKLOADS)
@@ -89,6 +90,7 @@ class Train(Model):
     bert: Bert | None = None
     vit: Vit | None = None
     forecast: Forecast | None = None
+    vlm: Vlm | None = None
     custom: Custom | None = None
     engine: Literal["deepspeed", "torch"] = "deepspeed"
     """What runs a step. torch is plain DistributedDataParallel with autocast."""

@@ -2,32 +2,22 @@
 
 import hashlib
 import itertools
-import logging
 import math
-import os
 import shutil
 import socket
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-
-# DeepSpeed would probe for other accelerators, and warn when it finds none.
-os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-
-import deepspeed
-from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.utils import clip_grad_norm_
-from deepspeed.utils import groups
 from torch.utils._pytree import tree_map_only
 
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Batch, FirstWeights, Piece, Rates, Update, Workload
 from deepspeed_trainer.engines import zero
 from deepspeed_trainer.engines.deepspeed_config import DeepSpeedConfig
-from deepspeed_trainer.engines.devices import PATIENCE, backend, resolve_precision, take_device
+from deepspeed_trainer.engines.deepspeed_start import checked, deepspeed, join_ranks
+from deepspeed_trainer.engines.devices import resolve_precision, take_device
 from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates, whole_shape
 from deepspeed_trainer.engines.passes import Passes, checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_pieces, trained_parameters
@@ -48,7 +38,7 @@ class DeepSpeedEngine:
         passed_on: dict[str, Any] | None = None,
     ) -> None:
         self.device = take_device(config)
-        _join_ranks(self.device)
+        join_ranks(self.device)
         rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self._stage, tensor = config.zero_stage, config.parallel.tensor
         copies, sequence = config.parallel.copies, config.parallel.sequence
@@ -76,11 +66,10 @@ class DeepSpeedEngine:
 
         # transformers' models cast their own buffers where that is safe. Others expect them cast.
         casts = self.precision != "fp32" and not hasattr(model, "base_model_prefix")
-        self.settings = _checked(settings.build(self.trained_count, max(sizes.values()), casts))
+        self.settings = checked(settings.build(self.trained_count, max(sizes.values()), casts))
         if self._stage == 3 and not workload.weights_by_name:
             _shard(model, self.settings, DTYPES[self.precision])
-        if rank == 0 and (warning := settings.warning()):
-            records.send(records.Notice("CoarseGradients", warning, warning=True))
+        settings.warn()
         self._engine, *_ = deepspeed.initialize(
             model=model,
             # A function, because AutoTP replaces parameters.
@@ -91,7 +80,7 @@ class DeepSpeedEngine:
             # In 16 bits DeepSpeed has taken a step of zeros, which would skew the averages.
             self._engine.basic_optimizer.state.clear()
         if self._blocks:
-            self._blocks.locate(model, groups.get_tensor_model_parallel_group())
+            self._blocks.locate(model, deepspeed.utils.groups.get_tensor_model_parallel_group())
         if config.compile:
             self._engine.compile()
         self._state = zero.state_of(
@@ -162,7 +151,7 @@ class DeepSpeedEngine:
         if config.offload.parameters == "nvme":
             with torch.device("meta"):
                 largest = max(p.numel() for p in workload.build_model().parameters())
-        with deepspeed.zero.Init(config_dict_or_path=_checked(settings.build(largest=largest))):
+        with deepspeed.zero.Init(config_dict_or_path=checked(settings.build(largest=largest))):
             return workload.build_model()
 
     def _forward(self, *arguments: Any, **named: Any) -> Any:
@@ -178,7 +167,8 @@ class DeepSpeedEngine:
         engine = self._engine
         if self._stage == 0:  # where it tells none in fp32, and a wrong one for cut weights
             largest = self._largest_norm * loss_scale
-            norm = clip_grad_norm_(engine.module.parameters(), largest, mpu=engine.mpu) / loss_scale
+            clip = deepspeed.runtime.utils.clip_grad_norm_
+            norm = clip(engine.module.parameters(), largest, mpu=engine.mpu) / loss_scale
         engine.step()
         if self._stage:
             norm = engine.get_global_grad_norm()
@@ -187,17 +177,6 @@ class DeepSpeedEngine:
 
     def _placed(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         return self._blocks.placed(pieces) if self._blocks else pieces
-
-
-def _join_ranks(device: torch.device) -> None:
-    deepspeed.utils.logger.setLevel(logging.WARNING)
-    # About DeepSpeed's own calls, so nothing that a user can act on.
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    # Or start-up would probe the compiler, and build an op that only inference uses.
-    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    if device.type == "cpu":  # it asks for fast kernels, but PyTorch has slow ones for any CPU
-        get_accelerator().is_fp16_supported = lambda: True
-    deepspeed.init_distributed(backend(device), auto_mpi_discovery=False, timeout=PATIENCE)
 
 
 def _set_weights(model: torch.nn.Module, first_weights: FirstWeights, reads: bool) -> None:
@@ -217,16 +196,7 @@ def _shard(model: torch.nn.Module, settings: dict[str, Any], dtype: torch.dtype)
         parameter.data = parameter.data.to(dtype)
     deepspeed.zero.Init(model, config_dict_or_path=settings)
     for buffer in model.buffers():
-        buffer.data = buffer.data.to(get_accelerator().current_device_name())
-
-
-def _checked(settings: dict[str, Any]) -> dict[str, Any]:
-    try:
-        tensor = settings.get("tensor_parallel", {}).get("autotp_size", 1)
-        deepspeed.DeepSpeedConfig({**settings, "tensor_parallel": {}} if tensor > 1 else settings)
-    except Exception as error:  # it raises many kinds
-        raise JobError(failures.INVALID_SPEC, f"DeepSpeed refuses its config: {error}") from error
-    return settings
+        buffer.data = buffer.data.to(deepspeed.get_accelerator().current_device_name())
 
 
 def _swap_folder(config: Train, workload: Workload) -> Path | None:

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from deepspeed_trainer.config.train import Train
+from dsjob_runtime import records
 
 # DeepSpeed's own buckets hold 500M elements, which it allocates however small the model is.
 _LARGEST_BUCKET = 50_000_000
@@ -47,13 +50,12 @@ class DeepSpeedConfig:
             config["tensor_parallel"] = {"autotp_size": size, "vocab_parallel_lm_head": False}
         return config
 
-    def warning(self) -> str | None:
+    def warn(self) -> None:
         count = self.train.micro_batches(self.ranks)[1]
-        if self.precision == "bf16" and self.train.zero_stage < 2 and count > 64:
-            return (
-                f"A sum of {count} gradients in bf16 is coarse. ZeRO stage 2 or 3 would use fp32."
-            )
-        return None
+        is_coarse = self.precision == "bf16" and self.train.zero_stage < 2 and count > 64
+        if is_coarse and torch.distributed.get_rank() == 0:
+            message = f"A sum of {count} gradients in bf16 is coarse. ZeRO 2 or 3 would use fp32."
+            records.send(records.Notice("CoarseGradients", message, warning=True))
 
     def _zero(self, parameters: int | None, largest: int) -> dict[str, Any]:
         offload = self.train.offload

@@ -8,7 +8,6 @@ of it as the group has ranks. The loss thus needs no other scale than under tens
 from typing import Any
 
 import torch
-from deepspeed.sequence.layer import DistributedAttention
 
 from deepspeed_trainer.contracts import Attention
 from deepspeed_trainer.engines.devices import PATIENCE
@@ -20,6 +19,8 @@ class Ulysses:
         self._group, _ = torch.distributed.new_subgroups(size, timeout=PATIENCE)
 
     def across(self, attention: Attention) -> Attention:
+        from deepspeed.sequence.layer import DistributedAttention
+
         exchanging = DistributedAttention(attention, self._group, scatter_idx=2, gather_idx=1)
         return lambda query, key, value: exchanging(query, key, value, batch_dim_idx=0)
 

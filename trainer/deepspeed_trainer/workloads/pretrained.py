@@ -45,11 +45,12 @@ class PretrainedWeights:
         model: Any,
         cache: Path,
         may_lack: Callable[[str], bool] = lambda _: False,
+        prefix: str = "",
     ) -> None:
         """`model` has no values in it. `cache` takes a converted copy, if one is needed. Weights
-        that it `may_lack` are those of a new head."""
+        that it `may_lack` are those of a new head. `prefix` begins names in a larger model."""
         self._may_lack = may_lack
-        self._field, self._prefix = field, f"{model.base_model_prefix}."
+        self._field, self._prefix = field, prefix or f"{model.base_model_prefix}."
         self._tensors = stored_tensors(model)
         if not self._open(folder):
             if not (cache / "whole").exists():
@@ -87,7 +88,7 @@ class PretrainedWeights:
         except (OSError, RuntimeError, ValueError) as error:
             raise bad_data(self._field, f"can't load the weights in {folder}: {error}") from error
         absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-        if missing := sorted(name for name in absent if not self._may_lack(name)):
+        if missing := sorted(n for n in absent & self._tensors.keys() if not self._may_lack(n)):
             raise bad_data(
                 self._field, f"{folder} lacks {len(missing)} weight(s), such as {missing[0]}"
             )

@@ -33,13 +33,14 @@ def text_parts(model: Any) -> list[torch.nn.Module]:
     return [model.get_decoder(), model.get_output_embeddings()]
 
 
-def training_flops(model: Any) -> Formula | None:
-    """None for a mixture of which we can't tell how many experts a token meets."""
+def training_flops(model: Any, learning: bool = False) -> Formula | None:
+    """None for a mixture of which we can't tell how many experts a token meets. `learning` says
+    that something before the model is trained."""
     config = model.config.get_text_config()
     experts = [_shape(weight) for name, weight in model.named_parameters() if ".experts." in name]
     if experts and not (_chosen_experts(config) and any(len(shape) == 3 for shape in experts)):
         return None
-    per_token, learning = 0.0, False  # whether any weight so far is trained
+    per_token = 0.0
     idle_blocks: set[str] = set()
     for name, module in (named for part in text_parts(model) for named in part.named_modules()):
         for weight, used in products(module, config):

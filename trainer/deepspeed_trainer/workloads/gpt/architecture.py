@@ -10,8 +10,6 @@ from transformers.initialization import no_init_weights
 from deepspeed_trainer.workloads.data.sources import bad_data
 from deepspeed_trainer.workloads.pretrained import read_config
 
-PRETRAINED = "gpt.model.pretrained"
-
 
 def llama(sizes: tuple[int, int, int], vocabulary: int, length: int, tokenizer: Any) -> Any:
     layers, hidden, heads = sizes
@@ -28,16 +26,14 @@ def llama(sizes: tuple[int, int, int], vocabulary: int, length: int, tokenizer: 
     )
 
 
-def pretrained(folder: Path) -> Any:
-    config = read_config(PRETRAINED, folder)
+def pretrained(field: str, folder: Path) -> Any:
+    config = read_config(field, folder)
     # BERT and T5-like families have causal classes too, for weights other than these.
     is_causal = getattr(config, "is_decoder", None) is not False or any(
         name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ()
     )
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not is_causal:
-        raise bad_data(
-            PRETRAINED, f"it is a {config.model_type}, which is no causal language model"
-        )
+        raise bad_data(field, f"it is a {config.model_type}, which is no causal language model")
     return config
 
 

@@ -24,9 +24,9 @@ class Flops:
         return self.model(length) + self.recomputed(length) if self.recomputed else 0
 
 
-def count_flops(model: Any, recomputes: bool) -> Flops:
+def count_flops(model: Any, recomputes: bool, learning: bool = False) -> Flops:
     """`model` is on the meta device, and is spent afterwards."""
-    if not (formula := training_flops(model)):
+    if not (formula := training_flops(model, learning)):
         return Flops(_NOTHING, None)
     return Flops(formula, _recomputed(model) if recomputes else _NOTHING)
 

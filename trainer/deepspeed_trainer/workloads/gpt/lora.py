@@ -11,8 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from deepspeed_trainer.config.gpt import Lora
 from deepspeed_trainer.weights import write_tensors
 from deepspeed_trainer.workloads import chance
-from dsjob_runtime import failures
-from dsjob_runtime.failures import JobError
+from deepspeed_trainer.workloads.data.sources import bad_spec
 
 _BASE, _DOWN, _UP = ".base_layer.weight", ".lora_A.default.weight", ".lora_B.default.weight"
 
@@ -30,10 +29,13 @@ def initial_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
 
 
 class Adapter:
-    def __init__(self, config: Lora, model: Any, base: str | None, revision: str | None) -> None:
+    def __init__(
+        self, field: str, config: Lora, model: Any, base: str | None, revision: str | None
+    ) -> None:
         """`model` has no LoRA yet, and needs no values in it."""
         import peft
 
+        self._field = f"{field}.targets"
         head = model.get_output_embeddings()
         layers = {
             name.rpartition(".")[2]: module
@@ -45,8 +47,9 @@ class Adapter:
         ambiguous = {"gate_proj", "up_proj", "down_proj", "gate"} if is_mixture else set()
         targets = sorted(config.targets or layers.keys() - ambiguous)
         if unknown := [target for target in targets if target not in layers]:
-            raise _refusal(
-                f"the model has no layer {unknown[0]!r}, only {', '.join(sorted(layers))}"
+            raise bad_spec(
+                self._field,
+                f"the model has no layer {unknown[0]!r}, only {', '.join(sorted(layers))}",
             )
         self._scale = config.alpha / config.rank
         self._transposed = isinstance(layers[targets[0]], Conv1D)
@@ -68,7 +71,9 @@ class Adapter:
         names = dict(model.named_parameters())
         for name in (name for name in names if name.endswith(_DOWN)):
             if name.replace(_DOWN, _BASE) not in names:
-                raise _refusal(f"{name.removesuffix(_DOWN)} is no plain linear layer. Name others")
+                raise bad_spec(
+                    self._field, f"{name.removesuffix(_DOWN)} is no plain linear layer. Name others"
+                )
 
     def merged(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
         if not name.endswith(_BASE):
@@ -86,7 +91,3 @@ class Adapter:
             f"base_model.model.{name.replace('.default.', '.')}": weights[name] for name in own
         }
         write_tensors(tensors, folder / "adapter_model.safetensors")
-
-
-def _refusal(problem: str) -> JobError:
-    return JobError(failures.INVALID_SPEC, f"spec.train.gpt.lora.targets: {problem}")

@@ -1,19 +1,20 @@
-"""The model side of `gpt`: its tokenizer, its first weights and its export. It needs no data."""
+"""The language model of `gpt` and `vlm`: its tokenizer, its first weights and its export."""
 
 import copy
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from deepspeed_trainer.config.gpt import Gpt
+from deepspeed_trainer.config.gpt import Gpt, GptData
+from deepspeed_trainer.config.vlm import Vlm
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.workloads import chance, hub
+from deepspeed_trainer.workloads.data.sources import bad_spec
 from deepspeed_trainer.workloads.gpt import architecture, lora
-from deepspeed_trainer.workloads.gpt.architecture import PRETRAINED
 from deepspeed_trainer.workloads.gpt.flops import Flops, count_flops
 from deepspeed_trainer.workloads.pretrained import PretrainedWeights, model_digest, save_config
 from deepspeed_trainer.workloads.text.tokenizers import (
@@ -21,47 +22,60 @@ from deepspeed_trainer.workloads.text.tokenizers import (
     load_tokenizer,
     vocabulary_digest,
 )
-from dsjob_runtime import failures
-from dsjob_runtime.failures import JobError
 from dsjob_runtime.measuring.language_models import text_parts
 
 
 class LanguageModel:
-    """Each part is loaded when it is first needed."""
+    """Each part is loaded when it is first needed. None needs the data."""
 
-    def __init__(self, options: Gpt, context: Context) -> None:
-        self._options, self._context = options, context
+    def __init__(
+        self, options: Gpt | Vlm, context: Context, completed: Callable[[Any], Any] = lambda t: t
+    ) -> None:
+        """`completed` may add to the tokenizer."""
+        self._options, self._context, self._completed = options, context, completed
+        if isinstance(options, Gpt):
+            self._workload, self._field, self._settings = "gpt", "gpt.model", options.model
+        else:
+            self._workload, self._field, self._settings = "vlm", "vlm.language", options.language
+        self._pretrained, self._tokenizer = (
+            f"{self._field}.pretrained",
+            f"{self._workload}.tokenizer",
+        )
 
     @cached_property
     def tokenizer(self) -> Any:
         if name := self._options.tokenizer:
             tokenizer = load_tokenizer(
-                "gpt.tokenizer", hub.fetch("gpt.tokenizer", name, self._context)
+                self._tokenizer, hub.fetch(self._tokenizer, name, self._context)
             )
         else:
             tokenizer = (
-                load_tokenizer(PRETRAINED, self._folder) if self._folder else byte_tokenizer()
+                load_tokenizer(self._pretrained, self._folder) if self._folder else byte_tokenizer()
             )
         tokenizer.chat_template = self._options.data.chat_template or tokenizer.chat_template
-        return tokenizer
+        return self._completed(tokenizer)
 
     @cached_property
     def config(self) -> Any:
         if self._folder:
-            return architecture.pretrained(self._folder)
-        data, sizes, vocabulary = self._options.data, self._options.model.sizes, len(self.tokenizer)
-        if data.synthetic and not self._options.tokenizer:
+            return architecture.pretrained(self._pretrained, self._folder)
+        data, sizes, vocabulary = self._options.data, self._settings.sizes, len(self.tokenizer)
+        if isinstance(data, GptData) and data.synthetic and not self._options.tokenizer:
             vocabulary = data.synthetic.vocabulary
         assert sizes
         return architecture.llama(sizes, vocabulary, data.sequence_length, self.tokenizer)
 
     @cached_property
     def adapter(self) -> lora.Adapter | None:
-        name, settings = self._options.model.pretrained, self._options.lora
-        revision = self._context.pins.get(f"{PRETRAINED}={name}")
+        name, settings = self._settings.pretrained, self._options.lora
+        revision = self._context.pins.get(f"{self._pretrained}={name}")
         if self._context.init_from:  # then that is what the addition belongs to
             name, revision = self._context.init_from, None
-        return lora.Adapter(settings, self._skeleton, name, revision) if settings else None
+        return (
+            lora.Adapter(f"{self._workload}.lora", settings, self._skeleton, name, revision)
+            if settings
+            else None
+        )
 
     @cached_property
     def flops(self) -> Flops:
@@ -72,18 +86,16 @@ class LanguageModel:
         """Whatever can be wrong with it is found now, and its files are fetched."""
         text, length = self.config.get_text_config(), self._options.data.sequence_length
         if length > (positions := getattr(text, "max_position_embeddings", None) or length):
-            problem = (
-                f"gpt.data.sequenceLength: is {length}, and the model has {positions} positions"
-            )
-            raise JobError(failures.INVALID_SPEC, f"spec.train.{problem}")
+            problem = f"is {length}, and the model has {positions} positions"
+            raise bad_spec(f"{self._workload}.data.sequenceLength", problem)
         if len(self.tokenizer) > text.vocab_size and self._options.tokenizer:
             problem = f"has {len(self.tokenizer)} tokens, and the model only {text.vocab_size}"
-            raise JobError(failures.INVALID_SPEC, f"spec.train.gpt.tokenizer: {problem}")
-        _ = self._weights, self.flops
+            raise bad_spec(self._tokenizer, problem)
+        _ = self._weights, self.adapter
 
     def fingerprints(self) -> dict[str, str]:
-        digests = {"gpt.tokenizer": vocabulary_digest(self.tokenizer)}
-        return digests | ({PRETRAINED: model_digest(self._folder)} if self._folder else {})
+        digests = {self._tokenizer: vocabulary_digest(self.tokenizer)}
+        return digests | ({self._pretrained: model_digest(self._folder)} if self._folder else {})
 
     def build(self) -> Any:
         model = architecture.build(copy.deepcopy(self.config))
@@ -113,7 +125,7 @@ class LanguageModel:
 
     @cached_property
     def _folder(self) -> Path | None:
-        return hub.fetch_model("gpt.model", self._options.model, self._context)
+        return hub.fetch_model(self._field, self._settings, self._context)
 
     @cached_property
     def _skeleton(self) -> Any:
@@ -126,4 +138,4 @@ class LanguageModel:
         if not self._folder:
             return None
         cache = self._context.cache / "converted"
-        return PretrainedWeights(PRETRAINED, self._folder, self._skeleton, cache)
+        return PretrainedWeights(self._pretrained, self._folder, self._skeleton, cache)

@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from deepspeed_trainer.config.gpt import Gpt
-from deepspeed_trainer.contracts import Context, Samples, Tensors, Workload
+from deepspeed_trainer.contracts import Context, Layer, Samples, Tensors, Workload
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.weights import weight_files
 from deepspeed_trainer.workloads.data.sources import find_parts
-from deepspeed_trainer.workloads.gpt import lora, predict, samples
+from deepspeed_trainer.workloads.gpt import layers, lora, predict, samples
 from deepspeed_trainer.workloads.gpt.model import LanguageModel
 from deepspeed_trainer.workloads.text import corpus, tokenizing
 
@@ -33,6 +33,8 @@ class GptWorkload(Workload):
         data, storage = self.options.data, self.context.storage
         # First, since a wrong path is quicker to find than a model is to download.
         found = find_parts(_TRAINING, data, storage, tokenizing.SUFFIXES)
+        if self.context.stage.ranks > 1:
+            layers.check_family("parallel.pipeline", self._model.config, data.sequence_length)
         self._model.check()
         tokenizer = self._model.tokenizer
         for name, sources in found.items():
@@ -68,17 +70,16 @@ class GptWorkload(Workload):
         model: torch.nn.Module = self._model.build()
         return model
 
+    def layers(self, model: Any) -> list[Layer]:
+        length = self.options.data.sequence_length
+        return [layers.embedding_layer(model), *layers.later_layers(model, length)]
+
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:
         return self._model.initial_weight(name, shape)
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
         logits = model(input_ids=tensors["inputs"], use_cache=False).logits
-        return torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1).float(),
-            tensors["targets"].flatten(),
-            ignore_index=samples.NO_TARGET,
-            reduction="sum",
-        )
+        return layers.token_loss(logits, tensors)
 
     def exported_name(self, name: str) -> str | None:
         return lora.plain_name(name)

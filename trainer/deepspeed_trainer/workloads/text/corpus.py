@@ -13,12 +13,12 @@ from deepspeed_trainer.workloads.data.sources import bad_data
 from deepspeed_trainer.workloads.text.tokenizing import Tokens
 from dsjob_runtime import records
 
-_INDEX = "index.json"  # written last: it says that the rest is whole
+INDEX = "index.json"  # written last: it says that the rest is whole
 
 
 class Corpus:
     def __init__(self, folder: Path) -> None:
-        index = json.loads((folder / _INDEX).read_bytes())
+        index = json.loads((folder / INDEX).read_bytes())
         self.digest: str = index["digest"]
         self.tokens = np.memmap(folder / "tokens", index["dtype"], mode="r")
         self.of_conversations: bool = index["conversations"] > 0
@@ -29,7 +29,7 @@ class Corpus:
 
 def is_cached(folder: Path, origin: Any) -> bool:
     try:
-        return bool(json.loads((folder / _INDEX).read_bytes())["origin"] == origin)
+        return bool(json.loads((folder / INDEX).read_bytes())["origin"] == origin)
     except (OSError, ValueError):
         return False
 
@@ -38,7 +38,7 @@ def write(
     field: str, parts: Iterable[Tokens], vocabulary: int, length: int, folder: Path, origin: Any
 ) -> None:
     """`origin` is all that the tokens depend on."""
-    (folder / _INDEX).unlink(missing_ok=True)
+    (folder / INDEX).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     dtype, digest = np.min_scalar_type(vocabulary - 1), hashlib.sha256()
@@ -76,4 +76,4 @@ def write(
         records.send(records.Notice("ConversationsCut", message, warning=True))
     print(f"Tokenized {field}: {count:,} tokens" + f" in {kept:,} conversations" * bool(kept))
     index = {"origin": origin, "digest": digest.hexdigest(), "dtype": dtype.str}
-    (folder / _INDEX).write_text(json.dumps(index | {"conversations": kept}))
+    (folder / INDEX).write_text(json.dumps(index | {"conversations": kept}))

@@ -1,0 +1,190 @@
+"""Pipelines of `gpt` and `vlm` against the model in one piece, and across resumes."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from deepspeed_trainer.training.sampling import SampleOrder
+from deepspeed_trainer.workloads.text.tokenizers import byte_tokenizer
+from deepspeed_trainer.workloads.vlm import exports
+from tests.local.conftest import Runner
+from tests.media import COLOURS, QFORMER, vlm, write_media
+from tests.training import (
+    GPUS,
+    assert_like_one_rank,
+    close_to,
+    on_one_rank,
+    open_workload,
+    predictions,
+)
+
+COMMON = {
+    "globalBatchSize": 5,
+    "microBatchSize": 2,
+    "precision": "fp32",
+    "optimizer": {"lr": 0.003, "eps": 1e-4},
+    "stop": {"steps": 4},
+    "validation": {"every": {"steps": 2}, "batchSize": 1},
+}
+FROZEN = {"freeze": ["vision", "language"], "connector": QFORMER}  # the second stage learns nothing
+# Its head is its embedding.
+TIED = {
+    "model": {"pretrained": "qwen"},
+    "data": {"path": "corpus.txt", "sequenceLength": 400, "validationPath": "corpus.txt"},
+}
+
+
+def seeing(zero, pipeline=2, changes=None, **more):
+    options = vlm(data={"validationPath": "media/records.json"}, **changes or {})
+    return COMMON | {"vlm": options, "parallel": {"pipeline": pipeline, "zero": zero}, **more}
+
+
+def writing(zero, pipeline=2, **more):
+    return COMMON | {"gpt": TIED, "parallel": {"pipeline": pipeline, "zero": zero}, **more}
+
+
+TWO = {
+    "whole": seeing(0, changes={"freeze": []}, activationCheckpointing=True),
+    "frozen": seeing(1, changes=FROZEN),
+    "lora": seeing(
+        1, changes={"lora": {}, "freeze": ["vision", "connector"]}, activationCheckpointing=True
+    ),
+    "tied-0": writing(0),
+    "tied-1": writing(1),
+    "zero2": seeing(2, 1),
+    "zero3": seeing(3, 1, {"freeze": [], "connector": QFORMER}, activationCheckpointing=True),
+    "torch": seeing(0, 1, FROZEN, engine="torch"),
+}
+FOUR = {
+    "whole-2x2": seeing(1, changes={"freeze": []}),
+    "frozen-2x2": seeing(0, changes=FROZEN),
+    "tied-2x2": writing(1),
+    "frozen-4": seeing(1, 4, FROZEN),
+}
+NARROW = {
+    f"{precision}-{zero}": writing(zero, precision=precision)
+    for precision in ("bf16", "fp16")
+    for zero in (0, 1)
+}
+RESUMED = {"2-to-4": writing(0, 4), "2-to-none": writing(3, 1)}
+COLOURED = {
+    "vlm": vlm(data={"path": "media/colours.jsonl"}, language={"layers": 1, "hidden": 32}),
+    "globalBatchSize": 3,
+    "parallel": {"pipeline": 2},
+    "optimizer": {"lr": 0.01},
+    "stop": {"steps": 60},
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    runner = Runner(storage := tmp_path_factory.mktemp("pipeline"))
+    write_media(storage)
+    asked = '{{"image": "{0}.png", "instruction": "<image>?", "output": "{0}"}}\n'
+    (storage / "media/colours.jsonl").write_text("".join(map(asked.format, COLOURS)))
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "vocab_size": 260}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.Qwen2Config(
+        **sizes, **heads, tie_word_embeddings=True, initializer_range=0.2
+    )
+    transformers.Qwen2ForCausalLM(config).save_pretrained(storage / "qwen")
+    byte_tokenizer().save_pretrained(storage / "qwen")
+
+    overflowing = writing(0, precision="fp16", lossScale={"initial": 2.0**40})
+    others = {
+        "colours": COLOURED,
+        "second": seeing(1, changes=FROZEN | {"freeze": ["vision"]}, initFrom="frozen/model"),
+    }
+    others |= {"overflow-0": overflowing, "overflow-1": overflowing | {"parallel": {"pipeline": 2}}}
+    cases = {name: {"train": train} for name, train in (TWO | NARROW | others).items()}
+    cases["half"] = {"train": TWO["tied-1"], "stopAt": 2}
+    cases["resumed"] = {"train": TWO["tied-1"], "copy": "half"}
+    runner.many(cases, **{"gpusPerWorker": 2} if GPUS == 2 else {"workers": 2})
+    cases = {name: {"train": train} for name, train in FOUR.items()}
+    cases |= {name: {"train": train, "copy": "half"} for name, train in RESUMED.items()}
+    runner.many(cases, workers=2, ranksPerWorker=2)
+    return runner
+
+
+@pytest.mark.parametrize("name", TWO | FOUR | RESUMED)
+def test_it_trains_validates_and_exports_the_unpipelined_model(runs, name):
+    train, files = (TWO | FOUR | RESUMED)[name], runs.files(name)
+    assert_like_one_rank(files, reference := on_one_rank(train, runs.storage))
+    assert ("Resumed" in files.seen["notices"]) == (name in RESUMED)
+
+    kind = "vlm" if "vlm" in train else "gpt"
+    workload, folder = open_workload(kind, train[kind], runs.storage), files.folder / "model"
+    exported = (
+        exports.load(folder)[0]
+        if kind == "vlm"
+        else transformers.AutoModelForCausalLM.from_pretrained(folder)
+    )
+    samples = workload.validation_samples()
+    batch = samples.batch(range(len(samples)), 0)
+    for model in (reference.model.eval(), exported):
+        loss = workload.summed_loss(model, batch.tensors).item() / batch.work.weight
+        assert files.result["validation"]["loss"] == close_to(loss, 1e-5)
+    assert files.lines[0]["samplesPerSecond"] * files.lines[0]["seconds"] == pytest.approx(5)
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_16_bits_differ_by_rounding(runs, name):
+    files, exact, tolerance = (
+        runs.files(name),
+        runs.files("tied-1"),
+        1e-2 if "bf16" in name else 2e-3,
+    )
+    assert files.each("loss") == close_to(exact.each("loss"), tolerance)
+    assert files.each("gradientNorm") == pytest.approx(
+        exact.each("gradientNorm"), rel=10 * tolerance
+    )
+
+
+@pytest.mark.parametrize("zero", [0, 1])
+def test_an_overflow_is_skipped_by_every_stage(runs, zero):
+    files = runs.files(f"overflow-{zero}")
+    assert files.each("gradientNorm") == [None] * 4
+    first, last = (
+        load_file(folder / "model.safetensors")
+        for folder in (runs.storage / "qwen", files.folder / "model")
+    )
+    torch.testing.assert_close(last, first, atol=1e-3, rtol=0)
+
+
+def test_a_resume_is_exact(runs):
+    tolerance = 1e-3 * (GPUS == 2)  # a GPU's sums vary
+    assert runs.files("resumed").each("loss") == close_to(
+        runs.files("tied-1").each("loss"), tolerance
+    )
+
+
+def test_the_second_stage_starts_from_the_firsts_export(runs):
+    first, second = (runs.files(name) for name in ("frozen", "second"))
+    assert "PartialInit" not in second.seen["notices"]
+    workload = open_workload("vlm", TWO["frozen"]["vlm"], runs.storage)
+    batch = workload.training_samples().batch(SampleOrder(7, 5, 0).share(1), 0)
+    loss = workload.summed_loss(exports.load(first.folder / "model")[0], batch.tensors)
+    assert second.lines[0]["loss"] == close_to(loss.item() / batch.work.weight, 1e-5)
+    assert second.result["trainedParameters"] > first.result["trainedParameters"]
+
+
+def test_predict_answers_about_images(runs):
+    model, media = runs.files("colours").folder, runs.storage / "media"
+    assert [row["answer"] for row in predictions(model, media / "colours.jsonl")] == list(COLOURS)
+    assert [row["answer"] for row in predictions(model, media / "blue.png", question="?")] == [
+        "blue"
+    ]
+    assert len(predictions(model, media / "fading.mp4", question="?", tokens=2)) == 1
+
+
+def test_predict_continues_texts(runs):
+    (file := runs.storage / "prompts.txt").write_text("The value\n")
+    folder = runs.files("tied-1").folder / "model"
+    written = transformers.pipeline("text-generation", folder)(
+        "The value", max_new_tokens=4, do_sample=False, return_full_text=False
+    )
+    assert predictions(folder, file, tokens=4) == [
+        {"text": "The value", "answer": written[0]["generated_text"]}
+    ]

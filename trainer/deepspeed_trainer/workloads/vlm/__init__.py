@@ -1,0 +1,1 @@
+"""A language model that is shown images and videos."""

@@ -1,0 +1,115 @@
+"""The model: an image's tokens take the place of some of the language model's embeddings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.initialization import no_init_weights
+
+# By the class of its config: each encoder's own, and how it is built with no head.
+ENCODERS: dict[str, tuple[str, dict[str, bool]]] = {
+    "Dinov2Config": ("Dinov2Model", {}),
+    "ViTConfig": ("ViTModel", {"add_pooling_layer": False}),
+    "CLIPVisionConfig": ("CLIPVisionModel", {}),
+    "SiglipVisionConfig": ("SiglipVisionModel", {}),
+    "Blip2VisionConfig": ("Blip2VisionModel", {}),
+}
+
+
+@dataclass(frozen=True)
+class Design:
+    """All but the language model."""
+
+    vision: Any  # a config of transformers
+    qformer: Any | None
+    queries: int
+    is_mlp: bool
+    image_size: int
+    mean: list[float]
+    deviation: list[float]
+    frames: int
+
+    @property
+    def patches(self) -> int:
+        return int((self.image_size // self.vision.patch_size) ** 2)
+
+    @property
+    def image_tokens(self) -> int:
+        return self.queries if self.qformer else self.patches
+
+
+def build_encoder(config: Any) -> Any:
+    """With no values in its weights."""
+    name, options = ENCODERS[type(config).__name__]
+    with no_init_weights():
+        return getattr(transformers, name)._from_config(config, dtype=torch.float32, **options)
+
+
+class Connector(nn.Module):
+    def __init__(self, design: Design, output: int) -> None:
+        super().__init__()
+        self._patches, width = design.patches, design.vision.hidden_size
+        self.qformer = None
+        if design.qformer:
+            is_normed = isinstance(design.vision, transformers.Blip2VisionConfig)
+            self.norm = nn.Identity() if is_normed else nn.LayerNorm(width)
+            with no_init_weights():
+                self.qformer = transformers.Blip2QFormerModel._from_config(
+                    design.qformer, dtype=torch.float32
+                )
+            width = design.qformer.hidden_size
+            self.queries = nn.Parameter(torch.empty(1, design.queries, width))
+        second = [nn.GELU(), nn.Linear(output, output)] if design.is_mlp else []
+        self.projection = nn.Sequential(nn.Linear(width, output), *second)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        if self.qformer is None:
+            features = features[:, -self._patches :]  # without any class token
+        else:
+            queries = self.queries.repeat(len(features), 1, 1)
+            features = self.qformer(
+                query_embeds=queries, encoder_hidden_states=self.norm(features)
+            )[0]
+        tokens: torch.Tensor = self.projection(features)
+        return tokens
+
+
+class VisionLanguageModel(nn.Module):
+    # As transformers' own models say it: an engine leaves its buffers in fp32, and asks it to
+    # recompute.
+    base_model_prefix = "language"
+    supports_gradient_checkpointing = True
+
+    def __init__(self, design: Design, language: Any) -> None:
+        super().__init__()
+        self.vision = build_encoder(design.vision)
+        self.connector = Connector(design, language.config.hidden_size)
+        self.language = language
+
+    def gradient_checkpointing_enable(self, options: dict[str, Any]) -> None:
+        self.language.gradient_checkpointing_enable(options)
+        if any(p.requires_grad for p in self.vision.parameters()):
+            self.vision.gradient_checkpointing_enable(options)
+
+    def see(self, pixels: torch.Tensor) -> torch.Tensor:
+        tokens: torch.Tensor = self.connector(self.vision(pixel_values=pixels)[0])
+        return tokens
+
+    def embed(
+        self, inputs: torch.Tensor, pixels: torch.Tensor, places: torch.Tensor
+    ) -> torch.Tensor:
+        """`places` are those of the images' tokens in the flattened batch. A spare has none."""
+        words: torch.Tensor = self.language.get_input_embeddings()(inputs)
+        seen = self.see(pixels).flatten(0, 1)[: len(places)].to(words.dtype)
+        return words.flatten(0, 1).index_copy(0, places, seen).view_as(words)
+
+    def forward(
+        self, inputs: torch.Tensor, pixels: torch.Tensor, places: torch.Tensor, chosen: torch.Tensor
+    ) -> torch.Tensor:
+        """The logits at the `chosen` places. Most are of images and questions, and need none."""
+        embedded = self.embed(inputs, pixels, places)
+        hidden = self.language.get_decoder()(inputs_embeds=embedded, use_cache=False)[0]
+        logits: torch.Tensor = self.language.get_output_embeddings()(hidden.flatten(0, 1)[chosen])
+        return logits
