@@ -15,7 +15,7 @@ from tests.helpers import CORPUS, eventually, example
 from tests.training import RunFiles
 
 # The ranks are the processes that have loaded MPI.
-_SIGNAL_A_RANK = """
+SIGNAL_A_RANK = """
 import glob, os, sys
 for maps in glob.glob("/proc/[0-9]*/maps"):
     if "/libmpi." in open(maps).read():
@@ -70,7 +70,7 @@ class Chaos:
         eventually(lambda: self.files.lines[-1] not in before, 240)
 
     def signal_a_rank(self, worker, number):
-        self.space.kubectl("exec", _name(worker), "--", "python3", "-c", _SIGNAL_A_RANK, number)
+        self.space.kubectl("exec", _name(worker), "--", "python3", "-c", SIGNAL_A_RANK, number)
 
     def killed_rank(self, launcher, worker):
         self.signal_a_rank(worker, 9)

@@ -10,7 +10,7 @@ spec:
   storage: {claimName: runs}
   train:
     vit:
-      model: {layers: 2, hidden: 64, heads: 4, patch: 4}
+      model: {layers: 2, hidden: 64, heads: 4, patch: 4, pooling: mean}
       data:
         path: digits/train
         validationPath: digits/test
@@ -20,4 +20,4 @@ spec:
     globalBatchSize: 64
     optimizer: {lr: 0.003, weightDecay: 0.05}
     schedule: {name: cosine, warmup: {fraction: 0.1}}
-    stop: {epochs: 12}
+    stop: {epochs: 10}

@@ -1,8 +1,9 @@
-"""Data for small encoders: a tokenizer of words, shards, and labelled texts."""
+"""Data for small encoders: small tokenizers, shards, and labelled texts."""
 
 import collections
 import random
 import re
+import string
 
 import h5py
 import numpy as np
@@ -13,10 +14,11 @@ from tests.helpers import CORPUS
 WORDS = re.findall(r"[a-z]+", CORPUS.lower())
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 COMMON = [word for word, _ in collections.Counter(WORDS).most_common(200)]
+LETTERS = [mark + letter for mark in ("", "##") for letter in string.ascii_lowercase]
 
 
-def write_tokenizer(folder):
-    vocabulary = {word: number for number, word in enumerate(SPECIAL + COMMON)}
+def write_tokenizer(folder, pieces=COMMON):
+    vocabulary = {word: number for number, word in enumerate(SPECIAL + pieces)}
     transformers.BertTokenizer(vocabulary).save_pretrained(folder)
 
 

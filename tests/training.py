@@ -66,7 +66,9 @@ def counted_flops(workload, batch):
     if workload.context.recomputes:
         checkpoint_activations(model)
     # transformers would look at the positions' values, for samples that were packed together.
-    unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
+    unpacked = mock.patch(
+        "transformers.masking_utils.find_packed_sequence_indices", return_value=None
+    )
     with unpacked, FlopCounterMode(display=False) as counter:
         tensors = {name: tensor.to("meta") for name, tensor in batch.tensors.items()}
         workload.summed_loss(model.train(), tensors).backward()

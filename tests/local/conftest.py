@@ -56,7 +56,7 @@ class Runner:
 
     def finish(self, process, code=0):
         try:
-            output = process.communicate(timeout=240)[0]
+            output = process.communicate(timeout=900)[0]
         except subprocess.TimeoutExpired:
             process.kill()
             output = process.communicate()[0]

@@ -16,22 +16,22 @@ from dsjob_runtime.failures import JobError
 from tests.helpers import ROOT, example
 from tests.local.conftest import Runner
 from tests.tables import forecast, readings
-from tests.texts import COMMON, WORDS, labelled, write_shard, write_tokenizer
+from tests.texts import LETTERS, WORDS, labelled, write_shard, write_tokenizer
 from tests.training import close_to, open_workload, predictions
 
 SMALL = {"layers": 2, "hidden": 32, "heads": 2, "dropout": 0}
 NORMS = {"pre": {"zero": 3}, "post": {"zero": 2}, "rms": {"zero": 1}}
 TEXT = {
     "bert": {
-        "model": SMALL | {"hidden": 64},
-        "tokenizer": "words",
-        "data": {"path": "text.txt", "sequenceLength": 6},
+        "model": SMALL | {"layers": 1, "hidden": 48, "heads": 4},
+        "tokenizer": "letters",
+        "data": {"path": "text.txt", "sequenceLength": 6, "maskRate": 0.2},
     },
-    "globalBatchSize": 256,
-    "optimizer": {"lr": 0.006},
+    "globalBatchSize": 128,
+    "optimizer": {"lr": 0.01, "betas": [0.9, 0.98]},
     "schedule": {"name": "linear", "warmup": {"fraction": 0.1}},
-    "stop": {"steps": 300},
-    "validation": {"holdOut": 0.1, "every": {"fraction": 1}},
+    "stop": {"steps": 250},
+    "validation": {"holdOut": 0.05, "every": {"fraction": 1}},
 }
 RECIPE = merge(
     example("bert-24h.yaml")["spec"]["train"],
@@ -61,7 +61,8 @@ def classifier(model):
 def runs(tmp_path_factory):
     runner = Runner(storage := tmp_path_factory.mktemp("workloads"))
     write_tokenizer(storage / "words")
-    (storage / "text.txt").write_text(" ".join(word for word in WORDS if word in COMMON))
+    write_tokenizer(storage / "letters", LETTERS)
+    (storage / "text.txt").write_text(" ".join(WORDS))
     write_shard(storage / "shards" / "train_shard_0.hdf5", 37)  # fewer than the ranks
     write_shard(storage / "shards" / "test_shard_0.hdf5", 11, 100)
     pd.DataFrame(labelled(800, 0)).to_csv(storage / "labelled.csv", index=False)
@@ -76,7 +77,7 @@ def runs(tmp_path_factory):
         "text": {"train": TEXT},
         "recipe-half": {"train": RECIPE, "stopAt": 2},
         "recipe": {"train": RECIPE, "copy": "recipe-half"},
-        "tuned": {"train": classifier({"pretrained": "text/model"})},
+        "tuned": {"train": classifier({"pretrained": "pre/model"})},
         "tuned-rms": {"train": classifier({"pretrained": "rms/model"})},
         "scratch": {"train": classifier(SMALL | {"norm": "post"})},
         "table": {"train": TABLE},
@@ -111,13 +112,15 @@ def test_the_engines_agree(runs):
 
 
 def test_on_real_text_the_held_out_loss_falls_below_the_unigram_entropy(runs):
-    shares = pd.Series([word for word in WORDS if word in COMMON]).value_counts(normalize=True)
-    assert runs.files("text").result["validation"]["loss"] < -(shares * np.log(shares)).sum() - 0.4
+    shares = pd.Series([(n > 0, c) for word in WORDS for n, c in enumerate(word)]).value_counts(
+        True
+    )
+    assert runs.files("text").result["validation"]["loss"] < -(shares * np.log(shares)).sum() - 0.6
 
-    (file := runs.storage / "masked.txt").write_text("if [MASK] is not\n\nthe [MASK] [MASK]\n")
+    (file := runs.storage / "masked.txt").write_text("if [MASK]\n\nt [MASK] [MASK]\n")
     rows = predictions(runs.files("text").folder, file, top=2)
     assert [row["mask"] for row in rows] == [1, 1, 1, 1, 2, 2]
-    assert {row["token"] for row in rows} < set(COMMON)
+    assert {row["token"] for row in rows} < set(LETTERS)
 
 
 def test_the_recipe_ends_on_time_with_no_learning_rate_across_a_restart(runs):

@@ -33,6 +33,7 @@ TIED = {
     "model": {"pretrained": "qwen"},
     "data": {"path": "corpus.txt", "sequenceLength": 400, "validationPath": "corpus.txt"},
 }
+WATCHED = {"tensorboard": True, "histograms": {"steps": 2}}
 
 
 def seeing(zero, pipeline=2, changes=None, **more):
@@ -67,6 +68,9 @@ NARROW = {
     for precision in ("bf16", "fp16")
     for zero in (0, 1)
 }
+NARROW["bf16-many"] = writing(
+    1, precision="bf16", globalBatchSize=8, microBatchSize=1, logging=WATCHED
+)
 RESUMED = {"2-to-4": writing(0, 4), "2-to-none": writing(3, 1)}
 COLOURED = {
     "vlm": vlm(data={"path": "media/colours.jsonl"}, language={"layers": 1, "hidden": 32}),
@@ -99,11 +103,12 @@ def runs(tmp_path_factory):
     }
     others |= {"overflow-0": overflowing, "overflow-1": overflowing | {"parallel": {"pipeline": 2}}}
     cases = {name: {"train": train} for name, train in (TWO | NARROW | others).items()}
-    cases["half"] = {"train": TWO["tied-1"], "stopAt": 2}
-    cases["resumed"] = {"train": TWO["tied-1"], "copy": "half"}
+    for name in ("tied-1", "bf16-many"):
+        cases[f"{name}-half"] = cases[name] | {"stopAt": 2}
+        cases[f"{name}-resumed"] = cases[name] | {"copy": f"{name}-half"}
     runner.many(cases, **{"gpusPerWorker": 2} if GPUS == 2 else {"workers": 2})
     cases = {name: {"train": train} for name, train in FOUR.items()}
-    cases |= {name: {"train": train, "copy": "half"} for name, train in RESUMED.items()}
+    cases |= {name: {"train": train, "copy": "tied-1-half"} for name, train in RESUMED.items()}
     runner.many(cases, workers=2, ranksPerWorker=2)
     return runner
 
@@ -131,15 +136,10 @@ def test_it_trains_validates_and_exports_the_unpipelined_model(runs, name):
 
 @pytest.mark.parametrize("name", NARROW)
 def test_16_bits_differ_by_rounding(runs, name):
-    files, exact, tolerance = (
-        runs.files(name),
-        runs.files("tied-1"),
-        1e-2 if "bf16" in name else 2e-3,
-    )
-    assert files.each("loss") == close_to(exact.each("loss"), tolerance)
-    assert files.each("gradientNorm") == pytest.approx(
-        exact.each("gradientNorm"), rel=10 * tolerance
-    )
+    files, exact = runs.files(name), on_one_rank(NARROW[name], runs.storage)
+    tolerance = 1e-2 if "bf16" in name else 2e-3
+    assert files.each("loss") == close_to(exact.losses, tolerance)
+    assert files.each("gradientNorm") == pytest.approx(exact.norms, rel=10 * tolerance)
 
 
 @pytest.mark.parametrize("zero", [0, 1])
@@ -153,10 +153,11 @@ def test_an_overflow_is_skipped_by_every_stage(runs, zero):
     torch.testing.assert_close(last, first, atol=1e-3, rtol=0)
 
 
-def test_a_resume_is_exact(runs):
+@pytest.mark.parametrize("name", ["tied-1", "bf16-many"])
+def test_a_resume_is_exact(runs, name):
     tolerance = 1e-3 * (GPUS == 2)  # a GPU's sums vary
-    assert runs.files("resumed").each("loss") == close_to(
-        runs.files("tied-1").each("loss"), tolerance
+    assert runs.files(f"{name}-resumed").each("loss") == close_to(
+        runs.files(name).each("loss"), tolerance
     )
 
 

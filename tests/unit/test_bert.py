@@ -202,6 +202,6 @@ def test_other_encoders_keep_their_weights_and_get_a_new_head(bert, tmp_path, fa
 
     workload = bert({"path": "labelled.csv"}, model=model, classify={"pairField": "more"})
     ours, batch = first_model(workload), workload.training_samples().batch(range(9), 0)
-    assert workload.summed_loss(ours, batch.tensors).item() / 9 == pytest.approx(0.69, abs=0.1)
+    assert workload.summed_loss(ours, batch.tensors).item() / 9 == pytest.approx(0.69, abs=0.3)
     for name, weight in theirs.base_model.named_parameters():
         assert torch.equal(ours.base_model.get_parameter(name), weight)

@@ -1,6 +1,7 @@
 """Tables as people save them, and the windows that come of them."""
 
 import codecs
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -62,6 +63,8 @@ SAVED = {
     "thousands-european": TABLE.assign(
         level=TABLE["level"].map(lambda v: f"{v:_.2f}".replace(".", ",").replace("_", "."))
     ).to_csv(index=False, sep=";", decimal=","),
+    "spelt-otherwise": changed(0, "wind", unicodedata.normalize("NFD", TABLE["wind"][0].upper())),
+    "days-of-a-spreadsheet": TABLE.assign(date=45292 + np.arange(400) / 24)[::-1],
     "true-minus": TABLE.assign(
         **{"dew point": TABLE["dew point"].astype(str).str.replace("-", "\u2212")}
     ),
@@ -156,7 +159,7 @@ def test_scaling_knows_only_the_training_rows_and_no_target_is_in_both_parts(tmp
     known, level = training.encoding, table["level"].to_numpy(float)
     assert known.means[0] == pytest.approx(level[:192].mean())
     assert known.target_range == pytest.approx(np.ptp(level[:192]))
-    assert known.categories == [["0"], ["Föhn", "NE", "calm"]]
+    assert known.categories == [["0"], ["calm", "föhn", "ne"]]
     assert "200 cell(s)" in told["UnknownCategories"]
 
     pairs = np.stack([level[:-1], level[1:]], axis=1)
@@ -164,7 +167,9 @@ def test_scaling_knows_only_the_training_rows_and_no_target_is_in_both_parts(tmp
         future = known.unscaled_target(everything(part)["future"].numpy())
         assert future == pytest.approx(expected, abs=1e-2)
     winds = everything(training)["past"][0, :, -3:]
-    assert winds.tolist() == [[w == c for c in known.categories[1]] for w in table["wind"][:6]]
+    assert winds.tolist() == [
+        [w.lower() == c for c in known.categories[1]] for w in table["wind"][:6]
+    ]
 
 
 @pytest.mark.parametrize(

@@ -190,6 +190,8 @@ class Train(Model):
             yield "parallel.shardGroupSize", f"needs ZeRO stage 3, not {stage}"
         if "pipeline" in splits and self.offload.least_stage:
             yield "offload", "can't be used with parallel.pipeline"
+        if "pipeline" in splits and self.optimizer.needs_whole_weights:
+            yield "optimizer.name", "must be adamw or adam with parallel.pipeline"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -25,6 +25,11 @@ class DeepSpeedConfig:
     ranks: int
     swap_folder: Path | None
 
+    @property
+    def stage(self) -> int:
+        """In bf16 a pipeline's optimizer is sharded even in stage 0, so it may as well be in 1."""
+        return 1 if self._is_pipeline and self.precision == "bf16" else self.train.zero_stage
+
     def build(
         self, parameters: int | None = None, largest: int = 0, casts_buffers: bool = False
     ) -> dict[str, Any]:
@@ -34,14 +39,14 @@ class DeepSpeedConfig:
         config = self.passed_on | {
             "train_micro_batch_size_per_gpu": micro_size,
             "gradient_accumulation_steps": micro_count,
-            "gradient_clipping": train.optimizer.gradient_clipping if train.zero_stage else 0,
+            "gradient_clipping": train.optimizer.gradient_clipping if self.stage else 0,
             "bf16": {"enabled": self.precision == "bf16"},
             "fp16": {"enabled": self.precision == "fp16", "loss_scale": 1},  # the loop sets it
             "zero_optimization": self._zero(parameters, largest),
             "zero_force_ds_cpu_optimizer": False,
         }
         types = {"buffer_dtype": self.precision} if casts_buffers else {}
-        if self.precision == "bf16" and micro_count >= _MANY_MICRO_BATCHES and train.zero_stage > 1:
+        if self.precision == "bf16" and micro_count >= _MANY_MICRO_BATCHES and self._sums_in_fp32:
             types["grad_accum_dtype"] = "fp32"
         config["data_types"] = types | self.passed_on.get("data_types", {})
         if train.parallel.tensor > 1:
@@ -52,10 +57,19 @@ class DeepSpeedConfig:
 
     def warn(self) -> None:
         count = self.train.micro_batches(self.ranks)[1]
-        is_coarse = self.precision == "bf16" and self.train.zero_stage < 2 and count > 64
+        is_coarse = self.precision == "bf16" and not self._sums_in_fp32 and count > 64
         if is_coarse and torch.distributed.get_rank() == 0:
             message = f"A sum of {count} gradients in bf16 is coarse. ZeRO 2 or 3 would use fp32."
             records.send(records.Notice("CoarseGradients", message, warning=True))
+
+    @property
+    def _is_pipeline(self) -> bool:
+        return self.train.parallel.pipeline > 1
+
+    @property
+    def _sums_in_fp32(self) -> bool:
+        """Whether it can."""
+        return self.stage > 1 or self._is_pipeline
 
     def _zero(self, parameters: int | None, largest: int) -> dict[str, Any]:
         offload = self.train.offload
@@ -63,7 +77,7 @@ class DeepSpeedConfig:
         zero: dict[str, Any] = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
         if offload.optimizer == "nvme":
             zero["sub_group_size"] = _DISK_SUB_GROUP
-        zero |= self.passed_on.get("zero_optimization", {}) | {"stage": self.train.zero_stage}
+        zero |= self.passed_on.get("zero_optimization", {}) | {"stage": self.stage}
         if size := self.train.parallel.shard_group_size:
             zero["zero_hpz_partition_size"] = size
         tiers = {"offload_optimizer": offload.optimizer, "offload_param": offload.parameters}

@@ -18,11 +18,11 @@ def whole_shape(parameter: torch.Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
-def build_optimizer(
-    model: torch.nn.Module, config: Optimizer, held: dict[str, torch.Tensor] | None = None
-) -> torch.optim.Optimizer:
-    """Of the model's trained weights, or of those that a pipeline's stage has `held`."""
-    groups = _groups(model, config, held)
+def build_optimizer(model: torch.nn.Module, config: Optimizer) -> torch.optim.Optimizer:
+    return optimizer_for(parameter_groups(model, config), config)
+
+
+def optimizer_for(groups: list[dict[str, Any]], config: Optimizer) -> torch.optim.Optimizer:
     if config.name == "lamb":
         return Lamb(groups, config)
     if config.name == "adafactor":
@@ -66,9 +66,7 @@ def make_state(optimizer: torch.optim.Optimizer, weight: torch.Tensor, updates: 
     optimizer.state[weight] = {"step": step, **zeros}
 
 
-def _groups(
-    model: torch.nn.Module, config: Optimizer, held: dict[str, torch.Tensor] | None = None
-) -> list[dict[str, Any]]:
+def parameter_groups(model: torch.nn.Module, config: Optimizer) -> list[dict[str, Any]]:
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for number, rule in enumerate(config.lr_scales):
         if not fnmatch.filter(trained, rule.match):
@@ -76,7 +74,7 @@ def _groups(
             problem = f"no trained weight has such a name. One is {next(iter(trained))}"
             raise JobError(failures.INVALID_SPEC, f"{field}: {problem}")
     groups = defaultdict(list)
-    for name, parameter in (held or trained).items():
+    for name, parameter in trained.items():
         scales = (rule.scale for rule in config.lr_scales if fnmatch.fnmatch(name, rule.match))
         is_matrix = len(whole_shape(parameter)) > 1
         groups[next(scales, 1.0), config.weight_decay if is_matrix else 0.0].append(parameter)

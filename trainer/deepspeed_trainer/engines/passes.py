@@ -48,7 +48,7 @@ class Passes:
 def checkpoint_activations(model: Any) -> None:
     """In transformers' own way, or else for each block of the outermost lists of modules."""
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
         return
     if not (blocks := _blocks(model)):
         problem = "the model has no ModuleList or Sequential whose blocks could be recomputed"

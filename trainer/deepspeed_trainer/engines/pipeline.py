@@ -16,7 +16,7 @@ from deepspeed_trainer.engines import stages, zero
 from deepspeed_trainer.engines.deepspeed_config import DeepSpeedConfig
 from deepspeed_trainer.engines.deepspeed_start import checked, deepspeed, join_ranks
 from deepspeed_trainer.engines.devices import resolve_precision, take_device
-from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates
+from deepspeed_trainer.engines.optimizers import optimizer_for, parameter_groups, set_rates
 from deepspeed_trainer.engines.passes import checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_pieces, trained_parameters
 from deepspeed_trainer.engines.timing import Timer
@@ -36,7 +36,7 @@ class PipelineEngine:
     ) -> None:
         self.device = take_device(config)
         join_ranks(self.device)
-        self._count, self._zero = config.parallel.pipeline, config.zero_stage
+        self._count = config.parallel.pipeline
         ranks = torch.distributed.get_world_size()
         # DeepSpeed's order: a stage's ranks are neighbours, as they have the most to exchange.
         self.data_ranks = ranks // self._count
@@ -61,15 +61,16 @@ class PipelineEngine:
 
         settings = DeepSpeedConfig(config, passed_on, self.precision, ranks, None)
         self.settings = checked(settings.build(sum(p.numel() for p in trained.values())))
-        settings.warn()
-        anchor = {} if self._stage.anchor is None else {"anchor": self._stage.anchor}
-        self._engine, *_ = deepspeed.initialize(
-            model=self._pipeline(held, number),
-            optimizer=lambda _: build_optimizer(model, config.optimizer, trained | anchor),
-            config=self.settings,
-        )
+        self._zero = settings.stage
+        groups = list(map(self._stage.part_of, parameter_groups(model, config.optimizer)))
+        with contextlib.redirect_stdout(io.StringIO()):  # it lists its layers and its memory
+            self._engine, *_ = deepspeed.initialize(
+                model=self._pipeline(held, number),
+                optimizer=lambda _: optimizer_for(groups, config.optimizer),
+                config=self.settings,
+            )
         if self._zero == 0:
-            # In 16 bits DeepSpeed has taken a step of zeros, which would skew the averages.
+            # In fp16 DeepSpeed has taken a step of zeros, which would skew the averages.
             self._engine.basic_optimizer.state.clear()
         if config.compile:
             self._stage.compile()
@@ -149,14 +150,13 @@ class PipelineEngine:
             for key, weight in enumerate(tied):
                 tie = deepspeed.pipe.TiedLayerSpec(str(key), _Tied, weight)
                 layers.append(tie if weight in parameters else torch.nn.Identity())
-        with contextlib.redirect_stdout(io.StringIO()):  # it lists them
-            return deepspeed.pipe.PipelineModule(
-                layers,
-                self._count,
-                loss_fn=self._loss,
-                partition_method="uniform",
-                dynamic_shape=True,
-            )
+        return deepspeed.pipe.PipelineModule(
+            layers,
+            self._count,
+            loss_fn=self._loss,
+            partition_method="uniform",
+            dynamic_shape=True,
+        )
 
     def _take_over_instructions(self) -> None:
         """Each forward pass gets its micro-batch, and the update waits for `_step`."""

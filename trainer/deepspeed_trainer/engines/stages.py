@@ -53,13 +53,19 @@ class Stage(torch.nn.Module):
         self._layers = layers
         self.parts = torch.nn.ModuleList(module for layer in layers for module in layer.modules)
         self.tensors: Tensors = {}  # of the micro-batch that comes next
-        # DeepSpeed needs something to optimize in every stage, and a gradient to send back.
-        is_frozen = not any(p.requires_grad for p in self.parameters())
-        self.anchor = torch.nn.Parameter(torch.zeros(1)) if is_frozen else None
+        self.stand_ins = torch.nn.ParameterList()
+
+    def part_of(self, group: dict[str, Any]) -> dict[str, Any]:
+        """Of a group of the whole model's optimizer. DeepSpeed has the stages agree on each group's
+        norm, so one that has nothing of a group, or is wholly frozen, gets a weight of no effect."""
+        own = set(self.parameters())
+        if not (parameters := [p for p in group["params"] if p in own]):
+            parameters = [self.stand_ins.append(torch.nn.Parameter(torch.zeros(1)))[-1]]
+        return group | {"params": parameters}
 
     def forward(self, hidden: Any) -> Any:
         for layer in self._layers:
             hidden = layer.forward(hidden, self.tensors)
-        if self.anchor is not None:
-            hidden = hidden + 0 * self.anchor.sum()
+        if self.stand_ins:
+            hidden = hidden + 0 * sum(self.stand_ins).sum()  # type: ignore[attr-defined]
         return hidden.contiguous()

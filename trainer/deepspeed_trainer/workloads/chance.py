@@ -11,11 +11,13 @@ def generator(seed: int, name: str, device: torch.device | str = "cpu") -> torch
     return torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
 
 
-def usual_weight(seed: int, name: str, shape: torch.Size) -> torch.Tensor:
+def usual_weight(
+    seed: int, name: str, shape: torch.Size, deviation: float = DEVIATION
+) -> torch.Tensor:
     """Biases are zero, the gains of norms are one, and all else is small and normal."""
     if len(shape) == 1:
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
-    return torch.randn(shape, generator=generator(seed, name)) * DEVIATION
+    return torch.randn(shape, generator=generator(seed, name)) * deviation
 
 
 def uniform_weight(seed: int, name: str, shape: torch.Size, bound: float) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ LABELS = "bert.labels"  # among the pins, as JSON
 FIELDS = "dsjob_fields"  # in a classifier's config: those that held its texts
 
 _TOKENIZER, _USUAL_TOKENIZER = "bert.tokenizer", "google-bert/bert-base-uncased"
+_BASE_WIDTH = 768
 
 
 class Encoder:
@@ -97,7 +99,9 @@ class Encoder:
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor:
         saved = self._weights.get(name) if self._weights else None
         if saved is None or (name.startswith("classifier.") and not self._has_same_labels):
-            return chance.usual_weight(self._context.seed, name, shape)
+            # With BERT's own deviation, a narrow model would long attend to all tokens alike.
+            wider = math.sqrt(max(1, _BASE_WIDTH / self.config.hidden_size))
+            return chance.usual_weight(self._context.seed, name, shape, wider * chance.DEVIATION)
         return saved
 
     def describe(self, folder: Path, dtype: torch.dtype) -> None:

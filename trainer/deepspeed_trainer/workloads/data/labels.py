@@ -1,6 +1,7 @@
 """Classes: their names, their order, and the likeliest."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 import torch
@@ -8,7 +9,7 @@ import torch
 
 def label_of(text: str) -> str:
     """1 and 1.0 are one class: a tool writes either, as its column has empty cells or not."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text.strip())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", text).strip())
 
 
 def sorted_labels(labels: Iterable[str]) -> list[str]:

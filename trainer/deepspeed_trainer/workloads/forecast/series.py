@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from deepspeed_trainer.config.forecast import ForecastData
 from deepspeed_trainer.workloads.data import dates, numbers
+from deepspeed_trainer.workloads.data.labels import label_of
 from deepspeed_trainer.workloads.data.tables import Table, column_key
 
 _GAP = 1.5  # usual steps. Months differ by less, and so does a day on which the clocks change.
+_TIME_NAMES = ("date", "datetime", "timestamp", "time")  # for a spreadsheet's days, or Unix time
 _MOST_FILLED = 10  # times the table's own rows
 
 
@@ -45,7 +47,8 @@ def choose_columns(table: Table, settings: ForecastData) -> Columns:
     target, named = column_key(settings.target), list(map(column_key, settings.categories))
     others = [key for key in table.names if key != target]
     dated = (key for key in others if key not in named and dates.holds_dates(table.column(key)))
-    time = column_key(settings.time) if settings.time else next(dated, None)
+    counted = (key for key in _TIME_NAMES if key in others and table.column(key).is_unique)
+    time = column_key(settings.time) if settings.time else next(dated, None) or next(counted, None)
     if settings.features is None:
         features = [key for key in others if not numbers.is_missing(table.column(key)).all()]
     else:
@@ -93,8 +96,8 @@ def read_series(
 
 
 def _category(column: Any) -> Any:
-    """3 and 3.0 are one category: a tool writes either, as the column has empty cells or not."""
-    text = column.astype("str").str.strip().str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+    text = column.astype("str")
+    text = text.map({cell: label_of(cell).casefold() for cell in text.dropna().unique()})
     return text.mask(column.isna() | (text == ""))
 
 

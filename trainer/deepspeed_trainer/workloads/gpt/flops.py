@@ -40,7 +40,7 @@ def _recomputed(model: Any) -> Formula | None:
         weights.extend(used for _, used in products(module, config))
 
     try:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
         tokens, mask = torch.zeros(1, 2, dtype=torch.long), torch.ones(1, 1, 2, 2, dtype=torch.bool)
         logits = model.train()(input_ids=tokens, attention_mask=mask, use_cache=False).logits
         for module in model.modules():

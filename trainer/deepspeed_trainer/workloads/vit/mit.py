@@ -46,7 +46,7 @@ def training_flops(options: Vit, classes: list[str], recomputes: bool) -> tuple[
     plain = counted()
     if not recomputes:
         return plain, plain
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     return plain, counted()
 
 

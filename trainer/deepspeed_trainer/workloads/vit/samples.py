@@ -70,7 +70,7 @@ class Noise(Samples):
         data = classifier.options.data
         assert data.synthetic
         self._count, values = data.synthetic.samples, int(np.prod(data.size)) * data.channel_count
-        self._distinct = min(max(2, _POOL_VALUES // values), _MOST_IN_POOL)
+        self._distinct = min(max(2, _POOL_VALUES // values), _MOST_IN_POOL, self._count)
         self._pool: torch.Tensor | None = None
 
     def __len__(self) -> int:

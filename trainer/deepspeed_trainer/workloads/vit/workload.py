@@ -88,11 +88,11 @@ class VitWorkload(Workload):
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor:
         if name.endswith("class_token"):
             return torch.zeros(shape)
-        weight = chance.usual_weight(self.context.seed, name, shape)
+        deviation = chance.DEVIATION
         if len(shape) > 1 and not name.startswith(("head.", "classifier.", "embedding.positions.")):
             # An output as large as its input, whatever the width or the patch.
-            return weight / chance.DEVIATION / math.sqrt(shape[1:].numel())
-        return weight
+            deviation = 1 / math.sqrt(shape[1:].numel())
+        return chance.usual_weight(self.context.seed, name, shape, deviation)
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
         return self.summed_measures(model, tensors)["loss"]

@@ -41,7 +41,7 @@ def count_flops(model: Any, image_size: int, recomputes: bool) -> Flops:
     per_image, learns = counted()
     per_image_run = per_image
     if recomputes and any(p.requires_grad for p in model.vision.parameters()):
-        model.vision.gradient_checkpointing_enable({"use_reentrant": False})
+        model.vision.activation_checkpointing_enable({"use_reentrant": False})
         per_image_run, _ = counted()
     head = model.language.get_output_embeddings().weight
     per_logits = head.numel() * (6 if head.requires_grad else 4)

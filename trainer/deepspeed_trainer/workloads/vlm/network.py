@@ -88,10 +88,10 @@ class VisionLanguageModel(nn.Module):
         self.connector = Connector(design, language.config.hidden_size)
         self.language = language
 
-    def gradient_checkpointing_enable(self, options: dict[str, Any]) -> None:
-        self.language.gradient_checkpointing_enable(options)
+    def activation_checkpointing_enable(self, options: dict[str, Any]) -> None:
+        self.language.activation_checkpointing_enable(options)
         if any(p.requires_grad for p in self.vision.parameters()):
-            self.vision.gradient_checkpointing_enable(options)
+            self.vision.activation_checkpointing_enable(options)
 
     def see(self, pixels: torch.Tensor) -> torch.Tensor:
         tokens: torch.Tensor = self.connector(self.vision(pixel_values=pixels)[0])
