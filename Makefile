@@ -54,5 +54,6 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.checkpoint_stall
 	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.operator_speed
 	$(BIN)/python -m benchmarks.chaos

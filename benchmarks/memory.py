@@ -1,13 +1,10 @@
 """A rank's peak memory as its sequence, or its model, is shared among more ranks."""
 
-import json
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
 import torch
 
+from benchmarks.jobs import result_of
 from tests.helpers import job
 
 WAYS = (1, 2, 4)
@@ -20,10 +17,7 @@ def peak_mib(ranks, train):
     train = train | {"stop": {"steps": 2}, "checkpoint": {"background": False}}
     manifest = job(ranksPerWorker=ranks, gpusPerWorker=gpus, env=ENV, train=train)
     with tempfile.TemporaryDirectory() as storage:
-        Path(storage, "job.yaml").write_text(json.dumps(manifest))
-        command = [Path(sys.executable).with_name("dsjob"), "run", f"{storage}/job.yaml"]
-        subprocess.run([*command, "--storage", storage], check=True, stdout=subprocess.DEVNULL)
-        return json.loads(Path(storage, "job/result.json").read_text())["peakMemoryBytes"] / 2**20
+        return result_of(manifest, storage)["peakMemoryBytes"] / 2**20
 
 
 def volume(side, ranks):

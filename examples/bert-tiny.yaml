@@ -15,5 +15,5 @@ spec:
     globalBatchSize: 64
     optimizer: {lr: 0.003, betas: [0.9, 0.98]}
     schedule: {name: linear, warmup: {fraction: 0.06}}
-    stop: {steps: 1500}
+    stop: {steps: 1000}
     validation: {holdOut: 0.05, every: {fraction: 0.25}}

@@ -85,7 +85,7 @@ def runs(tmp_path_factory):
         "table-bf16": {"train": TABLE | {"precision": "bf16"}},
         "weather": {"train": example("forecast.yaml")["spec"]["train"]},
     }
-    runner.many(cases, workers=2)
+    runner.many(cases, ranksPerWorker=2)
     return runner
 
 
@@ -147,7 +147,7 @@ def test_a_classifier_learns_and_its_export_scores_as_validation_did(runs, name)
 
 def test_forecasts_are_the_same_on_any_number_of_ranks(runs):
     runs.many({"table-1": {"train": TABLE}})
-    runs.many({"table-3": {"train": TABLE}}, workers=3)
+    runs.many({"table-3": {"train": TABLE}}, ranksPerWorker=3)
     two = runs.files("table")
     for other in map(runs.files, ("table-1", "table-3", "table-zero3")):
         assert other.each("loss") == close_to(two.each("loss"), 1e-5)

@@ -85,7 +85,9 @@ def runs(request, tmp_path_factory):
         "train": short(),
         "deepspeed": {"zero_optimization": {"overlap_comm": "often"}},
     }
-    runner.many(cases, **({"workers": 2} if runner.device == "cpu" else {"gpusPerWorker": GPUS}))
+    runner.many(
+        cases, **({"ranksPerWorker": 2} if runner.device == "cpu" else {"gpusPerWorker": GPUS})
+    )
     runner.reference = plain_pytorch(runner.storage, STEPS)
     return runner
 
@@ -165,7 +167,7 @@ def test_a_checkpoint_loads_on_other_ranks_and_under_other_stages(runs):
         "offload-to-0": converted("offload2-fp32-half", parallel={"zero": 0}),
         "torch": converted("torch-fp32-half", engine="torch"),
     }
-    runs.many(three | {"other-engine": converted("torch-fp32-half")}, workers=3)
+    runs.many(three | {"other-engine": converted("torch-fp32-half")}, ranksPerWorker=3)
     message = runs.files("other-engine").seen["failure"]["message"]
     assert 'train.engine was "torch" and is now "deepspeed"' in message
 
@@ -173,7 +175,7 @@ def test_a_checkpoint_loads_on_other_ranks_and_under_other_stages(runs):
     four = {"3-to-tensor": converted("zero3-fp32-half", parallel={"tensor": 2, "zero": 1})}
     for name, changes in TENSOR.items():
         four |= with_resume(name, short(**changes))
-    runs.many(four, workers=2, ranksPerWorker=2)
+    runs.many(four, ranksPerWorker=4)
     runs.many({"tensor-to-one": converted("tensor2-fp32-half")})
 
     for name in (*three, "3-to-tensor", "tensor-to-one"):

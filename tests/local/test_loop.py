@@ -109,7 +109,7 @@ def runs(tmp_path_factory):
     runner = Runner(tmp_path_factory.mktemp("loop"))
     source = (runner.storage / "spirals.py").read_text()
     (runner.storage / "normed.py").write_text(source.replace("Dropout(0.1)", "BatchNorm1d(width)"))
-    runner.many(CASES, workers=2)
+    runner.many(CASES, ranksPerWorker=2)
     return runner
 
 
@@ -324,7 +324,7 @@ def test_what_is_left_of_a_run_resumes_or_is_refused_and_never_starts_over_in_si
     try:
         names = ("flipped", "no-manifest", "all-damaged", "deleted", "unsaved")
         cases = {name: {"train": FULL} for name in names} | {"lora-resumed": {"train": LORA}}
-        runs.many(cases | {"longer": {"train": FULL | {"stop": {"epochs": 6}}}}, workers=2)
+        runs.many(cases | {"longer": {"train": FULL | {"stop": {"epochs": 6}}}}, ranksPerWorker=2)
         exported = export(runs.files("lora").checkpoints[-1], runs.storage / "exported")
     finally:
         (runs.storage / "gone").rename(runs.storage / "base")

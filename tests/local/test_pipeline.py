@@ -106,10 +106,10 @@ def runs(tmp_path_factory):
     for name in ("tied-1", "bf16-many"):
         cases[f"{name}-half"] = cases[name] | {"stopAt": 2}
         cases[f"{name}-resumed"] = cases[name] | {"copy": f"{name}-half"}
-    runner.many(cases, **{"gpusPerWorker": 2} if GPUS == 2 else {"workers": 2})
+    runner.many(cases, **{"gpusPerWorker": 2} if GPUS == 2 else {"ranksPerWorker": 2})
     cases = {name: {"train": train} for name, train in FOUR.items()}
     cases |= {name: {"train": train, "copy": "tied-1-half"} for name, train in RESUMED.items()}
-    runner.many(cases, workers=2, ranksPerWorker=2)
+    runner.many(cases, ranksPerWorker=4)
     return runner
 
 

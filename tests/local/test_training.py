@@ -161,7 +161,7 @@ def test_a_full_disk_costs_no_checkpoint(run):
     if subprocess.run([*under, "true"]).returncode:
         pytest.skip("this user can't mount a small file system")
     case = {"train": gpt(checkpoint={"every": {"steps": 4}, "keep": 1}), "output": "small/run"}
-    run.many({"filled": case | {"fillAt": 6}, "freed": case}, under, workers=2)
+    run.many({"filled": case | {"fillAt": 6}, "freed": case}, under, ranksPerWorker=2)
 
     filled = run.files("filled")
     assert filled.seen["failure"]["reason"] == "StorageFull"

@@ -79,7 +79,7 @@ def runs(tmp_path_factory):
         "mit": MIT,
         "bf16": TWO["noise"] | {"precision": "bf16"},
     }
-    size = {"gpusPerWorker": 2} if GPUS == 2 else {"workers": 2}
+    size = {"gpusPerWorker": 2} if GPUS == 2 else {"ranksPerWorker": 2}
     runner.many({name: {"train": train} for name, train in (TWO | others).items()}, **size)
     cases = {name: {"train": train} for name, train in FOUR.items()}
     grouped = cases["groups"] | {"deepspeed": GATHER_ALL}
@@ -88,7 +88,7 @@ def runs(tmp_path_factory):
         "half": grouped | {"stopAt": 2},
         "resumed": grouped | {"copy": "half"},
     }
-    runner.many(cases, workers=2, ranksPerWorker=2)
+    runner.many(cases, ranksPerWorker=4)
     return runner
 
 

@@ -20,7 +20,9 @@ import sys
 import time
 from pathlib import Path
 
-import torch
+import deepspeed  # noqa: F401 (up here, one spare does these imports for all of its ranks)
+import torch._dynamo
+import transformers.models.llama.modeling_llama  # noqa: F401
 
 from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.train import Train
