@@ -1,4 +1,4 @@
-"""What the workloads learn of real data. The arguments are some of the names below, or none for all."""
+"""What the workloads learn of real data. Arguments choose some of them by name."""
 
 import gzip
 import json

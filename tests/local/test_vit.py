@@ -122,8 +122,10 @@ def test_measures_samples_and_flops_are_counted_once(runs):
 
 
 def test_most_gathers_stay_in_a_shard_group_and_it_resumes(runs):
-    gathers = runs.files("groups").seen["gathers"]
-    assert gathers.get("2", 0) > gathers["4"], gathers
+    """Of the six passes in steps 2 and 3, only each step's first gathers from all four ranks."""
+    files = runs.files("groups")
+    passes = {ranks: n / files.result["parameters"] for ranks, n in files.seen["gathers"].items()}
+    assert passes == {"4": 2, "2": 4}
     assert runs.files("resumed").each("loss") == runs.files("groups").each("loss")
 
 

@@ -32,12 +32,12 @@ from dsjob_runtime import records
 from dsjob_runtime.failures import JobError
 
 world, storage = World(), Path(os.environ["DSJOB_STORAGE_DIR"])
-gathers = collections.Counter()  # by the number of ranks in them
+gathers = collections.Counter()  # values after the first step, by the ranks that they are from
 
 
 def count_gathers(gather):
     def counted(output_tensor, input_tensor, group=None, **others):
-        gathers[torch.distributed.get_world_size(group)] += 1
+        gathers[torch.distributed.get_world_size(group)] += output_tensor.numel()
         return gather(output_tensor, input_tensor, group, **others)
 
     return counted
@@ -64,6 +64,8 @@ def run(name, case):
             seen["notices"][record.reason] = record.message
         if isinstance(record, records.Beat) and record.phase == case.get("stopWhile"):
             os.kill(os.getpid(), signal.SIGTERM)
+        if isinstance(record, records.Step) and record.step == 1:
+            gathers.clear()
         if isinstance(record, records.Step) and world.rank == world.size - 1:
             if record.step + 1 == case.get("stopAt"):
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -79,7 +81,6 @@ def run(name, case):
     if "deepspeed" in case:
         adopted = adopt(config, case["deepspeed"], world.size)
         config, passed_on = adopted.train, adopted.passed_on
-    gathers.clear()
     try:
         seen["finished"] = train(config, passed_on, world, storage, output)
     except JobError as error:

@@ -56,8 +56,8 @@ class Stage(torch.nn.Module):
         self.stand_ins = torch.nn.ParameterList()
 
     def part_of(self, group: dict[str, Any]) -> dict[str, Any]:
-        """Of a group of the whole model's optimizer. DeepSpeed has the stages agree on each group's
-        norm, so one that has nothing of a group, or is wholly frozen, gets a weight of no effect."""
+        """Of a group of the whole model's optimizer. DeepSpeed has the stages agree on each
+        group's norm, so one that has nothing of a group gets a weight of no effect."""
         own = set(self.parameters())
         if not (parameters := [p for p in group["params"] if p in own]):
             parameters = [self.stand_ins.append(torch.nn.Parameter(torch.zeros(1)))[-1]]
