@@ -29,5 +29,5 @@ spec:
     parallel: {pipeline: 2}
     optimizer: {lr: 0.0005, betas: [0.9, 0.99], eps: 1.0e-7, weightDecay: 0}
     schedule: {name: cosine, warmup: {fraction: 0.1}}
-    stop: {epochs: 1}
+    stop: {steps: 20}
     validation: {every: {fraction: 1}, limit: 100}
