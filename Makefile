@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 CRD := crds/deepspeedjobs.yaml
 
-.PHONY: demo test test-here test-cluster lint generate cluster-demo cluster-down bench
+.PHONY: demo test test-here test-cluster lint generate cluster-demo cluster-down bench images
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dsjob needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -42,6 +42,11 @@ generate: $(INSTALLED)
 	$(BIN)/python -m deepspeed_operator.api.crd >$(CRD)
 	cp $(CRD) charts/dsjob/files/
 	$(BIN)/python -m deepspeed_operator.dashboards charts/dsjob/files/dashboards
+	$(BIN)/python -m deepspeed_operator.cli.manual docs
+
+# make images REGISTRY=registry.example.com/ml. The script lists the other variables.
+images:
+	@docker/images.sh
 
 cluster-demo: $(INSTALLED)
 	$(BIN)/python -m tests.cluster.demo
@@ -55,5 +60,6 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.learning
+	$(BIN)/python -m benchmarks.estimates
 	$(BIN)/python -m benchmarks.operator_speed
 	$(BIN)/python -m benchmarks.chaos

@@ -9,7 +9,10 @@ HOME = Path(__file__).parent
 
 
 def main(arguments: list[str]) -> int:
-    (target,) = map(Path, arguments)
+    """After the target may come an archive of the job's code, and the folder for that."""
+    target, *code = map(Path, arguments)
+    if code:
+        shutil.unpack_archive(code[0], code[1])
     _copy(HOME, target / HOME.name)
     # Kept apart, so that it never takes the place of the image's own version in a rank.
     _copy(Path(prometheus_client.__file__).parent, target / "private" / "prometheus_client")

@@ -1,94 +1,103 @@
-"""Reading a job's file as kubectl would."""
+"""A job from a file or a mapping, with the changes that a command line asks for."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-from pydantic import ValidationError
+from deepspeed_operator.api import reading
+from deepspeed_operator.api.problems import Problem, model_problems, parts_of
+from deepspeed_operator.api.reading import Document, Location, ManifestError
+from deepspeed_operator.api.resource import GROUP, KIND, DeepSpeedJob
+from deepspeed_operator.api.verdict import cluster_problems
 
-from deepspeed_operator.api.resource import KIND, DeepSpeedJob
-from deepspeed_trainer.config.base import explain
+Changes = Mapping[str, Any]  # values by their paths. None removes one.
 
-MAX_BYTES = 3 << 20  # the API server's limit on a request
-_MAX_VALUES = 500_000  # after aliases, of which a few lines can stand for billions
-_OPAQUE = ("deepspeed", "options", "workerTemplate", "launcherTemplate")
-
-
-class ManifestError(Exception):
-    def __init__(self, path: Path, *problems: str) -> None:
-        super().__init__("\n".join(f"{path}: {problem}" for problem in problems))
+_NO_CHANGES: Changes = {}
 
 
-def load(path: Path) -> DeepSpeedJob:
-    """The file's one DeepSpeedJob. Other objects beside it, such as its claim, are passed over."""
-    documents = [document for document in _documents(path) if document is not None]
-    jobs = [d for d in documents if isinstance(d, dict) and d.get("kind") == KIND]
-    if len(jobs) != 1:
-        kinds = [str(d.get("kind", "no kind")) for d in documents if isinstance(d, dict)]
-        raise ManifestError(path, f"expected one {KIND}, found {', '.join(kinds) or 'none'}")
-    try:
-        return DeepSpeedJob.model_validate(_as_the_server_sees(jobs[0], [_MAX_VALUES]))
-    except ValidationError as error:
-        raise ManifestError(path, *explain(error, DeepSpeedJob)) from error
-    except (OverflowError, RecursionError) as error:
-        raise ManifestError(path, "is too large once its aliases are expanded") from error
+def load(path: Path, changes: Changes = _NO_CHANGES) -> DeepSpeedJob:
+    """The file's one DeepSpeedJob, to run here. Other objects, such as its claim, are passed over."""
+    document = only_job(reading.read(path, reading.LocalLoader), path)
+    return DeepSpeedJob.model_validate(checked(document, changes, for_cluster=False))
 
 
-def _documents(path: Path) -> list[Any]:
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-        if len(text) > MAX_BYTES:
-            raise ManifestError(path, f"is larger than {MAX_BYTES >> 20} MiB")
-        if text.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
-            text = text.replace(b"\t", b" ")  # JSON may be indented with tabs, and YAML may not
-        return list(yaml.load_all(text, _Loader))
-    except OSError as error:
-        raise ManifestError(path, str(error.strerror)) from error
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ManifestError(path, f"{line}not valid YAML: {error.problem}") from error
-    except yaml.YAMLError as error:
-        problem = str(error).splitlines()[0]
-        raise ManifestError(path, f"not UTF-8 or UTF-16 text: {problem}") from error
-    except RecursionError as error:
-        raise ManifestError(path, "is nested too deeply") from error
+def jobs_among(documents: list[Document]) -> list[Document]:
+    """With those whose kind or version is misspelt."""
+    return [
+        d
+        for d in documents
+        if d.body.get("kind") == KIND or str(d.body.get("apiVersion")).startswith(GROUP)
+    ]
 
 
-def _as_the_server_sees(value: Any, budget: list[int], keep_nulls: bool = False) -> Any:
-    """Through JSON, 1e5 is an integer and a key is text; and the server drops a null field."""
-    budget[0] -= 1
-    if budget[0] < 0:
-        raise OverflowError
-    if isinstance(value, dict):
-        return {
-            str(key): _as_the_server_sees(inner, budget, keep_nulls or key in _OPAQUE)
-            for key, inner in value.items()
-            if inner is not None or keep_nulls
-        }
-    if isinstance(value, list):
-        return [_as_the_server_sees(inner, budget, keep_nulls) for inner in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def only_job(documents: list[Document], path: Path) -> Document:
+    if len(jobs := jobs_among(documents)) != 1:
+        raise ManifestError(f"{path}: expected one {KIND}, found {kinds_of(documents)}")
+    return jobs[0]
 
 
-class _Loader(yaml.SafeLoader):
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key.value, str) and key.value != "<<":
-                if key.value in seen:  # the later would win in silence
-                    problem = f"the key {key.value!r} appears twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return node
+def kinds_of(documents: list[Document]) -> str:
+    return ", ".join(str(d.body.get("kind", "no kind")) for d in documents) or "none"
 
 
-# PyYAML reads 1e-3 as text and 2026-01-01 as a date. kubectl reads a number and text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    list("-+.0123456789"),
-)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+def checked(
+    document: Document, changes: Changes = _NO_CHANGES, for_cluster: bool = True
+) -> dict[str, Any]:
+    """The job with these changes. If anything is wrong with it, all of that is raised."""
+    body = reading.as_the_server_sees(document.body)  # a copy
+    changed = [_change(body, path, value) for path, value in changes.items()]
+    body = reading.as_the_server_sees(body)
+
+    def told(problem: Problem) -> str:
+        is_changed = any(problem.location[: len(c)] == c[: len(problem.location)] for c in changed)
+        in_file = problem.location[:-1] if problem.is_missing else problem.location
+        as_set = is_changed and not _holds_mapping(document.body, in_file)
+        return f"{'as set' if as_set else document.place(problem.location)}: {problem}"
+
+    if problems := model_problems(body) + (cluster_problems(body) if for_cluster else []):
+        raise ManifestError(*map(told, problems))
+    return dict(body)
+
+
+def parse_changes(settings: list[str], name: str | None = None) -> dict[str, Any]:
+    """From `--set path=value`, whose value is YAML, and `--name`."""
+    changes = {}
+    for setting in settings:
+        path, has_value, text = setting.partition("=")
+        if not (path and has_value):
+            raise ManifestError(f"--set {setting}: expected path=value, such as workers=4")
+        values = reading.parse(text.encode(errors="replace"), f"--set {path}")
+        changes[path] = values[0].body if values else text
+    return changes | ({} if name is None else {"metadata.name": name})
+
+
+def _change(body: Any, path: str, value: Any) -> tuple[str | int, ...]:
+    if not re.fullmatch(r"(\\.|[^.\[\]])+(\.(\\.|[^.\[\]])+|\[\d+\])*", path):
+        raise ManifestError(f"can't set {path}: expected a path such as env[0].value")
+    location = parts_of(path)
+    if location[0] not in ("spec", "metadata"):
+        location = ("spec", *location)
+    for part, following in zip(location, [*location[1:], None], strict=True):
+        if not isinstance(body, list if isinstance(part, int) else dict):
+            holder = "list" if isinstance(part, int) else "mapping"
+            raise ManifestError(f"can't set {path}: what would hold {part} is not a {holder}")
+        if isinstance(part, int) and part >= len(body):
+            if part > len(body):
+                raise ManifestError(f"can't set {path}: the list has {len(body)} item(s)")
+            body.append(None)
+        if following is None:
+            body[part] = value
+            if value is None:
+                del body[part]
+        else:
+            if (body[part] if isinstance(part, int) else body.get(part)) is None:
+                body[part] = [] if isinstance(following, int) else {}
+            body = body[part]
+    return location
+
+
+def _holds_mapping(body: Any, location: Location) -> bool:
+    for part in location:
+        body = body.get(part) if isinstance(body, dict) else None
+    return isinstance(body, dict)

@@ -8,6 +8,7 @@ from deepspeed_operator.api.policy import ObjectName
 from deepspeed_trainer.config.base import Model, Text, refusal
 
 MAIN_CONTAINER = "main"
+CODE_ARCHIVE = "code-v1.tar.xz"  # a key of the Secret that spec.code names
 
 Opaque = dict[str, Any]
 
@@ -39,6 +40,13 @@ class Storage(Model):
 
     claim_name: ObjectName
     """A PersistentVolumeClaim. Workers on several nodes need one that is ReadWriteMany."""
+
+
+class Code(Model):
+    """Files to unpack at /dsjob/code on every worker, which is then the default workingDir."""
+
+    secret_name: ObjectName
+    """A Secret with the key code-v1.tar.xz. `dsjob submit --code` makes one."""
 
 
 class TemplateMetadata(Model):

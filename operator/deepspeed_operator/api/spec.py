@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import hjson
 from pydantic import Field, model_validator
 
-from deepspeed_operator.api.pod import Opaque, PodTemplate, Resources, Storage, Variable
+from deepspeed_operator.api.pod import Code, Opaque, PodTemplate, Resources, Storage, Variable
 from deepspeed_operator.api.policy import RunPolicy, Scheduling
 from deepspeed_operator.api.watching import Metrics
 from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, refusal
@@ -99,6 +99,7 @@ class Spec(Model):
 
     image: Annotated[str, Field(pattern=r"^\S+$", max_length=512)] | None = None
     """It needs Python 3.10 or later as python3. By default, the chart's trainer image."""
+    code: Code | None = None
     working_dir: FilePath | None = None
     """As in a pod."""
     env: list[Variable] | None = None

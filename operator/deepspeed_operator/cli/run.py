@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from deepspeed_operator.cli.options import Name, Settings
+
 _EXIT_CODES = {"succeeded": 0, "failed": 1, "interrupted": 130}
-_REFUSED = 2
 
 
 def run(
@@ -15,21 +16,19 @@ def run(
         Path,
         typer.Option(exists=True, file_okay=False, help="The folder that stands for /storage."),
     ] = Path(),
+    name: Name = None,
+    settings: Settings = None,
 ) -> None:
     """Run a job on this machine. Ctrl-C saves a checkpoint and stops; a second one kills it."""
     import asyncio
 
     from deepspeed_operator.api import manifest
     from deepspeed_operator.cli.display import Display
-    from deepspeed_operator.local.environment import CannotRunHere, cluster_only_fields
+    from deepspeed_operator.local.environment import cluster_only_fields
     from deepspeed_operator.local.job import LocalJob
 
-    try:
-        job = manifest.load(file)
-        local = LocalJob(job, storage)
-    except (manifest.ManifestError, CannotRunHere) as error:
-        typer.echo(str(error), err=True)
-        raise typer.Exit(_REFUSED) from error
+    job = manifest.load(file, manifest.parse_changes(settings or [], name))
+    local = LocalJob(job, storage)
     if unused := cluster_only_fields(job.spec):
         typer.echo(f"Only a cluster can use {', '.join(unused)}; going on without.", err=True)
 

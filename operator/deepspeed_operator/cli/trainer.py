@@ -6,10 +6,12 @@ import sys
 
 import typer
 
+from deepspeed_operator.errors import NEEDS_TRAINER
+
 
 def call_trainer(module: str, *arguments: object) -> int:
     if not importlib.util.find_spec("torch"):
-        typer.echo("This needs the extra `trainer`: pip install '.[trainer]'", err=True)
+        typer.echo(f"This {NEEDS_TRAINER}", err=True)
         return 2
     command = [sys.executable, "-P", "-m", f"deepspeed_trainer.{module}", *map(str, arguments)]
     return subprocess.call(command)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 
 from deepspeed_operator.api.spec import Spec
+from deepspeed_operator.errors import BadInput
 
 _REFERENCE = re.compile(r"\$(\$|\(([^)]*)\))")
 
@@ -21,7 +22,7 @@ _LOOPBACK = {
 }
 
 
-class CannotRunHere(Exception):
+class CannotRunHere(BadInput):
     pass
 
 
@@ -70,7 +71,8 @@ def visible_gpus() -> list[str]:
 
 def cluster_only_fields(spec: Spec) -> list[str]:
     """What the job sets that would change what its ranks see, and has no effect here."""
-    fields = {"image": spec.image, "envFrom": spec.env_from, "volumeMounts": spec.volume_mounts}
+    fields: dict[str, object] = {"image": spec.image, "envFrom": spec.env_from, "volumeMounts": spec.volume_mounts}
+    fields["code"] = spec.code
     unset = [v.name for v in spec.env or () if v.value_from and v.name not in os.environ]
     return [f"spec.{name}" for name, value in fields.items() if value] + [
         f"the valueFrom of {name}" for name in unset

@@ -15,6 +15,7 @@ from typing import Any
 
 import dsjob_runtime
 from deepspeed_operator.api.resource import DeepSpeedJob
+from deepspeed_operator.errors import NEEDS_TRAINER
 from deepspeed_operator.job_files import (
     STORAGE_DIR,
     agent_plan_fields,
@@ -49,7 +50,7 @@ class LocalJob:
         gpus = environment.visible_gpus() if job.spec.gpus_per_worker else []
         self._gpus = environment.share_gpus(job.spec, gpus)
         if job.spec.train and not importlib.util.find_spec("deepspeed"):
-            raise CannotRunHere("spec.train needs the extra `trainer`: pip install '.[trainer]'")
+            raise CannotRunHere(f"spec.train {NEEDS_TRAINER}")
 
     async def run(self, on_lines: OnLines, on_report: Callable[[Report], None]) -> Report:
         """The first SIGINT or SIGTERM lets the ranks save. The second kills them."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from kubernetes.utils import parse_quantity
 
-from deepspeed_operator.api.pod import MAIN_CONTAINER, Opaque, PodTemplate
+from deepspeed_operator.api.pod import CODE_ARCHIVE, MAIN_CONTAINER, Opaque, PodTemplate
 from deepspeed_operator.api.status import Images
 from deepspeed_operator.controller.children import common, gangs
 from deepspeed_operator.controller.children.merging import merge
@@ -18,9 +18,11 @@ from dsjob_runtime.plan import ADDRESSES_VARIABLE
 RUNTIME_DIR = "/dsjob/runtime"
 JOB_FILES_DIR = "/dsjob/job"
 SCRATCH_DIR = "/dsjob/scratch"
+CODE_DIR = "/dsjob/code"
 
 _RUNTIME = ["python3", "-I", f"{RUNTIME_DIR}/dsjob_runtime"]
 _INIT_CONTAINER = "dsjob-runtime"
+_INSTALL = ["python3", "-m", "dsjob_runtime", "install", RUNTIME_DIR]
 _CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 _LAUNCHER_LIMITS = {"cpu": "1", "memory": "1Gi"}
 _EXTRA_GRACE_SECONDS = 5  # for the agent and the launcher to end after their ranks
@@ -66,6 +68,8 @@ def worker_template(job: Job, images: Images, settings: JobSettings) -> Opaque:
         {"name": "dsjob-storage", **(claim or {"emptyDir": {}})},
     ]
     ours = _patch(container, volumes=volumes)
+    if spec.code:
+        ours = merge(ours, _code_patch(spec.code.secret_name))
     scrape = {"prometheus.io/scrape": "true", "prometheus.io/port": str(common.METRICS_PORT)}
     ours["metadata"] = {"annotations": scrape if settings.scrape_annotations else {}}
 
@@ -123,7 +127,7 @@ def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
     installer = {
         "name": _INIT_CONTAINER,
         "image": images.runtime,
-        "command": ["python3", "-m", "dsjob_runtime", "install", RUNTIME_DIR],
+        "command": _INSTALL,
         "securityContext": _CONFINED,
         "volumeMounts": [runtime],
     }
@@ -156,6 +160,23 @@ def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
         },
     }
     return pod
+
+
+def _code_patch(secret: str) -> Opaque:
+    """The init container unpacks it, so that the job may write beside its code."""
+    unpacked = {"name": "dsjob-code", "mountPath": CODE_DIR}
+    packed = {"name": "dsjob-packed", "mountPath": "/dsjob/packed", "readOnly": True}
+    installer = {
+        "name": _INIT_CONTAINER,
+        "command": [*_INSTALL, f"{packed['mountPath']}/{CODE_ARCHIVE}", CODE_DIR],
+        "volumeMounts": [packed, unpacked],
+    }
+    volumes = [
+        {"name": "dsjob-code", "emptyDir": {}},
+        {"name": "dsjob-packed", "secret": {"secretName": secret}},
+    ]
+    container = {"workingDir": CODE_DIR, "volumeMounts": [unpacked]}
+    return _patch(container, initContainers=[installer], volumes=volumes)
 
 
 def _consequences(merged: Opaque) -> list[Opaque]:

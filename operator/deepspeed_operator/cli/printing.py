@@ -1,0 +1,75 @@
+"""Jobs and figures, for people and for programs."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+ABSENT = "-"
+
+
+def print_data(data: Any, form: str) -> None:
+    typer.echo(json.dumps(data, indent=2) if form == "json" else as_yaml(data).removesuffix("\n"))
+
+
+def as_yaml(data: Any) -> str:
+    import yaml
+
+    from deepspeed_operator.api.reading import Dumper
+
+    return yaml.dump(data, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
+def print_jobs(bodies: list[dict[str, Any]], form: str, as_list: bool = False) -> None:
+    if form == "name":
+        for body in bodies:
+            typer.echo(f"deepspeedjob.dsjob.io/{body['metadata']['name']}")
+        return
+    items = [
+        body | {"metadata": _unmanaged(body.get("metadata", {}))}
+        for body in bodies
+    ]
+    whole = {"apiVersion": "v1", "kind": "List", "items": items}
+    print_data(items[0] if len(items) == 1 and not as_list else whole, form)
+
+
+def table(rows: Sequence[dict[str, str]]) -> str:
+    """Plain columns, as kubectl's are, so that awk can read them."""
+    lines = [{heading: heading for heading in rows[0]}, *rows]
+    widths = {heading: max(len(line[heading]) for line in lines) for heading in rows[0]}
+    return "\n".join(
+        "  ".join(text.ljust(widths[heading]) for heading, text in line.items()).rstrip()
+        for line in lines
+    )
+
+
+def figure(value: float | None, form: str = ".4g") -> str:
+    return ABSENT if value is None else format(value, form)
+
+
+def duration(seconds: float | None) -> str:
+    """In its two largest units, such as 3h20m."""
+    if seconds is None:
+        return ABSENT
+    left, parts = max(0, round(seconds)), list[str]()
+    for unit, size in _UNITS:
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2]) or "0s"
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return ABSENT
+    return f"{count / 2**30:,.1f}Gi" if count >= 2**30 else f"{count / 2**20:.0f}Mi"
+
+
+def tflops(value: float | None) -> str:
+    return figure(value, ".0f" if value and value >= 100 else ".3g")
+
+
+def _unmanaged(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if key != "managedFields"}

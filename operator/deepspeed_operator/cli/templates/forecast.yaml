@@ -1,0 +1,26 @@
+# Forecasts a column of a table. For a cluster, put the table on a claim and name it in storage.
+#
+#   dsjob run job.yaml               trains it on this machine
+#   dsjob submit job.yaml --follow   trains it on a cluster
+#
+# `kubectl explain dsjob.spec.train.forecast` describes every field.
+apiVersion: dsjob.io/v1
+kind: DeepSpeedJob
+metadata:
+  name: forecast
+spec:
+  workers: 1 # pods. Several need storage that they share.
+  gpusPerWorker: 0 # 0 trains on the CPU
+  # storage: {claimName: runs} # data and results. Without it, a cluster keeps no result.
+  train:
+    forecast:
+      data:
+        path: sample-series.csv # CSV or Parquet, under the storage root
+        target: demand # the other columns are its inputs
+        validationFraction: 0.2 # the last rows
+      window: 24 # rows that a forecast is made from
+      horizon: 6 # rows that it forecasts
+      model: {hidden: [32, 16]}
+    globalBatchSize: 64 # windows in a step
+    optimizer: {lr: 0.01}
+    stop: {epochs: 4} # or {steps: 1000}, or {time: 10m}

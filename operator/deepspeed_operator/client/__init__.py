@@ -1,0 +1,20 @@
+"""DeepSpeedJobs from Python, for notebooks and pipelines. The `dsjob` command is built on it."""
+
+from deepspeed_operator.api.reading import ManifestError
+from deepspeed_operator.api.status import Status
+from deepspeed_operator.client.connection import ClusterError, NotFound
+from deepspeed_operator.client.job import Job
+from deepspeed_operator.client.jobs import Client, JobFailed, WaitTimedOut
+from deepspeed_operator.errors import DsjobError
+
+__all__ = [
+    "Client",
+    "ClusterError",
+    "DsjobError",
+    "Job",
+    "JobFailed",
+    "ManifestError",
+    "NotFound",
+    "Status",
+    "WaitTimedOut",
+]
