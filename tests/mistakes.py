@@ -66,6 +66,24 @@ MISTAKES = {
     ),
 }
 
+# Those that `dsjob run` can pass over.
+CLUSTER_MISTAKES = {
+    "pod-field": (
+        {"workerTemplate": {"spec": {"nodeSelecter": {}}}},
+        "spec.workerTemplate.spec.nodeSelecter",
+    ),
+    "pod-type": (
+        {"launcherTemplate": {"spec": {"hostNetwork": "yes"}}},
+        "spec.launcherTemplate.spec.hostNetwork",
+    ),
+    "nameless-mount": ({"volumeMounts": [{"mountPath": "/x"}]}, "spec.volumeMounts[0].name"),
+    "quantity": ({"resources": {"limits": {"memory": "4GB"}}}, "spec.resources.limits.memory"),
+    "own-gpus": (
+        {"resources": {"limits": {"nvidia.com/gpu": 1}}},
+        "spec.resources.limits.nvidia.com/gpu",
+    ),
+}
+
 
 def with_mistake(change, name="job"):
     return merge(example("tiny-gpt.yaml"), {"metadata": {"name": name}, "spec": change})

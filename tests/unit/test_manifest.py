@@ -33,7 +33,7 @@ def test_every_example_is_valid(path):
 def test_a_mistake_is_refused_with_its_path(load, change, path):
     with pytest.raises(ManifestError) as refusal:
         load(json.dumps(with_mistake(change)))
-    assert f"job.yaml: {path}: " in str(refusal.value)
+    assert f"job.yaml:1: {path}: " in str(refusal.value)
 
 
 def test_all_mistakes_are_told_at_once_with_a_guess(load):
@@ -64,7 +64,7 @@ BOMB = "kind: DeepSpeedJob\na0: &a0 [x]\n" + "".join(
 UNREADABLE = {
     "empty": ("", "expected one DeepSpeedJob, found none"),
     "another kind": ("kind: MPIJob", "found MPIJob"),
-    "a tab": ("a:\n\tb: 1", "line 2: not valid YAML"),
+    "a tab": ("a:\n\tb: 1", "job.yaml:2: not valid YAML: it has a tab"),
     "a key twice": (CLEAN + "  workers: 3\n", "the key 'workers' appears twice"),
     "too large": ("#" * (4 << 20), "larger than 3 MiB"),
     "too deep": ("[" * 5000, "nested too deeply"),

@@ -93,6 +93,7 @@ class Context:
     recomputes: bool = False  # activations are checkpointed
     sequence: Share = WHOLE  # of each sample's tokens
     stage: Share = WHOLE  # of a pipeline
+    needs_weights: bool = True  # an estimate needs only the shape of a pretrained model
 
 
 class Layer(NamedTuple):

@@ -1919,6 +1919,18 @@ spec:
                 type: string
                 description: It needs Python 3.10 or later as python3. By default, the chart's trainer
                   image.
+              code:
+                description: Files to unpack at /dsjob/code on every worker, which is then the default
+                  workingDir.
+                properties:
+                  secretName:
+                    description: A Secret with the key code-v1.tar.xz. `dsjob submit --code` makes one.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - secretName
+                type: object
               workingDir:
                 maxLength: 1024
                 minLength: 1
@@ -2274,6 +2286,10 @@ spec:
                 self.image == oldSelf.image)
               message: 'can''t be changed: delete the job and apply it again'
               fieldPath: .image
+            - rule: self.?code.hasValue() == oldSelf.?code.hasValue() && (!self.?code.hasValue() || self.code
+                == oldSelf.code)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .code
             - rule: self.?workingDir.hasValue() == oldSelf.?workingDir.hasValue() && (!self.?workingDir.hasValue()
                 || self.workingDir == oldSelf.workingDir)
               message: 'can''t be changed: delete the job and apply it again'

@@ -17,7 +17,7 @@ _NO_CHANGES: Changes = {}
 
 
 def load(path: Path, changes: Changes = _NO_CHANGES) -> DeepSpeedJob:
-    """The file's one DeepSpeedJob, to run here. Other objects, such as its claim, are passed over."""
+    """The file's one DeepSpeedJob, to run here. Other objects beside it are passed over."""
     document = only_job(reading.read(path, reading.LocalLoader), path)
     return DeepSpeedJob.model_validate(checked(document, changes, for_cluster=False))
 
@@ -50,12 +50,13 @@ def checked(
     body = reading.as_the_server_sees(body)
 
     def told(problem: Problem) -> str:
-        is_changed = any(problem.location[: len(c)] == c[: len(problem.location)] for c in changed)
-        in_file = problem.location[:-1] if problem.is_missing else problem.location
-        as_set = is_changed and not _holds_mapping(document.body, in_file)
+        where = problem.location
+        on_the_way = any(where[: len(path)] == path[: len(where)] for path in changed)
+        as_set = on_the_way and not _holds_mapping(document.body, where)
         return f"{'as set' if as_set else document.place(problem.location)}: {problem}"
 
     if problems := model_problems(body) + (cluster_problems(body) if for_cluster else []):
+        problems.sort(key=lambda problem: document.line(problem.location))
         raise ManifestError(*map(told, problems))
     return dict(body)
 

@@ -12,7 +12,13 @@ from deepspeed_trainer.config.base import explain
 
 QUOTE_IT = "put it in quotes, or YAML takes it for a number or a boolean"
 _ROUNDS = 20
-_DECIDE_THE_RANKS = {"workers", "gpusPerWorker", "ranksPerWorker"}
+# A job with no program breaks the first of its rules, which would hide the others.
+_STAND_INS = {"train": {"custom": {"class": "a:B"}, "stop": {"steps": 1}}, "command": ["a"]}
+# What else may seem wrong once a field is gone.
+_ALSO = {
+    **dict.fromkeys(("workers", "gpusPerWorker", "ranksPerWorker"), ("rank", "ranks", "deepspeed")),
+    "train": ("deepspeed", "deepspeedText"),
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ def model_problems(body: Any) -> list[Problem]:
         # From the end, or a list's later items would move.
         if not (taken := {name for p in reversed(found) if (name := _take_out(body, p))}):
             break
-        gone |= taken | ({"rank"} if taken & _DECIDE_THE_RANKS else set())
+        gone |= taken.union(*(_ALSO.get(name, ()) for name in taken))
     return problems
 
 
@@ -62,7 +68,7 @@ def _first_problems(body: Any) -> list[Problem]:
 
 
 def _follows(problem: Problem, gone: set[str]) -> bool:
-    words = {*re.findall(r"\w+", problem.message.replace("ranks", "rank")), *problem.location[-1:]}
+    words = {*re.findall(r"\w+", problem.message), *problem.location[-1:]}
     return problem.is_missing or not gone.isdisjoint(words)
 
 
@@ -80,4 +86,6 @@ def _take_out(body: Any, problem: Problem) -> str | None:
     value = holder.pop(name)
     if guess := re.search(r"did you mean (\w+)\?", problem.message):
         holder.setdefault(guess[1], value)
+    elif name in _STAND_INS and problem.location[:2] == ("spec", name):
+        holder[name] = copy.deepcopy(_STAND_INS[name])
     return name

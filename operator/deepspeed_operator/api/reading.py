@@ -31,10 +31,13 @@ class Document:
     source: str
     node: yaml.Node | None = None
 
-    def place(self, location: Location = ()) -> str:
-        """As FILE:LINE. A value that is absent has the line of what should hold it."""
+    def place(self, location: Location) -> str:
+        return f"{self.source}:{self.line(location)}" if self.node else self.source
+
+    def line(self, location: Location) -> int:
+        """A value that is absent has the line of what should hold it."""
         if not (node := self.node):
-            return self.source
+            return 0
         line = node.start_mark.line
         for part in location:
             if isinstance(node, yaml.MappingNode):
@@ -46,7 +49,7 @@ class Document:
             if not found:
                 break
             line, node = found[-1][0].start_mark.line, found[-1][1]
-        return f"{self.source}:{line + 1}"
+        return line + 1
 
 
 class LocalLoader(yaml.SafeLoader):
@@ -70,6 +73,8 @@ class LocalLoader(yaml.SafeLoader):
             return tag
         if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value):
             return _TAG + "float"
+        if re.fullmatch(r"[-+]?0o[0-7]+", value):
+            return _TAG + "int"
         return _TAG + "str" if ":" in value or tag in (_TAG + "timestamp", _TAG + "value") else tag
 
 

@@ -85,12 +85,14 @@ def _of_object(
         if key in kinds:
             yield from _misfits(item, kinds[key], (*where, key), whole)
         else:
-            guess = "".join(f"; did you mean {k}?" for k in difflib.get_close_matches(key, kinds, 1))
+            guess = "".join(
+                f"; did you mean {k}?" for k in difflib.get_close_matches(key, kinds, 1)
+            )
             yield Problem((*where, key), f"unknown field{guess}")
     for name, key in model.attribute_map.items() if whole else ():
         field = model.model_fields.get(name)
         if field and field.is_required() and key not in value:
-            yield Problem((*where, key), "Field required", is_missing=True)
+            yield Problem((*where, key), "Field required")
 
 
 def _mapping(value: object) -> dict[str, Any]:

@@ -12,7 +12,7 @@ def convert(
     file: Annotated[Path, typer.Argument(help="With an MPIJob or a PyTorchJob, or several.")],
     output: Annotated[Literal["yaml", "json"], typer.Option("--output", "-o")] = "yaml",
 ) -> None:
-    """Print a Kubeflow job as a DeepSpeedJob, and warn of all that is not carried over."""
+    """Print a Kubeflow job as a DeepSpeedJob. It warns of all that is not carried over."""
     from deepspeed_operator.api import manifest, reading
     from deepspeed_operator.kubeflow.converting import KINDS, converted
 

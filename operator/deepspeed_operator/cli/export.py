@@ -33,7 +33,7 @@ def export(
     ] = None,
     precision: Annotated[Precision, typer.Option(help="Of the weights.")] = Precision.fp32,
 ) -> None:
-    """Write a checkpoint's model as safetensors, for plain transformers or PyTorch."""
+    """Write a checkpoint's model as safetensors. Plain transformers or PyTorch loads it."""
     if target.exists() and any(target.iterdir()):
         raise typer.BadParameter(f"{target} is not empty", param_hint="TARGET")
     source = source.resolve()

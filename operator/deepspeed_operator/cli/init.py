@@ -23,7 +23,7 @@ def init(
     ],
     name: Annotated[str | None, typer.Option(help="By default, the workload's.")] = None,
 ) -> None:
-    """Print a commented job that runs as it is: dsjob init gpt >job.yaml"""
+    """Print a commented job that runs as it is. Try: dsjob init gpt >job.yaml"""
     if workload not in _WORKLOADS:
         raise BadInput(f"There is no workload {workload}. There are {', '.join(_WORKLOADS)}.")
     text = (TEMPLATES / f"{workload}.yaml").read_text(encoding="utf-8")

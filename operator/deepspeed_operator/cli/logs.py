@@ -19,14 +19,15 @@ def logs(
         bool, typer.Option("--follow", "-f", help="Go on through restarts, to the job's end.")
     ] = False,
     ranks: Annotated[
-        list[int] | None, typer.Option("--rank", "-r", help="This rank's output. It can be repeated.")
+        list[int] | None,
+        typer.Option("--rank", "-r", help="This rank's output. It can be repeated."),
     ] = None,
     tail: Annotated[int | None, typer.Option(min=0, help="Begin with the last so many.")] = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Print what befell a job and what rank 0 wrote, or what other ranks wrote."""
+    """Print a job's log. That is what befell it and what rank 0 wrote, unless ranks are named."""
     client = options.connect(namespace, context, kubeconfig)
     if not print_log(client, job, follow, ranks or (), tail) and tail != 0:
         state = client.status(job).phase or "new"

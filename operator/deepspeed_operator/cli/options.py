@@ -54,7 +54,9 @@ DataOutput = Annotated[
 ]
 DryRun = Annotated[
     Literal["none", "client", "server"],
-    typer.Option(help="Change nothing. With server, the cluster checks it too. Bare, it is server."),
+    typer.Option(
+        help="Change nothing. With server, the cluster checks it too. Bare, it is server."
+    ),
 ]
 
 Name = Annotated[str | None, typer.Option(help="In place of the file's metadata.name.")]

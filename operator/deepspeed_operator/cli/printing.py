@@ -27,10 +27,7 @@ def print_jobs(bodies: list[dict[str, Any]], form: str, as_list: bool = False) -
         for body in bodies:
             typer.echo(f"deepspeedjob.dsjob.io/{body['metadata']['name']}")
         return
-    items = [
-        body | {"metadata": _unmanaged(body.get("metadata", {}))}
-        for body in bodies
-    ]
+    items = [body | {"metadata": _unmanaged(body.get("metadata", {}))} for body in bodies]
     whole = {"apiVersion": "v1", "kind": "List", "items": items}
     print_data(items[0] if len(items) == 1 and not as_list else whole, form)
 

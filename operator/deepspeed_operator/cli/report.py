@@ -12,7 +12,7 @@ def report(
         Path | None, typer.Argument(dir_okay=False, help="By default, report.html in that folder.")
     ] = None,
 ) -> None:
-    """Write a run's charts as one HTML page, which needs no server and no network."""
+    """Write a run's charts as one HTML page. It needs no server and no network."""
     from deepspeed_operator.report.page import page
     from deepspeed_operator.report.reading import NoRun, read_run
 

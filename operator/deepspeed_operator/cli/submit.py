@@ -44,7 +44,7 @@ def submit(
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Create a job on the cluster, from a file or from the command after --."""
+    """Create a job, from a file or from a command. The command comes after --."""
     from deepspeed_operator.api import manifest
     from deepspeed_operator.client.jobs import prepare
 
@@ -57,7 +57,9 @@ def submit(
     # Without the code, and before any cluster is looked for.
     body, _ = prepare(document, changes, code if dry_run == "client" else None)
     if dry_run != "client":
-        client = options.connect(namespace or body["metadata"].get("namespace"), context, kubeconfig)
+        client = options.connect(
+            namespace or body["metadata"].get("namespace"), context, kubeconfig
+        )
         body = client.submit(body, code=code, dry_run=dry_run == "server").body
     name = body["metadata"]["name"]
     if output:

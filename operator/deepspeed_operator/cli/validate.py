@@ -18,7 +18,7 @@ def validate(
     ] = False,
     output: DataOutput = None,
 ) -> None:
-    """Find all that a cluster would refuse in a job, without a cluster."""
+    """Find all that a cluster would refuse in a job. It needs no cluster."""
     if schema:
         from deepspeed_operator.api.reference import json_schema
 

@@ -7,6 +7,7 @@ import secrets
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
@@ -60,7 +61,13 @@ def secret(job: Job, archive: bytes) -> Body:
         "ownerReferences": [{**owner, "name": job.name, "uid": job.uid}],
     }
     data = {CODE_ARCHIVE: base64.b64encode(archive).decode()}
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True, "data": data}
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": metadata,
+        "immutable": True,
+        "data": data,
+    }
 
 
 def _sizes(folder: Path) -> dict[Path, int]:
@@ -95,10 +102,19 @@ def _is_ignored(path: Path, rules: Rules) -> bool:
     """As in git, the innermost file that speaks of a path decides."""
     end = "/" if path.is_dir() and not path.is_symlink() else ""
     for folder, patterns in reversed(rules):
-        verdict = patterns.check_file(path.relative_to(folder).as_posix() + end).include
-        if verdict is not None:
-            return verdict
+        for pattern in reversed(patterns.patterns):
+            if _matches(pattern, path.relative_to(folder).as_posix() + end):
+                return bool(pattern.include)
     return False
+
+
+def _matches(pattern: Any, path: str) -> bool:
+    """The path itself. pathspec also matches all in a folder, so `!data` would bring back
+    data/x.log. Its expressions have a group only for the slash after such a folder."""
+    found = pattern.regex.finditer(path) if pattern.regex else ()
+    if pattern.pattern.rstrip().endswith("/**"):  # only what is in it
+        return any(match.end() < len(path) for match in found)
+    return any(not match.lastgroup or match.end() == len(path) for match in found)
 
 
 def _rules_above(folder: Path) -> Rules:

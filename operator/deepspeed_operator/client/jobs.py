@@ -25,7 +25,9 @@ class JobFailed(DsjobError):
 
     def __init__(self, job: Job) -> None:
         status = job.status
-        super().__init__(f"{job.name} {str(status.phase).lower()}: {status.reason}: {status.message}")
+        super().__init__(
+            f"{job.name} {str(status.phase).lower()}: {status.reason}: {status.message}"
+        )
         self.job = job
 
 

@@ -50,7 +50,9 @@ class Logs:
             for pod in patiently(self._pods):
                 reader = self._readers.get(uid := pod["metadata"]["uid"])
                 if uid not in self._whole and not (reader and reader.is_alive()):
-                    self._readers[uid] = threading.Thread(target=self._pour, args=[pod], daemon=True)
+                    self._readers[uid] = threading.Thread(
+                        target=self._pour, args=[pod], daemon=True
+                    )
                     self._readers[uid].start()
             yield from self._waiting()
         heard = time.monotonic()
@@ -81,7 +83,9 @@ class Logs:
         since = self._read_to.get(metadata["uid"], "")
         query = {"container": MAIN_CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
         if since:  # it takes whole seconds, so some lines come again
-            query["sinceTime"] = f"{since[:19]}Z" if since.endswith("Z") else since[:19] + since[-6:]
+            query["sinceTime"] = (
+                f"{since[:19]}Z" if since.endswith("Z") else since[:19] + since[-6:]
+            )
         where = f"{self._connection.path('pods', metadata['name'])}/log"
         wanted = self._prefixes(metadata["labels"].get(names.WORKER_LABEL))
         with self._connection.open("GET", where, **query) as response:

@@ -1,11 +1,10 @@
 """An MPIJob or a PyTorchJob as a DeepSpeedJob."""
 
-import copy
 import re
 
 from deepspeed_operator.api import resource
 from deepspeed_operator.api.pod import Opaque
-from deepspeed_operator.api.reading import Document
+from deepspeed_operator.api.reading import Document, as_the_server_sees
 from deepspeed_operator.kubeflow.mpirun import Unconvertible, read_launch, without_shell
 from deepspeed_operator.kubeflow.parts import Part
 from deepspeed_operator.kubeflow.replicas import Replica, without_empty
@@ -21,7 +20,7 @@ _OWN_ANNOTATION = "kubectl.kubernetes.io/last-applied-configuration"
 
 def converted(document: Document) -> tuple[Opaque, list[str]]:
     """With a warning for each thing that is not carried over."""
-    whole = Part(copy.deepcopy(document.body), document, [])
+    whole = Part(as_the_server_sees(document.body), document, [])
     kind = whole.take("kind")
     if whole.take("apiVersion") not in (known := [f"kubeflow.org/{v}" for v in _VERSIONS[kind]]):
         raise whole.refusal(f"must be {' or '.join(known)}", "apiVersion")
@@ -95,7 +94,10 @@ def _of_pytorch(theirs: Part) -> Opaque:
     spec = first.as_spec() | {"workers": sum(role.count for role in roles.values())}
     for other in others:
         other.leave(same, why := "every worker is made as the Worker was")
-        differences = {"command": other.words != first.words, "env": other.variables != first.variables}
+        differences = {
+            "command": other.words != first.words,
+            "env": other.variables != first.variables,
+        }
         for field in filter(differences.get, differences):
             other.main.warn(f"is not carried over: {why}", field)
     try:
@@ -117,7 +119,9 @@ def _of_pytorch(theirs: Part) -> Opaque:
     return spec | {"env": list(first.variables.values())}
 
 
-def _roles(theirs: Part, field: str, known: tuple[str, ...], main: str | None) -> dict[str, Replica]:
+def _roles(
+    theirs: Part, field: str, known: tuple[str, ...], main: str | None
+) -> dict[str, Replica]:
     given = theirs.part(field)
     roles = {name: Replica(given.part(name), main) for name in known if name in given.fields}
     if not roles:
@@ -142,8 +146,8 @@ def _program(role: Replica, command: list[str]) -> Opaque:
     if ours and (ours.tool or not _STARTS_RANKS.search(" ".join(command))):
         return {"command": command}
     role.main.warn(
-        "starts its own ranks, so it runs once on each worker. It gets NODE_RANK and NNODES, and no "
-        "RANK, WORLD_SIZE or hostfile",
+        "starts its own ranks, so it runs once on each worker. It gets NODE_RANK and NNODES, and "
+        "no RANK, WORLD_SIZE or hostfile",
         "command",
     )
     return {"launch": "perWorker", "command": command}

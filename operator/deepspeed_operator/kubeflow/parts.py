@@ -1,4 +1,4 @@
-"""A manifest that is taken apart. Whatever nobody takes gets a warning, so nothing is lost unsaid."""
+"""A manifest that is taken apart. What nobody takes gets a warning, so nothing is lost unsaid."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -36,7 +36,9 @@ class Replica:
         spec = self.main.take_all(*_AS_IN_A_POD) | self._resources() | self.pod.take_all("volumes")
         for field in ("livenessProbe", "readinessProbe", "startupProbe"):
             if self.main.take(field):
-                self.main.warn("is not carried over: dsjob probes its agent, and finds hangs", field)
+                self.main.warn(
+                    "is not carried over: dsjob probes its agent, and finds hangs", field
+                )
         for field in ("ports", "lifecycle"):
             if self.main.take(field):
                 self.main.warn("is not carried over: dsjob starts and joins the ranks", field)
@@ -53,7 +55,12 @@ class Replica:
         return spec | {"workerTemplate": without_empty({"metadata": metadata, "spec": pod})}
 
     def snapshot(self) -> list[Opaque]:
-        own = (self.main.fields, self.pod.fields, self.metadata.fields, {"containers": self._sidecars})
+        own = (
+            self.main.fields,
+            self.pod.fields,
+            self.metadata.fields,
+            {"containers": self._sidecars},
+        )
         return list(copy.deepcopy(own))
 
     def leave(self, workers: list[Opaque], why: str) -> None:

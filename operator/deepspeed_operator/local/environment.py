@@ -71,7 +71,11 @@ def visible_gpus() -> list[str]:
 
 def cluster_only_fields(spec: Spec) -> list[str]:
     """What the job sets that would change what its ranks see, and has no effect here."""
-    fields: dict[str, object] = {"image": spec.image, "envFrom": spec.env_from, "volumeMounts": spec.volume_mounts}
+    fields: dict[str, object] = {
+        "image": spec.image,
+        "envFrom": spec.env_from,
+        "volumeMounts": spec.volume_mounts,
+    }
     fields["code"] = spec.code
     unset = [v.name for v in spec.env or () if v.value_from and v.name not in os.environ]
     return [f"spec.{name}" for name, value in fields.items() if value] + [

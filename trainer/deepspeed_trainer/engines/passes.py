@@ -50,14 +50,14 @@ def checkpoint_activations(model: Any) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
         model.activation_checkpointing_enable({"use_reentrant": False})
         return
-    if not (blocks := _blocks(model)):
+    if not (blocks := blocks_of(model)):
         problem = "the model has no ModuleList or Sequential whose blocks could be recomputed"
         raise JobError(failures.INVALID_SPEC, f"spec.train.activationCheckpointing: {problem}")
     for block in blocks:
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
-def _blocks(module: torch.nn.Module) -> list[torch.nn.Module]:
+def blocks_of(module: torch.nn.Module) -> list[torch.nn.Module]:
     if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential):
         return [block for block in module if any(True for _ in block.parameters())]
-    return [block for child in module.children() for block in _blocks(child)]
+    return [block for child in module.children() for block in blocks_of(child)]

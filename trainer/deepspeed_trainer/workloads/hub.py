@@ -54,9 +54,8 @@ def fetch_model(field: str, settings: Pretrained, context: Context) -> Path | No
     """With its weights, if the settings under `field` name one."""
     if not settings.pretrained:
         return None
-    return fetch(
-        f"{field}.pretrained", settings.pretrained, context, settings.revision, weights=True
-    )
+    name, revision = settings.pretrained, settings.revision
+    return fetch(f"{field}.pretrained", name, context, revision, context.needs_weights)
 
 
 def _explained(error: Exception, field: str, name: str, storage: Path) -> Exception:

@@ -126,7 +126,7 @@ class Encoder:
 
     @cached_property
     def _weights(self) -> PretrainedWeights | None:
-        if not self._folder:
+        if not (self._folder and self._context.needs_weights):
             return None
         encoder, cache = f"{self._skeleton.base_model_prefix}.", self._context.cache / "converted"
 

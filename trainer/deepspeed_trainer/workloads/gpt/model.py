@@ -135,7 +135,7 @@ class LanguageModel:
 
     @cached_property
     def _weights(self) -> PretrainedWeights | None:
-        if not self._folder:
+        if not (self._folder and self._context.needs_weights):
             return None
         cache = self._context.cache / "converted"
         return PretrainedWeights(self._pretrained, self._folder, self._skeleton, cache)

@@ -1,0 +1,24 @@
+"""The `dsjob` command as a shell would start it, with no cluster but one that a test gives."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+DSJOB = str(Path(sys.executable).with_name("dsjob"))
+NO_CLUSTER = {
+    **{name: value for name, value in os.environ.items() if not name.startswith("KUBE")},
+    "KUBECONFIG": "/nonexistent",
+}
+
+
+def ended(command, code=0, **options):
+    options = {"env": NO_CLUSTER, "input": "", "timeout": 300, **options}
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == code, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def dsjob(*arguments, **options):
+    return ended([DSJOB, *arguments], **options)

@@ -1,0 +1,91 @@
+"""The verbs that need no cluster, on real files."""
+
+import json
+import subprocess
+import sys
+import venv
+
+import pytest
+import yaml
+
+from deepspeed_operator.cli.init import TEMPLATES
+from tests.commands import DSJOB, NO_CLUSTER, dsjob, ended
+from tests.helpers import ROOT, job, python
+
+GPT = ROOT / "examples" / "tiny-gpt.yaml"
+
+
+@pytest.mark.parametrize("workload", sorted(path.stem for path in TEMPLATES.glob("*.yaml")))
+def test_a_new_job_runs_as_it_is(tmp_path, workload):
+    text = dsjob("init", workload, "--name", "1", cwd=tmp_path).stdout
+    assert "1 succeeded" in dsjob("run", "-", input=text, cwd=tmp_path).stdout
+    assert list((tmp_path / "1" / "model").glob("*.safetensors"))
+
+
+def test_a_local_run_takes_a_name_and_settings(tmp_path):
+    text = json.dumps(job(command=python("import sys; print('got', sys.argv[1])", "old")))
+    done = dsjob("run", "-", "--name", "b", "--set", "command[3]=new", input=text, cwd=tmp_path)
+    assert "got new" in done.stdout
+    assert f"Output: {tmp_path / 'b'}" in done.stdout
+
+
+def test_a_dry_run_needs_no_cluster():
+    words = ["--workers", 2, "--gpus", 8, "--dry-run=client", "-o", "yaml", "--code", TEMPLATES]
+    command = ["python", "My Train.py", "--dry-run", "-n", "1e-3", "--", "y"]
+    body = yaml.safe_load(dsjob("submit", *words, "--", *command).stdout)
+    assert body["metadata"]["name"].startswith("my-train-")
+    assert body["spec"].pop("code")
+    assert body["spec"] == {"workers": 2, "gpusPerWorker": 8, "command": command}
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "told"),
+    [
+        (["init", "gtp"], 2, "There is no workload gtp"),
+        (["submit"], 2, "Give one file, or a command after --"),
+        (["submit", "absent.yaml"], 2, "absent.yaml: No such file"),
+        (["submit", GPT, "--workers", 0], 2, "as set: spec.workers"),
+        (["list"], 1, "there is no kubeconfig at /nonexistent"),
+        (["--kubeconfig", "/other", "list"], 1, "there is no kubeconfig at /other"),
+        (["wait", "j", "--timeout", "soon"], 2, "not a time"),
+        (["convert", GPT], 2, "found DeepSpeedJob"),
+        (["estimate", GPT, "--gpu", "h10"], 2, "must be one of"),
+        (["estimate", ROOT / "examples" / "own-script.yaml", "--gpu", "l4"], 2, "spec.command"),
+    ],
+)
+def test_a_mistake_gets_a_sentence(words, code, told):
+    assert told in dsjob(*words, code=code).stderr
+
+
+def test_help_and_completion_load_nothing_heavy():
+    loaded = ended([sys.executable, "-X", "importtime", DSJOB, "submit", "--help"]).stderr
+    packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in loaded.splitlines()}
+    assert "typer" in packages
+    assert packages.isdisjoint({"kubernetes", "pydantic", "rich", "torch", "yaml"})
+    asked = {"_DSJOB_COMPLETE": "complete_bash", "COMP_WORDS": "dsjob init g", "COMP_CWORD": "2"}
+    assert dsjob(env=NO_CLUSTER | asked).stdout.split() == ["gpt"]
+
+
+def test_the_plain_install_has_no_torch_and_names_the_extra(tmp_path):
+    """From a wheel, outside the checkout."""
+    venv.create(folder := tmp_path / "venv")
+    pip = [sys.executable, "-m", "pip", "--quiet", "--python", folder / "bin" / "python"]
+    ended([*pip[:4], "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT])
+    wanted = ["--constraint", ROOT / "constraints.txt", *tmp_path.glob("dsjob-*.whl")]
+    ended([*pip, "install", "--no-compile", *wanted])
+    assert not list(folder.glob("lib/*/site-packages/torch*"))
+    text = ended([folder / "bin" / "kubectl-dsjob", "init", "gpt"], cwd=tmp_path).stdout
+    for verb, code in (["validate"], 0), (["run"], 2), (["estimate", "--gpu", "l4"], 2):
+        done = ended([folder / "bin" / "dsjob", *verb, "-"], code, input=text, cwd=tmp_path)
+        assert ("pip install 'dsjob[trainer]'" in done.stderr) == bool(code)
+
+
+@pytest.mark.parametrize(
+    ("registry", "words"), [("", "Say where to push"), ("https://127.0.0.1", "no https://")]
+)
+def test_making_images_needs_a_registry(registry, words):
+    done = subprocess.run(
+        ["make", "-C", ROOT, "images", f"REGISTRY={registry}"], capture_output=True, text=True
+    )
+    assert done.returncode
+    assert words in done.stderr

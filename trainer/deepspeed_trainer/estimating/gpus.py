@@ -1,0 +1,33 @@
+"""The GPUs that an estimate knows."""
+
+from typing import NamedTuple
+
+GIB = 2**30
+
+
+class Gpu(NamedTuple):
+    name: str  # as its driver gives it, which finds its peak speed in measuring/device.py
+    gib: float  # rounded down, since a card sold as 48 GB has less than that to give
+    has_bf16: bool = True
+
+    @property
+    def usable_bytes(self) -> float:
+        """An assumption: CUDA and NCCL take 2 GiB, and the allocator wastes a tenth of the rest."""
+        return (self.gib - 2) * 0.9 * GIB
+
+
+GPUS = {
+    "b200": Gpu("B200", 178),
+    "h200": Gpu("H200", 139),
+    "h100": Gpu("H100", 79),
+    "h100-pcie": Gpu("H100 PCIe", 79),
+    "h100-nvl": Gpu("H100 NVL", 93),
+    "a100": Gpu("A100", 79),
+    "a100-40gb": Gpu("A100", 39),
+    "a10": Gpu("A10", 22),
+    "l40s": Gpu("L40S", 44),
+    "l4": Gpu("L4", 22),
+    "v100": Gpu("V100-SXM2", 31, has_bf16=False),
+    "v100-16gb": Gpu("V100-SXM2", 15, has_bf16=False),
+    "mi300x": Gpu("MI300X", 191),
+}
