@@ -1,6 +1,7 @@
 """The verbs that need no cluster, on real files."""
 
 import json
+import re
 import subprocess
 import sys
 import venv
@@ -89,3 +90,10 @@ def test_making_images_needs_a_registry(registry, words):
     )
     assert done.returncode
     assert words in done.stderr
+
+
+def test_estimates_are_near_the_measured_peaks():
+    command = [sys.executable, "-m", "benchmarks.estimates", "long, recomputed"]
+    printed = ended(command, cwd=ROOT).stdout
+    real, estimate = map(int, re.search(r"\| (\d+) \| (\d+) \|", printed).groups())
+    assert estimate == pytest.approx(real, rel=0.25)

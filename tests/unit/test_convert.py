@@ -61,6 +61,11 @@ CASES = {
         },
         ["--mca btl ^openib", "gives 2 rank(s) to 4 GPUs"],
     ),
+    "an option like a tool": (
+        mpi("mpirun python t.py --deepspeed x"),
+        {"command": ["python", "t.py", "--deepspeed", "x"]},
+        [],
+    ),
     "uneven": (mpi("mpirun -n 7 python t.py"), {}, ["7 ranks can't be spread evenly"]),
     "v1": (
         mpi("deepspeed t.py", version="v1", cleanPodPolicy="All", mainContainer="pytorch"),

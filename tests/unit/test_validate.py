@@ -113,7 +113,7 @@ def test_the_generated_docs_are_current(name):
 
 def test_the_reference_reaches_the_deepest_fields():
     page = reference.markdown()
-    for row in ("| `model.layers` | integer ≥ 1 ≤ 1,024 |", "| `failureRules[].action` |"):
+    for row in ("| `model.layers` | integer ≥ 1 and ≤ 1,024 |", "| `failureRules[].action` |"):
         assert row in page
 
 

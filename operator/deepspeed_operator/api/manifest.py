@@ -80,7 +80,7 @@ def _change(body: Any, path: str, value: Any) -> tuple[str | int, ...]:
     if location[0] not in ("spec", "metadata"):
         location = ("spec", *location)
     for part, following in zip(location, [*location[1:], None], strict=True):
-        if not isinstance(body, list if isinstance(part, int) else dict):
+        if type(body) is not (list if isinstance(part, int) else dict):
             holder = "list" if isinstance(part, int) else "mapping"
             raise ManifestError(f"can't set {path}: what would hold {part} is not a {holder}")
         if isinstance(part, int) and part >= len(body):

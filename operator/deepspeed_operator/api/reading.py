@@ -79,7 +79,7 @@ class LocalLoader(yaml.SafeLoader):
 
 
 class KubectlLoader(LocalLoader):
-    bool_values: ClassVar = {**yaml.SafeLoader.bool_values, "y": True, "n": False}  # type: ignore[misc]
+    bool_values: ClassVar = {**yaml.SafeLoader.bool_values, "y": True, "n": False}
 
 
 KubectlLoader.add_implicit_resolver(_TAG + "bool", re.compile(r"^[yYnN]$"), list("yYnN"))
@@ -118,9 +118,9 @@ def parse(text: bytes, source: str, loader: type[LocalLoader] = KubectlLoader) -
 
 def _documents(loader: LocalLoader, source: str) -> Iterator[Document]:
     budget = [_MAX_VALUES]
-    while loader.check_node():  # type: ignore[no-untyped-call]
+    while loader.check_node():
         node = loader.get_node()
-        body = loader.construct_document(node)  # type: ignore[no-untyped-call]
+        body = loader.construct_document(node)
         yield Document(as_the_server_sees(body, budget), source, node)
 
 
@@ -161,6 +161,8 @@ class Dumper(yaml.SafeDumper):
         return True
 
 
-Dumper.add_implicit_resolver(  # type: ignore[no-untyped-call]
-    _TAG + "float", re.compile(r"^([yYnN]|[-+]?[\d.][\w.+-]*)$"), list("yYnN-+.0123456789")
+Dumper.add_implicit_resolver(
+    _TAG + "float",
+    re.compile(r"^([yYnN]|[-+]?(0o)?[\d._]+([eE][-+]?\d+)?)$"),
+    list("yYnN-+.0123456789"),
 )

@@ -67,7 +67,7 @@ def _takes(field: Schema) -> str:
         for bound, (strict, loose) in signs.items()
         if bound in field
     ]
-    return " ".join([field["type"].replace("object", "mapping"), *bounds])
+    return f"{field['type'].replace('object', 'mapping')} {' and '.join(bounds)}".strip()
 
 
 def _text(description: str) -> str:

@@ -71,7 +71,7 @@ def _misfits(
         for key, item in enumerate(value) if isinstance(value, list) else value.items():
             yield from _misfits(item, inner[1], (*where, key), whole)
     else:
-        yield from _of_object(value, kind, where, whole)
+        yield from _of_object(_mapping(value), kind, where, whole)
 
 
 def _of_object(

@@ -50,7 +50,7 @@ def submit(
 
     command = ctx.meta.get(COMMAND)
     flags = {"workers": workers, "gpusPerWorker": gpus, "image": image, "storage.claimName": claim}
-    changes = {path: value for path, value in flags.items() if value is not None}
+    changes: dict[str, object] = {path: value for path, value in flags.items() if value is not None}
     changes |= {"command": command, "args": None} if command else {}
     changes |= manifest.parse_changes(settings or [], name)
     document = _document(files or [], command)

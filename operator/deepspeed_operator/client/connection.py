@@ -62,7 +62,9 @@ class Connection:
         return answer
 
     def items(self, plural: str, everywhere: bool = False, **query: str) -> list[Body]:
-        found: list[Body] = self.call("GET", self.path(plural, None, everywhere), **query)["items"]
+        found: list[Body] = self.call("GET", self.path(plural, None, everywhere), None, **query)[
+            "items"
+        ]
         return found
 
     def open(

@@ -88,7 +88,7 @@ class Logs:
             )
         where = f"{self._connection.path('pods', metadata['name'])}/log"
         wanted = self._prefixes(metadata["labels"].get(names.WORKER_LABEL))
-        with self._connection.open("GET", where, **query) as response:
+        with self._connection.open("GET", where, None, **query) as response:
             for raw in response:
                 stamp, _, line = raw.decode(errors="replace").removesuffix("\n").partition(" ")
                 if stamp[:1].isdigit() and stamp > since:  # or it is the kubelet's own complaint

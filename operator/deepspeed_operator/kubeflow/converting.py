@@ -14,7 +14,8 @@ KINDS = ("MPIJob", "PyTorchJob")
 _VERSIONS = {"MPIJob": ("v1", "v2beta1"), "PyTorchJob": ("v1",)}
 _SAME_POLICY = ("backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished", "suspend")
 _FIRST = ("workers", "minWorkers", "gpusPerWorker", "ranksPerWorker", "image", "launch", "command")
-_STARTS_RANKS = re.compile(r"\b(torchrun|deepspeed |torch\.distributed\.|accelerate |llamafactory)")
+_TOOL = r"(torchrun|deepspeed|accelerate|llamafactory-cli|-m torch\.distributed\.\w+)\s"
+_SHELL = re.compile(r"(.*/)?(ba|da|z)?sh")
 _OWN_ANNOTATION = "kubectl.kubernetes.io/last-applied-configuration"
 
 
@@ -73,7 +74,7 @@ def _of_mpi(theirs: Part) -> Opaque:
     directory = launch.directory or launcher.main.take("workingDir")
 
     same = worker.snapshot()
-    spec = {"workers": workers, "ranksPerWorker": each, "env": list(env.values())}
+    spec: Opaque = {"workers": workers, "ranksPerWorker": each, "env": list(env.values())}
     spec |= worker.as_spec() | without_empty({"workingDir": directory})
     if worker is not launcher:
         launcher.leave(same, "dsjob's launcher runs none of your code")
@@ -91,7 +92,7 @@ def _of_pytorch(theirs: Part) -> Opaque:
     roles = _roles(theirs, "pytorchReplicaSpecs", ("Worker", "Master"), "pytorch")
     first, *others = [role for role in roles.values() if role.count] or roles.values()
     same = first.snapshot()
-    spec = first.as_spec() | {"workers": sum(role.count for role in roles.values())}
+    spec: Opaque = first.as_spec() | {"workers": sum(role.count for role in roles.values())}
     for other in others:
         other.leave(same, why := "every worker is made as the Worker was")
         differences = {
@@ -112,7 +113,9 @@ def _of_pytorch(theirs: Part) -> Opaque:
     line = " ".join(spec["command"])
     if flag := re.search(r"--(?:nproc[-_]per[-_]node|num[-_]gpus)[= ](\d+)", line):
         each = flag[1]
-    if not _STARTS_RANKS.search(line):
+    if not _starts_ranks(spec["command"]):
+        if any(word.endswith(".sh") for word in line.split()):
+            first.main.warn("if its script calls torchrun, set launch to perWorker", "command")
         spec["ranksPerWorker"] = 1  # as there: the command runs once in each pod
     elif str(each).isdecimal():
         spec["ranksPerWorker"] = int(each)
@@ -136,6 +139,12 @@ def _command(role: Replica) -> list[str]:
     return role.words
 
 
+def _starts_ranks(command: list[str]) -> bool:
+    """Anywhere in a shell's script, or else as the program: --deepspeed is only an option."""
+    before = r"(.*[\s;&|(/])?" if _SHELL.fullmatch(command[0]) else r"(\S*/)?(python\S* (-u )?)?"
+    return bool(re.match(before + _TOOL, " ".join(command), re.DOTALL))
+
+
 def _program(role: Replica, command: list[str]) -> Opaque:
     try:
         ours = for_each_rank(command)
@@ -143,7 +152,7 @@ def _program(role: Replica, command: list[str]) -> Opaque:
         ours = None
     if ours and ours.unused:
         role.main.warn(f"the job's size takes the place of {', '.join(ours.unused)}", "command")
-    if ours and (ours.tool or not _STARTS_RANKS.search(" ".join(command))):
+    if ours and (ours.tool or not _starts_ranks(command)):
         return {"command": command}
     role.main.warn(
         "starts its own ranks, so it runs once on each worker. It gets NODE_RANK and NNODES, and "

@@ -85,7 +85,7 @@ def cheapest(shape: Shape, train: Train, ranks: int, limit: float) -> Train | No
     share = -(-train.global_batch_size // (ranks // train.parallel.tensor))
     sizes = [share, *(2**n for n in reversed(range((share - 1).bit_length())))]
     for candidate, size in itertools.product(_candidates(shape, train, ranks), sizes):
-        sized = candidate.model_copy(update={"micro_batch_size": size})
+        sized: Train = candidate.model_copy(update={"micro_batch_size": size})
         if memory(shape, sized, ranks).total <= limit:
             return sized
     return None

@@ -90,7 +90,7 @@ class _AsOnAGpu(TorchFunctionMode):
         named = kwargs or {}
         if function is torch.nn.functional.scaled_dot_product_attention:
             parts = (*args, *(named[name] for name in ("query", "key", "value") if name in named))
-            return _FusedAttention.apply(*parts[:3])
+            return _FusedAttention.apply(*parts[:3])  # type: ignore[no-untyped-call]
         if function is torch.nn.functional.dropout and named["p"] and named["training"]:
             return torch.native_dropout(args[0], named["p"], True)[0]
         # transformers asks of values whether all of a row is one sequence, with no padding.
