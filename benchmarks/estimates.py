@@ -31,6 +31,7 @@ def text(layers, hidden, length, **model):
 
 
 WIDE, LONG = {"gpt": text(6, 512, 64)}, {"gpt": text(8, 128, 1024)}
+VIT = {"vit": text(6, 256, 0) | {"data": {"synthetic": {"samples": 4}, "size": [384, 384]}}}
 CASES = {
     "wide, ZeRO-0": WIDE | {"parallel": {"zero": 0}},
     "wide, ZeRO-1": WIDE | {"parallel": {"zero": 1}},
@@ -45,7 +46,11 @@ CASES = {
     # With dropout, a CPU's attention keeps all its scores, which a GPU's does not.
     "bert, ZeRO-2": {"bert": text(6, 256, 256, dropout=0.0)},
     "wide, tensor 2": WIDE | {"parallel": {"tensor": 2}, "globalBatchSize": 4},
+    "wide, pipeline 2": WIDE | {"parallel": {"pipeline": 2}, "globalBatchSize": 4},
+    "vit, ZeRO-2": VIT,
+    "vit, sequence 2": VIT | {"parallel": {"sequence": 2}, "globalBatchSize": 4},
 }
+KEPT = []
 COMMON = {"globalBatchSize": 8, "microBatchSize": 2, "precision": "fp32", "stop": {"steps": 3}}
 
 
@@ -67,11 +72,8 @@ def measured(train, world):
         engine.train_step(batches, 4 * batches[0].work.weight, Rates(1e-4))
     peak = torch.cuda.max_memory_allocated() if on_gpu else resident("VmHWM")
     engine.close()
-    KEPT.append(engine)  # or it might be freed in the middle of the next case
+    KEPT.append(engine)  # or it might be freed in the middle of the next run
     return peak - before
-
-
-KEPT = []
 
 
 def estimated(train, ranks):
@@ -83,19 +85,27 @@ def estimated(train, ranks):
 
 
 def on_a_rank():
-    world, chosen = World(), os.environ["CASES"]
-    for name, case in CASES.items():
-        if re.search(chosen, name):
-            kind = next(iter(case))
-            tiny = case[kind] | {"model": case[kind]["model"] | {"layers": 1, "hidden": 32}}
-            measured(COMMON | case | {kind: tiny}, world)  # loads the code that the case needs
-            real, guess = measured(COMMON | case, world), estimated(COMMON | case, world.size)
-            if world.rank == 0:
-                print(f"| {name} | {real >> 20} | {guess / 2**20:.0f} | {guess / real - 1:+.0%} |")
+    world, name = World(), os.environ["CASE"]
+    case = CASES[name]
+    kind = next(iter(case))
+    tiny = case[kind] | {"model": case[kind]["model"] | {"layers": 2, "hidden": 32}}
+    measured(COMMON | case | {kind: tiny}, world)  # loads the code that the case needs
+    real, guess = measured(COMMON | case, world), estimated(COMMON | case, world.size)
+    if world.rank == 0:
+        print(f"| {name} | {real >> 20} | {guess / 2**20:.0f} | {guess / real - 1:+.0%} |")
     world.close()
 
 
+def main(pattern=""):
+    """Each case has ranks of its own, as DeepSpeed keeps its groups."""
+    for name in filter(re.compile(pattern).search, CASES):
+        env = [{"name": key, "value": value} for key, value in (MALLOC | {"CASE": name}).items()]
+        try:
+            run_on_ranks("benchmarks.estimates", on_a_rank, env=env, metrics={"hook": False})
+        except SystemExit as end:
+            if end.code:
+                raise
+
+
 if __name__ == "__main__":
-    variables = MALLOC | {"CASES": "".join(sys.argv[1:])}  # a pattern for those to run
-    env = [{"name": name, "value": value} for name, value in variables.items()]
-    run_on_ranks("benchmarks.estimates", on_a_rank, env=env, metrics={"hook": False})
+    on_a_rank() if "CASE" in os.environ else main(*sys.argv[1:])

@@ -57,14 +57,14 @@ def test_every_gpu_has_a_peak():
 
 @pytest.mark.parametrize("workload", BUILT_IN)
 def test_the_trace_finds_what_a_real_pass_keeps(workload, tmp_path):
-    if workload == "forecast":
-        dsjob("init", workload, cwd=tmp_path)
+    dsjob("init", workload, cwd=tmp_path)
     # With dropout, a CPU's attention is not the fused one that a GPU would use.
     changes = {"train.bert.model.dropout": 0.0} if workload == "bert" else {}
     config = manifest.load(TEMPLATES / f"{workload}.yaml", changes).spec.train
     opened = open_cheaply(config, tmp_path, tmp_path / "cache")
     shape = trace(opened.workload, opened.batch, torch.float32)
 
+    opened = open_cheaply(config, tmp_path, tmp_path / "again")  # with nothing on the meta device
     model, kept = opened.workload.build_model(), {}
     for name, parameter in model.named_parameters():
         parameter.data.copy_(opened.workload.initial_weight(name, parameter.shape))
@@ -76,9 +76,10 @@ def test_the_trace_finds_what_a_real_pass_keeps(workload, tmp_path):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         opened.workload.summed_loss(model, opened.batch.tensors)
     assert shape.parameters == sum(p.numel() for p in model.parameters())
-    real = sum(map(len, kept.values())) - 4 * shape.parameters
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    real = sum(len(storage) for place, storage in kept.items() if place not in weights)
     if workload != "forecast":  # each library of kernels keeps something else of an LSTM
-        traced = (shape.block_activations + shape.other_activations) * opened.batch.work.samples
+        traced = shape.block_activations + shape.other_activations
         assert traced == pytest.approx(real, rel=0.1)
 
 

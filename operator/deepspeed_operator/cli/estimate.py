@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from deepspeed_trainer.config.train import Train
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "buffers", "total")
-_KNOWN_PARALLELISM = ("zero", "tensor")
 
 
 def estimate(
@@ -67,9 +66,6 @@ def _train(spec: "Spec", ranks: int) -> "Train":
         train = adopt(train, json.loads(config), ranks).train
     if train.engine not in ("deepspeed", "torch"):
         raise BadInput(f"spec.train.engine: {train.engine} can't be estimated")
-    others = [name for name in type(train.parallel).model_fields if name not in _KNOWN_PARALLELISM]
-    for field in train.parallel.changed(*others):
-        raise BadInput(f"spec.train.parallel.{field}: can't be estimated")
     return train
 
 

@@ -67,10 +67,10 @@ def _cheapest(shape: Shape, train: Train, ranks: int, gpu: Gpu) -> dict[str, Any
 
 
 def _time(train: Train, opened: Opened, flops_a_second: float) -> dict[str, Any] | None:
-    work, stop, size = opened.batch.work, train.stop, train.global_batch_size
-    if not (work.flops and flops_a_second):
+    stop, size = train.stop, train.global_batch_size
+    if not (opened.flops and flops_a_second):
         return None
-    step = work.flops / work.samples * size / flops_a_second
+    step = opened.flops * size / flops_a_second
     ends = [stop.steps, stop.seconds and math.ceil(stop.seconds / step)]
     ends.append(stop.epochs and opened.samples and stop.epochs * math.ceil(opened.samples / size))
     steps = min((end for end in ends if end), default=None)

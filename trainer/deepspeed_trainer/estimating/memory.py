@@ -46,14 +46,17 @@ class Memory:
 
 
 def memory(shape: Shape, train: Train, ranks: int) -> Memory:
-    stage, tensor, size = train.zero_stage, train.parallel.tensor, shape.bytes_each
+    stage, parallel, size = train.zero_stage, train.parallel, shape.bytes_each
     micro_size, micro_count = train.micro_batches(ranks)
-    share = 1 - shape.in_blocks / shape.parameters * (1 - 1 / tensor)
-    whole, trained, peers = shape.parameters * share, shape.trained * share, ranks // tensor
+    cuts, outside = parallel.tensor * parallel.pipeline, shape.parameters - shape.in_blocks
+    # A pipeline's first stage has the embedding, and its last the head.
+    share = (shape.in_blocks / cuts + outside / min(parallel.pipeline, 2)) / shape.parameters
+    whole, trained, peers = shape.parameters * share, shape.trained * share, ranks // cuts
     own = trained / peers if stage else trained  # those that this rank updates
     averages = 0 if train.optimizer.name == "adafactor" else 8 * own
-    activations = micro_size * _activations(shape, train)
-    backward = 2 * micro_size * shape.largest_activation  # its gradient, and that of its input
+    samples = micro_size / parallel.sequence
+    activations = samples * _activations(shape, train, min(parallel.pipeline, micro_count))
+    backward = 2 * samples * shape.largest_activation  # its gradient, and that of its input
 
     if train.engine == "torch":  # weights stay in fp32, and autocast keeps a copy
         cast = size * whole if size < 4 else 0
@@ -76,13 +79,15 @@ def memory(shape: Shape, train: Train, ranks: int) -> Memory:
         gradients = 0 if stage > 1 else gradients
     if train.offload.parameters != "none":
         offloaded, weights = offloaded + weights, 0
+    if parallel.shard_group_size:
+        weights += size * whole / parallel.shard_group_size
     buffers = max(backward, update - activations)
     return Memory(weights, gradients, optimizer, activations, buffers, offloaded)
 
 
 def cheapest(shape: Shape, train: Train, ranks: int, limit: float) -> Train | None:
     """The first in `_candidates` that fits at all, with the largest micro-batch that does."""
-    share = -(-train.global_batch_size // (ranks // train.parallel.tensor))
+    share = -(-train.global_batch_size // (ranks // train.parallel.copies))
     sizes = [share, *(2**n for n in reversed(range((share - 1).bit_length())))]
     for candidate, size in itertools.product(_candidates(shape, train, ranks), sizes):
         sized: Train = candidate.model_copy(update={"micro_batch_size": size})
@@ -102,9 +107,12 @@ def _candidates(shape: Shape, train: Train, ranks: int) -> Iterator[Train]:
             yield candidate
 
 
-def _activations(shape: Shape, train: Train) -> float:
+def _activations(shape: Shape, train: Train, in_flight: int) -> float:
+    """A pipeline's first stage holds several micro-batches, and its last stage one and the head."""
     cut = _UNCUT + (1 - _UNCUT) / train.parallel.tensor
-    if not train.activation_checkpointing:
-        return shape.other_activations + cut * shape.block_activations
+    recomputes = train.activation_checkpointing
+    kept = shape.block_inputs if recomputes else cut * shape.block_activations
+    kept /= train.parallel.pipeline
     # The head's have gone by the time that a block is computed again.
-    return shape.block_inputs + max(shape.other_activations, cut * shape.largest_block)
+    again = cut * shape.largest_block * recomputes
+    return max(kept + shape.other_activations, kept * in_flight + again)

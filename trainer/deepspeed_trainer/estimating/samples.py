@@ -9,14 +9,16 @@ from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Batch, Context, Workload
 from deepspeed_trainer.training.splits import split
 
-_SOURCES = ("path", "paths", "shards", "validationPath")
+_SOURCES = ("path", "paths", "shards", "labels", "validationPath", "validationLabels", "augment")
 _BYTE_VALUES = 256
+_TYPICAL = 8  # samples, whose mean FLOPs stand for all
 
 
 @dataclass(frozen=True)
 class Opened:
     workload: Workload
-    batch: Batch
+    batch: Batch  # of its longest sample
+    flops: float  # of a typical one
     samples: int | None  # in an epoch, if the real data was read
     notes: list[str]
 
@@ -34,8 +36,13 @@ def open_cheaply(train: Train, storage: Path, cache: Path) -> Opened:
     workload.prepare()
     workload.open()
     samples = workload.training_samples() if stands_in else split(train, workload)[0]
-    batch = samples.batch(range(min(2, len(samples))), 0)
-    return Opened(workload, batch, None if stands_in else len(samples), notes)
+    longest = 0 if (lengths := samples.lengths()) is None else int(lengths.argmax())
+    batch = samples.batch([longest], 0)
+    some = [0] if lengths is None else range(0, len(samples), -(-len(samples) // _TYPICAL))
+    work = batch.work if lengths is None else samples.batch(some, 0).work
+    return Opened(
+        workload, batch, work.flops / len(some), None if stands_in else len(samples), notes
+    )
 
 
 def _stand_in(name: str, settings: dict[str, Any]) -> list[str]:

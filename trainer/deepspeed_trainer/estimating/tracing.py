@@ -14,6 +14,7 @@ from deepspeed_trainer.estimating.memory import Shape
 
 
 def trace(workload: Workload, batch: Batch, dtype: torch.dtype) -> Shape:
+    """The batch has one sample."""
     with torch.device("meta"):
         model = workload.build_model().to("meta", dtype).train()
     weights, blocks = list(model.parameters()), blocks_of(model)
@@ -31,18 +32,18 @@ def trace(workload: Workload, batch: Batch, dtype: torch.dtype) -> Shape:
     tensors = {name: tensor.to("meta") for name, tensor in batch.tensors.items()}
     with _AsOnAGpu(), torch.autograd.graph.saved_tensors_hooks(kept.note, lambda t: t):
         workload.summed_loss(forward, tensors)
-    samples, outside = batch.work.samples, kept.by_block.pop(None, 0)
+    outside = kept.by_block.pop(None, 0)
     return Shape(
         parameters=sum(p.numel() for p in weights),
         trained=sum(p.numel() for p in weights if p.requires_grad),
         in_blocks=sum(p.numel() for p in {p for block in blocks for p in block.parameters()}),
         largest=max(p.numel() for p in weights),
         bytes_each=dtype.itemsize,
-        block_activations=kept.by_block.total() / samples,
-        largest_block=max(kept.by_block.values(), default=0) / samples,
-        block_inputs=sum(storage.nbytes() for storage in kept.inputs) / samples,
-        other_activations=outside / samples,
-        largest_activation=kept.largest / samples,
+        block_activations=kept.by_block.total(),
+        largest_block=max(kept.by_block.values(), default=0),
+        block_inputs=sum(storage.nbytes() for storage in kept.inputs),
+        other_activations=outside,
+        largest_activation=kept.largest,
     )
 
 

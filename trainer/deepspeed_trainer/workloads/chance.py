@@ -8,6 +8,7 @@ DEVIATION = 0.02  # BERT's, GPT-2's and Llama's
 
 
 def generator(seed: int, name: str, device: torch.device | str = "cpu") -> torch.Generator:
+    device = "cpu" if str(device) == "meta" else device  # which has none, and draws nothing
     return torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
 
 

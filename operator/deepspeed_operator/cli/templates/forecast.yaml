@@ -15,7 +15,7 @@ spec:
   train:
     forecast:
       data:
-        path: sample-series.csv # CSV or Parquet, under the storage root
+        path: sample-forecast/demand.csv # CSV or Parquet, under the storage root
         target: demand # the other columns are its inputs
         validationFraction: 0.2 # the last rows
       window: 24 # rows that a forecast is made from

@@ -133,7 +133,7 @@ class Sight:
     @cached_property
     def _weights(self) -> dict[str, PretrainedWeights]:
         design, weights = self.design, {}
-        for field, folder in self._folders.items():
+        for field, folder in self._folders.items() if self._context.needs_weights else ():
             with torch.device("meta"):
                 is_vision = field == _VISION
                 model = (
