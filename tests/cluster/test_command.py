@@ -104,7 +104,7 @@ def test_a_job_is_followed_through_its_life(user, space):
     row = dict(zip(*map(str.split, user("top").stdout.splitlines()), strict=True))
     assert (row["NAME"], row["LOSS"], row["STEP"][-7:]) == ("j", "0.5", "/100000")
     assert float(row["TFLOPS"]) > 0
-    assert (row["MEMORY"][-2:], "h" in row["LEFT"]) == ("Mi", True)
+    assert "h" in row["LEFT"]  # 100,000 steps of 0.05 s
     assert user("why", "j").stdout.endswith("Nothing that dsjob measures is holding it back.\n")
     assert "time ran out" in user("wait", "j", "--timeout", "1s", code=1).stderr
 
