@@ -16,11 +16,15 @@ from tests.helpers import ROOT, job, python
 GPT = ROOT / "examples" / "tiny-gpt.yaml"
 
 
-@pytest.mark.parametrize("workload", sorted(path.stem for path in TEMPLATES.glob("*.yaml")))
-def test_a_new_job_runs_as_it_is(tmp_path, workload):
-    text = dsjob("init", workload, "--name", "1", cwd=tmp_path).stdout
-    assert "1 succeeded" in dsjob("run", "-", input=text, cwd=tmp_path).stdout
-    assert list((tmp_path / "1" / "model").glob("*.safetensors"))
+def test_every_new_job_trains_as_it_is(run):
+    cases = {}
+    for name in (path.stem for path in TEMPLATES.glob("*.yaml")):
+        new = yaml.safe_load(dsjob("init", name, "--name", "1", cwd=run.storage).stdout)
+        assert new["metadata"] == {"name": "1"}
+        cases[name] = {"train": new["spec"]["train"]}
+    run.many(cases)
+    for name in cases:
+        assert list((run.storage / name / "model").glob("*.safetensors")), name
 
 
 def test_a_local_run_takes_a_name_and_settings(tmp_path):

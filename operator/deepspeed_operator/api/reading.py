@@ -104,7 +104,7 @@ def parse(text: bytes, source: str, loader: type[LocalLoader] = KubectlLoader) -
         return list(_documents(loader(text), source))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ManifestError(f"{source}{line}: not valid YAML: {_cause(error)}") from error
+        raise ManifestError(f"{source}{line}: not valid YAML: {_cause(error, text)}") from error
     except yaml.YAMLError as error:
         problem = str(error).splitlines()[0]
         raise ManifestError(f"{source}: not UTF-8 or UTF-16 text: {problem}") from error
@@ -124,7 +124,9 @@ def _documents(loader: LocalLoader, source: str) -> Iterator[Document]:
         yield Document(as_the_server_sees(body, budget), source, node)
 
 
-def _cause(error: yaml.MarkedYAMLError) -> str:
+def _cause(error: yaml.MarkedYAMLError, text: bytes) -> str:
+    if ":\N{NO-BREAK SPACE}".encode() in text:
+        return f"{error.problem}. The file has a no-break space after a colon, as web pages give"
     if error.context_mark and "expected <block end>" in str(error.problem):
         start = error.context_mark.line + 1
         return f"its indentation does not fit the block that begins on line {start}"
