@@ -14,6 +14,7 @@ from deepspeed_operator.api.verdict import cluster_problems
 Changes = Mapping[str, Any]  # values by their paths. None removes one.
 
 _NO_CHANGES: Changes = {}
+_HOLDERS: dict[type, str] = {list: "list", dict: "mapping"}
 
 
 def load(path: Path, changes: Changes = _NO_CHANGES) -> DeepSpeedJob:
@@ -80,8 +81,8 @@ def _change(body: Any, path: str, value: Any) -> tuple[str | int, ...]:
     if location[0] not in ("spec", "metadata"):
         location = ("spec", *location)
     for part, following in zip(location, [*location[1:], None], strict=True):
-        if type(body) is not (list if isinstance(part, int) else dict):
-            holder = "list" if isinstance(part, int) else "mapping"
+        holder = "list" if isinstance(part, int) else "mapping"
+        if _HOLDERS.get(type(body)) != holder:
             raise ManifestError(f"can't set {path}: what would hold {part} is not a {holder}")
         if isinstance(part, int) and part >= len(body):
             if part > len(body):
