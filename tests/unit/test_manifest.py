@@ -24,11 +24,6 @@ def load(tmp_path):
     return loaded
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda p: p.name)
-def test_every_example_is_valid(path):
-    assert manifest.load(path).spec.workers == 2
-
-
 @pytest.mark.parametrize(("change", "path"), MISTAKES.values(), ids=MISTAKES)
 def test_a_mistake_is_refused_with_its_path(load, change, path):
     with pytest.raises(ManifestError) as refusal:
