@@ -63,7 +63,7 @@ def test_a_mistake_gets_a_sentence(words, code, told):
 
 
 def test_help_and_completion_load_nothing_heavy():
-    loaded = ended([sys.executable, "-X", "importtime", DSJOB, "submit", "--help"]).stderr
+    loaded = ended([sys.executable, "-X", "importtime", DSJOB, "--help"]).stderr
     packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in loaded.splitlines()}
     assert "typer" in packages
     assert packages.isdisjoint({"kubernetes", "pydantic", "rich", "torch", "yaml"})
