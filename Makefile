@@ -61,5 +61,6 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.estimates
+	$(BIN)/python -m benchmarks.larger_than_memory
 	$(BIN)/python -m benchmarks.operator_speed
 	$(BIN)/python -m benchmarks.chaos

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 SCRIPTS = ROOT / "tests" / "scripts"
 SAMPLES = ROOT.parent / "shared" / "samples"  # other people's files; tests skip without them
 CORPUS = "\n".join(topics.values())
+ONE_THREAD = [{"name": "OMP_NUM_THREADS", "value": "1"}]  # more only spin on a busy machine
 
 
 def job(name="job", **spec):

@@ -13,7 +13,7 @@ from dsjob_runtime.agent import gpus
 from dsjob_runtime.agent.metrics import Metrics
 from dsjob_runtime.launcher.progress import combine
 from dsjob_runtime.outbox import merged
-from dsjob_runtime.records import Notice, Step
+from dsjob_runtime.records import Chunks, Notice, Step
 from dsjob_runtime.report import Progress
 from tests.unit import facts
 from tests.unit.facts import NOW, at, make_job, pod, status
@@ -58,6 +58,21 @@ def test_metrics_by_rank():
     assert scrape(metrics) == totals
     metrics.recall()
     assert scrape(metrics) == everything
+
+
+def test_metrics_of_chunks():
+    metrics, chunks = (
+        Metrics('odd "name"', worker=0),
+        Chunks({"host": 5}, {"host": 8}, {"host-disk": 3}, 0.25),
+    )
+    for _ in range(2):
+        metrics.observe(1, codec.loads(Step, codec.dumps(step(chunks=chunks))))
+    assert {name: value for name, value in scrape(metrics).items() if "chunk" in name[0]} == {
+        ("dsjob_chunk_bytes", "1", "host"): 5,
+        ("dsjob_chunk_budget_bytes", "1", "host"): 8,
+        ("dsjob_chunk_moved_bytes_total", "1", "disk", "host"): 6,
+        ("dsjob_chunk_wait_seconds_total", "1"): 0.5,
+    }
 
 
 def test_quick_steps_are_told_together_and_a_given_peak_wins():

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -48,9 +49,9 @@ def run(file: Path) -> int:
     return exits.SUCCEEDED if finished else exits.INTERRUPTED
 
 
-def main() -> None:
+def main(program: Callable[[Path], int] = run) -> None:
     try:
-        code = run(Path(sys.argv[1]))
+        code = program(Path(sys.argv[1]))
     except (JobError, OSError) as error:
         if not (failure := known_failure(error)):
             raise

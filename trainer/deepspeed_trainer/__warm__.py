@@ -12,6 +12,8 @@ _settings = json.loads(Path(sys.argv[-1]).read_bytes())
 _modules = ["torch._dynamo"]  # the first optimizer imports it
 if _settings.get("engine") == "torch":
     _modules += ["deepspeed_trainer.engines.ddp"]
+elif _settings.get("engine") == "chunked":
+    _modules += ["deepspeed_trainer.engines.chunked.engine"]
 else:
     _modules += [
         "deepspeed_trainer.engines.deepspeed",

@@ -31,6 +31,10 @@ def make_engine(
         from deepspeed_trainer.engines.pipeline import PipelineEngine
 
         return PipelineEngine(config, workload, first_weights, passed_on)
+    if config.engine == "chunked":
+        from deepspeed_trainer.engines.chunked.engine import ChunkedEngine
+
+        return ChunkedEngine(config, workload, first_weights)
     from deepspeed_trainer.engines.deepspeed import DeepSpeedEngine
 
     return DeepSpeedEngine(config, workload, first_weights, passed_on)

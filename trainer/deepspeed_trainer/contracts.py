@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from dsjob_runtime.records import Chunks
 
 Tensors = dict[str, torch.Tensor]
 
@@ -216,6 +219,7 @@ class Update(NamedTuple):
     gradient_norm: float  # before clipping. In fp16 the step was skipped if it is not finite.
     phases: dict[str, float]  # seconds forward, backward and in the optimizer
     own_seconds: float | None = None  # of work in which this rank waited for no other
+    chunks: Chunks | None = None
 
 
 # A weight's first value by its name and shape, or None to leave it as it is.
@@ -253,3 +257,18 @@ class Engine(Protocol):
         """Have each piece filled, and go on as after that many updates."""
 
     def close(self) -> None: ...
+
+
+class Placement(NamedTuple):
+    time: float  # by the monotonic clock
+    kind: str
+    chunk: int
+    tier: str | None  # from then on. None: it is no more.
+
+
+@runtime_checkable
+class MovesChunks(Protocol):
+    """An engine that has more to tell a profile."""
+
+    def placements(self) -> AbstractContextManager[list[Placement]]:
+        """Where each chunk is now, and then each move until the context ends."""

@@ -37,7 +37,7 @@ def train(
     """False if the run was asked to stop before its end. It has then saved a checkpoint."""
     heartbeat.beat(heartbeat.PREPARING)
     run = open_run(config, world, storage, RunFolder(output))
-    first = _start(run)
+    first = starting_weights(run)
     heartbeat.beat(heartbeat.STARTING, run.state.position.step)
     engine = make_engine(run.config, run.workload, first, passed_on)
     if run.checkpoints.newest:
@@ -102,7 +102,7 @@ def open_run(config: Train, world: World, storage: Path, folder: RunFolder) -> R
     )
 
 
-def _start(run: Run) -> first_weights.Start:
+def starting_weights(run: Run) -> first_weights.Start:
     folder, workload = run.folder, run.workload
     if run.checkpoints.newest:
         saved = run.world.once(lambda: set(SavedPieces(run.checkpoints.newest)))  # type: ignore[arg-type]

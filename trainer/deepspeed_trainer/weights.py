@@ -12,6 +12,8 @@ from typing import Any
 import safetensors
 import torch
 
+from deepspeed_trainer.memory import affordable
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TYPES = {
     torch.float64: "F64",
@@ -143,7 +145,8 @@ def write_weights(
 ) -> None:
     """Holds two shards at most, so the model need not fit in memory."""
     folder.mkdir(parents=True, exist_ok=True)
-    shards = _in_shards(((name, weight.contiguous()) for name, weight in weights), shard_bytes)
+    dense = ((name, weight.contiguous()) for name, weight in weights)
+    shards = _in_shards(dense, affordable(shard_bytes))
     shard, following = next(shards, {}), next(shards, None)
     if not following:
         write_tensors(shard, folder / _SINGLE)

@@ -20,6 +20,16 @@ PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER, *BETWEEN_STEPS)
 
 
 @dataclass(frozen=True)
+class Chunks:
+    """Of the chunked engine, in bytes."""
+
+    held: dict[str, int]  # by tier
+    budgets: dict[str, int]
+    moved: dict[str, int]  # since the last step's end, by "from-to"
+    waited_seconds: float  # for those moves
+
+
+@dataclass(frozen=True)
 class Step:
     """One finished step. Work is this rank's share, so that a sum over ranks counts it once."""
 
@@ -43,6 +53,7 @@ class Step:
     own_seconds: float | None = None  # of work in which it waited for no other rank
     kept_seconds: float | None = None  # in all of this job's steps that led here
     first_step: int | None = None  # a script's kept_seconds count only from here, where it began
+    chunks: Chunks | None = None
 
 
 @dataclass(frozen=True)

@@ -1195,10 +1195,12 @@ spec:
                     type: object
                   engine:
                     description: 'What runs a step. torch is plain DistributedDataParallel with autocast.
-                      Default: "deepspeed".'
+                      chunked moves the model between GPU, host and disk, and so trains one that is larger
+                      than memory. Default: "deepspeed".'
                     enum:
                     - deepspeed
                     - torch
+                    - chunked
                     type: string
                   seed:
                     description: 'Decides the first weights, the order of the samples and all other chance.
@@ -1791,6 +1793,29 @@ spec:
                           of metrics.jsonl. Default: false.'
                         type: boolean
                     type: object
+                  profile:
+                    description: Look closely at some steps, which slows them. `dsjob report` draws what
+                      is found.
+                    properties:
+                      steps:
+                        description: Their numbers, from 1.
+                        items:
+                          minimum: 1
+                          type: integer
+                        maxItems: 100
+                        minItems: 1
+                        type: array
+                      ranks:
+                        description: 'The ranks that do it. Default: [0].'
+                        items:
+                          minimum: 0
+                          type: integer
+                        maxItems: 100
+                        minItems: 1
+                        type: array
+                    required:
+                    - steps
+                    type: object
                   parallel:
                     description: How the work is shared among the ranks.
                     properties:
@@ -1859,6 +1884,40 @@ spec:
                         type: string
                         description: 'For nvme: a folder on a fast disk of each worker, which spec.volumeMounts
                           can give.'
+                    type: object
+                  chunks:
+                    description: Where the chunked engine keeps the model's state. Sizes are such as 512Mi
+                      or 1.5G.
+                    properties:
+                      gpuMemory:
+                        maxLength: 20
+                        pattern: ^([0-9]+(?:\.[0-9]+)?)([KMGT]i|[kMGT])$
+                        type: string
+                        description: The most that chunks take of each GPU. By default, what the first
+                          step leaves free.
+                      hostMemory:
+                        maxLength: 20
+                        pattern: ^([0-9]+(?:\.[0-9]+)?)([KMGT]i|[kMGT])$
+                        type: string
+                        description: The most that they take of a worker's memory. By default, what its
+                          limit leaves free.
+                      path:
+                        maxLength: 1024
+                        minLength: 1
+                        pattern: ^[^\x00]*$
+                        type: string
+                        description: A folder on a fast disk of each worker, for the rest. Without it
+                          no disk is used.
+                      disk:
+                        maxLength: 20
+                        pattern: ^([0-9]+(?:\.[0-9]+)?)([KMGT]i|[kMGT])$
+                        type: string
+                        description: The most that a worker's chunks take there. By default, all that
+                          is free.
+                      offloadActivations:
+                        description: 'Keep activations in host memory until the backward pass, or with
+                          no GPU in `path`. Default: false.'
+                        type: boolean
                     type: object
                   activationCheckpointing:
                     description: 'Compute each block''s activations again in the backward pass, to save

@@ -6,6 +6,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from deepspeed_operator.cli import changing
+from deepspeed_operator.cli.check import check
 from deepspeed_operator.cli.convert import convert
 from deepspeed_operator.cli.estimate import estimate
 from deepspeed_operator.cli.export import export
@@ -74,6 +75,7 @@ app.command()(validate)
 app.command()(estimate)
 app.command()(convert)
 app.command()(run)
+app.command()(check)
 app.command(cls=_Changing)(submit)
 app.command("list")(list_jobs)
 app.command()(logs)

@@ -14,11 +14,13 @@ def report(
 ) -> None:
     """Write a run's charts as one HTML page. It needs no server and no network."""
     from deepspeed_operator.report.page import page
+    from deepspeed_operator.report.profiles import profiles
     from deepspeed_operator.report.reading import NoRun, read_run
 
     target = target or folder / "report.html"
     try:
-        target.write_text(page(read_run(folder)), encoding="utf-8", errors="replace")
+        text = page(read_run(folder), profiles(folder))
+        target.write_text(text, encoding="utf-8", errors="replace")
     except (NoRun, OSError) as error:
         typer.echo(str(error), err=True)
         raise typer.Exit(2) from error

@@ -15,7 +15,9 @@ _FEW_POINTS = 30  # so few get a dot each
 Scale = Callable[[float], float]
 
 
-def line_chart(title: str, lines: dict[str, Series], *, from_zero: bool = True) -> str:
+def line_chart(
+    title: str, lines: dict[str, Series], *, from_zero: bool = True, across: str = "step"
+) -> str:
     lowest = min(min(series.values) for series in lines.values())
     highest = max(max(series.values) for series in lines.values())
     y_ticks = ticks(min(0, lowest) if from_zero else lowest, highest)
@@ -26,7 +28,7 @@ def line_chart(title: str, lines: dict[str, Series], *, from_zero: bool = True) 
         *(f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_RIGHT}"/>' for tick in y_ticks),
         *(_text(_LEFT - 6, y(tick) + 4, "end", short(tick)) for tick in y_ticks),
         *(_text(x(tick), _BOTTOM + 16, "middle", short(tick)) for tick in x_ticks),
-        _text((_LEFT + _RIGHT) / 2, _HEIGHT - 4, "middle", "step"),
+        _text((_LEFT + _RIGHT) / 2, _HEIGHT - 4, "middle", across),
     ]
     for colour, series in enumerate(lines.values()):
         parts.append(f'<g class="c{colour}">{"".join(_line(series, x, y))}</g>')

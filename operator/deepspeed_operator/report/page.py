@@ -1,7 +1,7 @@
 """The page itself. It has no script, and its policy forbids it to load anything."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from html import escape
 from importlib.resources import files
@@ -24,7 +24,7 @@ _CHARTS = {
 _OUTCOMES = {"Succeeded": "good", "Interrupted": "", None: ""}
 
 
-def page(run: Run) -> str:
+def page(run: Run, profiles: Iterable[str] = ()) -> str:
     name, style = escape(run.name), files(__package__).joinpath("style.css").read_text()
     return "\n".join(
         [
@@ -36,6 +36,7 @@ def page(run: Run) -> str:
             f'<div class="charts">{"".join(_charts(run))}</div>',
             *(_phases(run.phases) if run.phases else ()),
             *(_attempts(run.attempts) if run.attempts else ()),
+            *profiles,
             *(f'<p class="note">{note}</p>' for note in _notes(run)),
             "</html>\n",
         ]
@@ -61,14 +62,19 @@ def _charts(run: Run) -> Iterator[str]:
     for title, figures in _CHARTS.items():
         if lines := {name: run.series[f] for name, f in figures.items() if f in run.series}:
             yield line_chart(title, lines, from_zero=title != "Loss")
-    memory = {
-        kind.replace("_", " "): Series(series.steps, [size / _GIB for size in series.values])
-        for kind in _MEMORY
-        if (series := run.series.get(kind))
-    }
-    if memory:
+    if memory := _in_gib(run, _MEMORY):
         kind = "Memory" if len(memory) > 1 else f"{next(iter(memory)).capitalize()} memory"
         yield line_chart(f"{kind} of rank 0, GiB", memory)
+    if chunks := _in_gib(run, ("host", "disk", "gpu")):
+        yield line_chart("Chunks of rank 0, GiB", chunks)
+
+
+def _in_gib(run: Run, figures: Iterable[str]) -> dict[str, Series]:
+    return {
+        figure.replace("_", " "): Series(series.steps, [size / _GIB for size in series.values])
+        for figure in figures
+        if (series := run.series.get(figure))
+    }
 
 
 def _phases(phases: dict[str, float]) -> Iterator[str]:

@@ -106,6 +106,7 @@ def _read_chronicle(run: Run, path: Path) -> list[Line]:
 def _add_step(run: Run, line: Line) -> None:
     run.step = int(line["step"])
     figures = {name: line.get(name) for name in _FIGURES} | line.get("memoryBytes", {})
+    figures |= line.get("chunks", {}).get("bytes", {})
     if "validation" in line:
         figures["validationLoss"] = line["validation"]["loss"]
     # `train` writes null for such a loss, and a script has none only where it is not known.

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from deepspeed_trainer.config.base import Cel, FilePath, Model, nearest_divisors, one_of
 from deepspeed_trainer.config.bert import Bert
+from deepspeed_trainer.config.chunks import Chunks
 from deepspeed_trainer.config.forecast import Forecast
 from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.config.optimizing import LossScale, Optimizer, Schedule
@@ -14,7 +15,7 @@ from deepspeed_trainer.config.placement import Offload, Parallel
 from deepspeed_trainer.config.span import Span
 from deepspeed_trainer.config.vit import Vit
 from deepspeed_trainer.config.vlm import Vlm
-from deepspeed_trainer.config.watching import EarlyStop, Logging, Validation
+from deepspeed_trainer.config.watching import EarlyStop, Logging, Profile, Validation
 from deepspeed_trainer.config.workload import Split, WorkloadSettings
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -92,8 +93,9 @@ class Train(Model):
     forecast: Forecast | None = None
     vlm: Vlm | None = None
     custom: Custom | None = None
-    engine: Literal["deepspeed", "torch"] = "deepspeed"
-    """What runs a step. torch is plain DistributedDataParallel with autocast."""
+    engine: Literal["deepspeed", "torch", "chunked"] = "deepspeed"
+    """What runs a step. torch is plain DistributedDataParallel with autocast. chunked moves the
+    model between GPU, host and disk, and so trains one that is larger than memory."""
     seed: int = Field(0, ge=0, le=(1 << 32) - 1)
     """Decides the first weights, the order of the samples and all other chance."""
     init_from: FilePath | None = None
@@ -115,8 +117,10 @@ class Train(Model):
     checkpoint: Checkpoint = Checkpoint()
     export: Export = Export()
     logging: Logging = Logging()
+    profile: Profile | None = None
     parallel: Parallel = Parallel()
     offload: Offload = Offload()
+    chunks: Chunks = Chunks()
     activation_checkpointing: bool = False
     """Compute each block's activations again in the backward pass, to save their memory."""
     compile: bool = False
@@ -137,7 +141,7 @@ class Train(Model):
     def zero_stage(self) -> int:
         if self.parallel.zero is not None:
             return self.parallel.zero
-        unsharded = self.engine == "torch" or self.optimizer.needs_whole_weights
+        unsharded = self.engine != "deepspeed" or self.optimizer.needs_whole_weights
         if unsharded or self.parallel.pipeline > 1:
             return 0 if unsharded else 1
         return 3 if self.parallel.shard_group_size else max(2, self.offload.least_stage)
@@ -151,6 +155,12 @@ class Train(Model):
     def conflicts(self, ranks: int) -> Iterator[tuple[str, str]]:
         """Fields that don't suit the others, and why. This is no validator, because the job's
         size and its DeepSpeed config have a say too."""
+        if self.engine == "chunked":
+            yield from self.chunks.conflicts(self.parallel, self.offload, self.optimizer)
+            if self.compile:
+                yield "compile", "can't be used with the chunked engine"
+        elif self.chunks != Chunks():
+            yield "chunks", "needs engine: chunked"
         stage, tensor, offload = self.zero_stage, self.parallel.tensor, self.offload
         whole = "the torch engine" if self.engine == "torch" else self.optimizer.name
         if self.engine == "torch" or self.optimizer.needs_whole_weights:

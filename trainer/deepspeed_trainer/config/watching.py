@@ -1,5 +1,7 @@
 """How a run is watched: validation, early stops and experiment trackers."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from deepspeed_trainer.config.base import Model, Text
@@ -77,3 +79,12 @@ class Logging(Model):
     """How often they get histograms of the weights and gradients. By default, never."""
     samples: bool = False
     """For debugging: add the samples that each rank took to each line of metrics.jsonl."""
+
+
+class Profile(Model):
+    """Look closely at some steps, which slows them. `dsjob report` draws what is found."""
+
+    steps: list[Annotated[int, Field(ge=1)]] = Field(min_length=1, max_length=100)
+    """Their numbers, from 1."""
+    ranks: list[Annotated[int, Field(ge=0)]] = Field([0], min_length=1, max_length=100)
+    """The ranks that do it."""

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Batch, FirstWeights, Piece, Rates, Update, Workload
@@ -19,7 +18,7 @@ from deepspeed_trainer.engines.deepspeed_config import DeepSpeedConfig
 from deepspeed_trainer.engines.deepspeed_start import checked, deepspeed, join_ranks
 from deepspeed_trainer.engines.devices import resolve_precision, take_device
 from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates, whole_shape
-from deepspeed_trainer.engines.passes import Passes, checkpoint_activations
+from deepspeed_trainer.engines.passes import Passes, checkpoint_activations, in_precision
 from deepspeed_trainer.engines.replicas import buffer_pieces, trained_parameters
 from deepspeed_trainer.engines.tensor_parallel import TensorBlocks
 from deepspeed_trainer.engines.timing import Timer
@@ -156,10 +155,7 @@ class DeepSpeedEngine:
 
     def _forward(self, *arguments: Any, **named: Any) -> Any:
         """The model is in 16 bits, and unlike autocast DeepSpeed leaves its inputs as they are."""
-        dtype = DTYPES[self.precision]
-        arguments, named = tree_map_only(
-            torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (arguments, named)
-        )
+        arguments, named = in_precision((arguments, named), DTYPES[self.precision])
         return self._engine(*arguments, **named)
 
     def _step(self, loss_scale: float) -> float:

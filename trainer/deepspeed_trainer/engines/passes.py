@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from deepspeed_trainer.contracts import Batch, Tensors, Workload
@@ -43,6 +44,12 @@ class Passes:
 
     def _on_device(self, batch: Batch) -> Tensors:
         return {name: t.to(self.device, non_blocking=True) for name, t in batch.tensors.items()}
+
+
+def in_precision(inputs: Any, dtype: torch.dtype) -> Any:
+    return tree_map_only(
+        torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, inputs
+    )
 
 
 def checkpoint_activations(model: Any) -> None:

@@ -17,6 +17,7 @@ import safetensors
 import torch
 
 from deepspeed_trainer.contracts import WEIGHT, Block, Piece
+from deepspeed_trainer.memory import affordable
 from deepspeed_trainer.weights import write_tensors
 
 FILE_BYTES = 256 << 20  # a power of two, to which PyTorch rounds up pinned memory
@@ -26,7 +27,9 @@ Shard = dict[str, torch.Tensor]
 
 
 def new_buffer() -> torch.Tensor:
-    return torch.empty(FILE_BYTES, dtype=torch.uint8, pin_memory=torch.cuda.is_initialized())
+    return torch.empty(
+        affordable(FILE_BYTES), dtype=torch.uint8, pin_memory=torch.cuda.is_initialized()
+    )
 
 
 def pack(pieces: Iterable[Piece], buffers: Iterator[torch.Tensor]) -> Iterator[Shard]:

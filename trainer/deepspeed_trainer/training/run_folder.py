@@ -18,6 +18,7 @@ from dsjob_runtime.failures import JobError
 _FREE_TO_CHANGE = (
     "activationCheckpointing",
     "checkpoint.",
+    "chunks.",
     "compile",
     "deterministic",
     "earlyStop.",
@@ -27,6 +28,7 @@ _FREE_TO_CHANGE = (
     "microBatchSize",
     "offload.",
     "parallel.",
+    "profile.",
     "stop.",
     "validation.batchSize",
     "validation.dense.",
@@ -53,6 +55,7 @@ class RunFolder:
         self.frozen = path / "frozen"
         self.model = path / "model"
         self.exports = path / "exports"
+        self.profile = path / "profile"
         self.metrics = path / "metrics.jsonl"
         self.result = path / "result.json"
         self._identity = path / "run.json"

@@ -118,7 +118,8 @@ class Saver:
 
     def _has_room(self) -> bool:
         size = self._engine.trained_count * _BYTES_A_WEIGHT // self._world.size
-        if self._config.offload.uses_disk or not self._config.checkpoint.background:
+        config = self._config
+        if config.offload.uses_disk or config.chunks.path or not config.checkpoint.background:
             return False
         if not (has_room := self._snapshots.have_room(size)):
             message = (

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import math
@@ -20,6 +21,7 @@ from deepspeed_trainer.training.budget import Position
 from deepspeed_trainer.training.early_stop import diverged
 from deepspeed_trainer.training.histograms import Histogram, Histograms
 from deepspeed_trainer.training.history import Line
+from deepspeed_trainer.training.profiling import profiled
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.schedule import LearningRate
 from deepspeed_trainer.training.shrinking import shrinking
@@ -47,6 +49,7 @@ class Stepper:
         self._config, self._samples, self._order = config, run.training, run.order
         self._engine, self._world, self._state = engine, run.world, state
         self._budget, self._folder = run.budget, run.folder.cache
+        self._profiled = functools.partial(profiled, run, engine)
         self._flags = asked_to_stop, is_writing
         if state.job != (job := os.environ["DSJOB_JOB_ID"]):
             state.job, state.step_seconds = job, 0.0
@@ -86,7 +89,8 @@ class Stepper:
         rates = self._schedule.at(aim)
         if self._engine.precision == "fp16":
             rates = rates._replace(loss_scale=state.scaler.scale)
-        update, histograms = self._update(aim, rates)
+        with self._profiled(aim.step):
+            update, histograms = self._update(aim, rates)
         own, work = self._own_work(), self._work
         heartbeat.beat(heartbeat.LOADING)
         waiting = time.monotonic()
@@ -120,6 +124,7 @@ class Stepper:
             memory=memory_bytes(self._engine.device),
             device_bytes=device_bytes(self._engine.device),
             phases=phases,
+            chunks=update.chunks,
         )
         records.send(record)
         line = self._line(record, work, update)
@@ -154,7 +159,7 @@ class Stepper:
         totals = {"tflops": work.flops / 1e12, "samplesPerSecond": work.samples}
         totals |= {"tokensPerSecond": work.tokens, "hardwareTflops": work.hardware_flops / 1e12}
         totals["tflopsPerRank"] = totals["tflops"] / self._world.size
-        line = {
+        line: Line = {
             "step": record.step,
             "loss": _if_finite(update.loss),
             "lr": record.learning_rate,
@@ -167,6 +172,9 @@ class Stepper:
             "memoryBytes": record.memory,
             "phases": {phase: round(seconds, 6) for phase, seconds in record.phases.items()},
         }
+        if chunks := record.chunks:
+            sizes = {"bytes": chunks.held, "budgets": chunks.budgets, "moved": chunks.moved}
+            line["chunks"] = {**sizes, "waitedSeconds": chunks.waited_seconds}
         if self._config.logging.samples:
             share = self._share(record.step)
             if isinstance(self._samples, Subset):

@@ -58,6 +58,10 @@ _TOTALS: dict[str, tuple[str, Reading]] = {
     "dsjob_hardware_flops_total": ("All FLOPs done.", lambda step: step.hardware_flops),
     "dsjob_samples_total": ("Samples trained on.", lambda step: step.samples),
     "dsjob_tokens_total": ("Tokens trained on.", lambda step: step.tokens),
+    "dsjob_chunk_wait_seconds_total": (
+        "Time spent waiting for chunks to move.",
+        lambda step: step.chunks.waited_seconds if step.chunks else None,
+    ),
 }
 _GPUS = {
     "dsjob_gpu_utilization_ratio": "The part of the time in which the GPU ran any kernel.",
@@ -85,6 +89,7 @@ class Metrics(Collector):
         self._ended: dict[int, Gauges] = {}
         self._totals = {name: collections.Counter[int]() for name in _TOTALS}
         self._phases = collections.Counter[tuple[int, str]]()
+        self._moved = collections.Counter[tuple[object, ...]]()
         self._gpus = Gpus()
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -98,6 +103,8 @@ class Metrics(Collector):
                 self._totals[name].update({rank: amount})
         if step.phases:  # all from the start, or a rate would miss the first save
             self._phases.update({(rank, phase): step.phases.get(phase, 0) for phase in PHASES})
+        for way, size in step.chunks.moved.items() if step.chunks else ():
+            self._moved[(rank, *way.split("-"))] += size
 
     def forget(self, rank: int) -> None:
         if gauges := self.ranks.pop(rank, None):
@@ -112,6 +119,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_steps()
+        yield from self._of_chunks()
         yield from self._of_ranks()
         yield from self._of_the_worker()
 
@@ -131,6 +139,15 @@ class Metrics(Collector):
             yield self._family(name, meaning, "rank", totals)
         meaning = "What the rank's time has gone to."
         yield self._family("dsjob_phase_seconds_total", meaning, "rank phase", self._phases.items())
+
+    def _of_chunks(self) -> Iterator[Metric]:
+        ranks = [(r, g.step.chunks) for r, g in self.ranks.items() if g.step and g.step.chunks]
+        held = (((r, tier), size) for r, c in ranks for tier, size in c.held.items())
+        yield self._family("dsjob_chunk_bytes", "Chunks held.", "rank tier", held)
+        most = (((r, tier), size) for r, c in ranks for tier, size in c.budgets.items())
+        yield self._family("dsjob_chunk_budget_bytes", "The room for chunks.", "rank tier", most)
+        moved = self._moved.items()
+        yield self._family("dsjob_chunk_moved_bytes_total", "Chunks moved.", "rank from to", moved)
 
     def _of_ranks(self) -> Iterator[Metric]:
         ranks = self.ranks.items()

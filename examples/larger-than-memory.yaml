@@ -1,0 +1,19 @@
+# A model with 1.6 GB of training state, in 256 MiB for chunks and the rest on disk:
+#   dsjob run examples/larger-than-memory.yaml --storage DIR && dsjob report DIR/larger-than-memory
+apiVersion: dsjob.io/v1
+kind: DeepSpeedJob
+metadata: {name: larger-than-memory}
+spec:
+  storage: {claimName: runs}
+  train:
+    engine: chunked
+    chunks:
+      hostMemory: 256Mi # by default, what the pod's memory limit leaves
+      path: chunks # on a cluster, better a local disk from spec.volumeMounts
+    gpt:
+      model: {layers: 32, hidden: 512, heads: 8}
+      data: {synthetic: {vocabulary: 1024}, sequenceLength: 64}
+    globalBatchSize: 2
+    activationCheckpointing: true
+    profile: {steps: [3]}
+    stop: {steps: 5}
