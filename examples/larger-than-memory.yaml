@@ -1,14 +1,15 @@
-# A model with 1.6 GB of training state, in 256 MiB for chunks and the rest on disk:
+# A model with 1.6 GB of training state, in 128 MiB for each worker's chunks and the rest on disk:
 #   dsjob run examples/larger-than-memory.yaml --storage DIR && dsjob report DIR/larger-than-memory
 apiVersion: dsjob.io/v1
 kind: DeepSpeedJob
 metadata: {name: larger-than-memory}
 spec:
+  workers: 2
   storage: {claimName: runs}
   train:
     engine: chunked
     chunks:
-      hostMemory: 256Mi # by default, what the pod's memory limit leaves
+      hostMemory: 128Mi # by default, what the pod's memory limit leaves
       path: chunks # on a cluster, better a local disk from spec.volumeMounts
     gpt:
       model: {layers: 32, hidden: 512, heads: 8}
