@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from deepspeed_operator.cli.options import Settings
+
 _DISAGREES, _NOT_CHECKED, _INTERRUPTED = 1, 2, 130
 
 
@@ -15,6 +17,7 @@ def check(
         typer.Option(exists=True, file_okay=False, help="The folder that stands for /storage."),
     ] = Path(),
     steps: Annotated[int, typer.Option(min=2, max=1000, help="How many steps to compare.")] = 5,
+    changed: Settings = None,
 ) -> None:
     """Hold a job's first steps against plain PyTorch's. It exits with 1 if they disagree."""
     import asyncio
@@ -39,21 +42,17 @@ def check(
             steps,
             result,
         ]
-        try:
-            job = manifest.load(file)
-            if not job.spec.train:
-                raise CannotRunHere(f"{file}: only a job with spec.train can be checked")
-            once = {"backoff_limit": 0, "warm_spares": False, "grace_period_seconds": 1}
-            changes = {
-                "command": [str(word).replace("$", "$$") for word in command],
-                "output": str(output),
-                "run_policy": job.spec.run_policy.model_copy(update=once),
-            }
-            spec = job.spec.model_copy(update=changes)
-            local = LocalJob(job.model_copy(update={"spec": spec}), storage)
-        except (manifest.ManifestError, CannotRunHere) as error:
-            typer.echo(str(error), err=True)
-            raise typer.Exit(_NOT_CHECKED) from error
+        job = manifest.load(file, manifest.parse_changes(changed or []))
+        if not job.spec.train:
+            raise CannotRunHere(f"{file}: only a job with spec.train can be checked")
+        once = {"backoff_limit": 0, "warm_spares": False, "grace_period_seconds": 1}
+        changes = {
+            "command": [str(word).replace("$", "$$") for word in command],
+            "output": str(output),
+            "run_policy": job.spec.run_policy.model_copy(update=once),
+        }
+        spec = job.spec.model_copy(update=changes)
+        local = LocalJob(job.model_copy(update={"spec": spec}), storage)
         settings.write_text(json.dumps(job.spec.train.as_given()))
         with Display(f"The check of {job.metadata.name}") as display:
             report = asyncio.run(local.run(display.lines, display.report))
