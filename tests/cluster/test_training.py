@@ -8,7 +8,7 @@ import pytest
 from tests.cluster.jobs import ONE_A_NODE
 from tests.cluster.prometheus import Prometheus
 from tests.helpers import CORPUS, ROOT, eventually, example, job, script
-from tests.training import TEXT, close_to, gpt, spirals
+from tests.training import TEXT, close_to, gpt, merge, spirals
 
 
 def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
@@ -112,8 +112,14 @@ def test_offload_to_disk_trains_and_resumes_in_the_image(space, image):
         volumeMounts=[{"name": "nvme", "mountPath": "/nvme"}],
         runPolicy={"backoffLimit": 0},
     )
-    space.apply(manifest)
-    space.wait("disk", phase="Succeeded", seconds=240)
+    # On one rank a weight is not gathered, and recomputing must not keep the buffer that it is in.
+    alone = merge(on_disk, {"train": {"activationCheckpointing": True}})
+    alone["deepspeed"] = merge(alone["deepspeed"], {"zero_optimization": {"max_reuse_distance": 0}})
+    space.write("alone.json", json.dumps({"alone": alone}))
+    one_rank = {"ranksPerWorker": 1, "command": script("runs.py", "/storage/alone.json")}
+    space.apply(manifest, job("disk-alone", **manifest["spec"] | one_rank))
+    for name in ("disk", "disk-alone"):
+        space.wait(name, phase="Succeeded", seconds=400)
 
     def losses(name):
         return [
@@ -122,8 +128,8 @@ def test_offload_to_disk_trains_and_resumes_in_the_image(space, image):
 
     assert '"device": "nvme"' in space.read("resumed/deepspeed.json")
     assert len(losses("half")) == 2
-    assert losses("resumed") == close_to(losses("plain"), 1e-5)
-    assert losses("converted") == close_to(losses("plain"), 1e-5)
+    for name in ("resumed", "converted", "alone"):
+        assert losses(name) == close_to(losses("plain"), 1e-5)
 
 
 def test_an_early_stop_has_its_own_reason_in_the_status(space, image):

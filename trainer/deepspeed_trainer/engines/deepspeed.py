@@ -78,6 +78,8 @@ class DeepSpeedEngine:
         if self._stage == 0:
             # In 16 bits DeepSpeed has taken a step of zeros, which would skew the averages.
             self._engine.basic_optimizer.state.clear()
+        if ranks == 1 and self.device.type == "cpu" and config.offload.parameters == "nvme":
+            zero.copy_swapped_weights(model)
         if self._blocks:
             self._blocks.locate(model, deepspeed.utils.groups.get_tensor_model_parallel_group())
         if config.compile:

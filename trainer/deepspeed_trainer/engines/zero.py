@@ -38,6 +38,19 @@ def state_of(engine: Any, trained: dict[str, torch.Tensor], rank: int, ranks: in
     return Replicas(trained, masters, engine.basic_optimizer, rank, ranks)
 
 
+def copy_swapped_weights(model: torch.nn.Module) -> None:
+    """With no gather and no GPU, a weight is the very buffer that it was read into. A recomputed
+    block would keep that for its backward pass, by which time another weight may be in it."""
+
+    def copy(module: torch.nn.Module, _: object) -> None:
+        for parameter in module.parameters(recurse=False):
+            if parameter.ds_tensor.final_location == "nvme":  # type: ignore[attr-defined]
+                parameter.data = parameter.data.clone()
+
+    for module in model.modules():
+        module.register_forward_pre_hook(copy)  # after DeepSpeed's, which fetches them
+
+
 def _flats(zero: Any, flat: torch.Tensor, updates: int | None) -> dict[str, torch.Tensor]:
     if updates is not None:
         make_state(zero.optimizer, flat, updates)
