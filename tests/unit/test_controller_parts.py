@@ -6,12 +6,14 @@ import json
 
 import pytest
 
+from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.controller.cache import Cache
 from deepspeed_operator.controller.children.pods import Pods
 from deepspeed_operator.controller.creating import each
 from deepspeed_operator.controller.policies.yielding import rival_of
 from deepspeed_operator.controller.queue import WorkQueue
 from deepspeed_operator.controller.report import parse_report
+from tests.mistakes import with_mistake
 from tests.unit.facts import NOW, SETTINGS, job_body, make_job, status
 
 
@@ -133,3 +135,11 @@ def test_a_report_is_cut_down_to_size():
     assert len(report.message) <= 2000
     assert (report.progress.loss, report.progress.tflops) == (None, 0.1235)
     assert [notice.message for notice in report.notices] == [str(n) for n in range(480, 500)]
+
+
+def test_a_resized_job_keeps_to_the_groups_of_its_deepspeed_config():
+    """Its batch sizes suit only the first size."""
+    config = {"gradient_accumulation_steps": 2, "zero_optimization": {"mics_shard_size": 2}}
+    changes = {"deepspeed": config, "train": {"parallel": {"zero": 3}}}
+    resized = Spec.model_validate(with_mistake(changes)["spec"]).model_copy(update={"workers": 5})
+    assert [workers for workers in range(1, 6) if resized.can_run_on(workers)] == [2, 4]

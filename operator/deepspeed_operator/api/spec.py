@@ -12,6 +12,7 @@ from deepspeed_operator.api.watching import Metrics
 from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, refusal
 from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.deepspeed.merge import ConfigError
+from deepspeed_trainer.config.placement import Parallel
 from deepspeed_trainer.config.train import Train
 from dsjob_runtime.commands import CommandError, for_each_rank
 
@@ -118,15 +119,14 @@ class Spec(Model):
     scheduling: Scheduling = Scheduling()
     run_policy: RunPolicy = RunPolicy()
 
+    _parallel: Parallel = Parallel()  # with the groups of ranks that a DeepSpeed config makes
+
     @property
     def ranks_on_a_worker(self) -> int:
         return self.ranks_per_worker or self.gpus_per_worker or 1
 
     def can_run_on(self, workers: int) -> bool:
-        train, config = self.train, self.deepspeed_config()
-        if train and config:  # it may make groups of ranks too
-            train = adopt(train, json.loads(config), self.workers * self.ranks_on_a_worker).train
-        suits = not train or train.parallel.suits(workers * self.ranks_on_a_worker)
+        suits = self._parallel.suits(workers * self.ranks_on_a_worker)
         return suits and workers >= (self.min_workers or 1)
 
     def deepspeed_config(self) -> str | None:
@@ -180,6 +180,7 @@ class Spec(Model):
                 raise refusal(str(error), field) from error
         for field, problem in train.conflicts(ranks):
             raise refusal(problem, f"train.{field}")
+        self._parallel = train.parallel
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
