@@ -21,6 +21,8 @@ from deepspeed_trainer.training.pieces import SavedPieces
 from deepspeed_trainer.training.sampling import SampleOrder
 from tests.helpers import CORPUS, example
 
+torch.set_num_threads(1)  # beside a busy cluster, more would only spin while they wait
+
 LENGTH, BATCH, RATE = 32, 16, 0.003
 # The text has 156 samples, the last of them short. So step 10 is short too, and takes fewer
 # micro-batches.
