@@ -24,7 +24,7 @@ def bert(storage):
     (storage / "corpus.txt").write_text(CORPUS)
     text = open_workload("bert", manifest["spec"]["train"]["bert"], storage).training_samples()
     shares = np.unique_counts(text.corpus.tokens).counts / len(text.corpus.tokens)
-    return result_of(manifest, storage)["validation"] | {"unigram": -shares @ np.log(shares)}
+    return result_of(manifest, storage)["validation"] | {"unigram": float(-shares @ np.log(shares))}
 
 
 def budget(storage):

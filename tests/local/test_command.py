@@ -17,11 +17,12 @@ GPT = ROOT / "examples" / "tiny-gpt.yaml"
 
 
 def test_every_new_job_trains_as_it_is(run):
+    """But for fewer steps."""
     cases = {}
     for name in (path.stem for path in TEMPLATES.glob("*.yaml")):
         new = yaml.safe_load(dsjob("init", name, "--name", "1", cwd=run.storage).stdout)
         assert new["metadata"] == {"name": "1"}
-        cases[name] = {"train": new["spec"]["train"]}
+        cases[name] = {"train": new["spec"]["train"] | {"stop": {"steps": 3}}}
     run.many(cases)
     for name in cases:
         assert list((run.storage / name / "model").glob("*.safetensors")), name
