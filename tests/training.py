@@ -130,7 +130,8 @@ def on_one_rank(train, storage):
     groups = [{"params": [p for p in trained if p.ndim > 1]}]
     groups += [{"params": [p for p in trained if p.ndim == 1], "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups, config.optimizer.lr, eps=config.optimizer.eps)
-    order, losses, norms = SampleOrder(len(samples), config.global_batch_size, seed=0), [], []
+    order = SampleOrder(len(samples), config.global_batch_size, 0, stretches=samples.stretches())
+    losses, norms = [], []
     for step in range(1, config.stop.steps + 1):
         batch = samples.batch(order.share(step), order.epoch(step))
         loss = workload.summed_loss(model, batch.tensors) / batch.work.weight
