@@ -115,8 +115,8 @@ def test_offload_to_disk_trains_and_resumes_in_the_image(space, image):
     # On one rank a weight is not gathered, and recomputing must not keep the buffer that it is in.
     alone = merge(on_disk, {"train": {"activationCheckpointing": True}})
     alone["deepspeed"] = merge(alone["deepspeed"], {"zero_optimization": {"max_reuse_distance": 0}})
-    space.write("alone.json", json.dumps({"alone": alone}))
-    one_rank = {"ranksPerWorker": 1, "command": script("runs.py", "/storage/alone.json")}
+    space.write("one-rank.json", json.dumps({"alone": alone}))
+    one_rank = {"ranksPerWorker": 1, "command": script("runs.py", "/storage/one-rank.json")}
     space.apply(manifest, job("disk-alone", **manifest["spec"] | one_rank))
     for name in ("disk", "disk-alone"):
         space.wait(name, phase="Succeeded", seconds=400)
