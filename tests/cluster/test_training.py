@@ -16,7 +16,9 @@ def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
     prometheus = Prometheus(space, image)
     space.write("corpus.txt", CORPUS)
 
-    space.kubectl("apply", "-f", ROOT / "examples" / "tiny-gpt.yaml")
+    manifest = example("tiny-gpt.yaml")
+    manifest["spec"]["workerTemplate"] = ONE_A_NODE  # left alone, they may share one
+    space.apply(manifest)
     space.wait("tiny-gpt", lambda status: "tflops" in status.get("progress", {}), workers=2)
     header, row = map(str.split, space.kubectl("get", "dsjob").splitlines())
     assert header == ["NAME", "PHASE", "WORKERS", "STEP", "LOSS", "TFLOPS", "AGE"]

@@ -89,7 +89,9 @@ def test_every_panel_has_data_and_the_metrics_pass_promtool(space, image, gpus, 
         wait_for_data(prometheus, json.loads(stored["data"][name]), chosen)
 
     def value(metric, name):
-        return sum(v for _, v in prometheus.now(f'{metric}{{dsjob="{name}"}}'))
+        """The last one seen: on a busy machine a scrape may time out, which ends its series."""
+        query = f'last_over_time({metric}{{dsjob="{name}"}}[5m])'
+        return sum(v for _, v in prometheus.now(query))
 
     readings = ("utilization_ratio", "power_watts", "temperature_celsius")
     assert [value(f"dsjob_gpu_{name}", "trained.v1") for name in readings] == [0.75, 250, 60]
