@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 CRD := crds/deepspeedjobs.yaml
 
-.PHONY: demo test test-here test-cluster lint generate cluster-demo cluster-down bench images
+.PHONY: demo test test-here test-cluster lint generate cluster-demo cluster-down bench bench-gpu images
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dsjob needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -55,6 +55,8 @@ cluster-down: $(INSTALLED)
 	$(BIN)/python -m tests.cluster.demo --down
 
 bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.utilization
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.checkpoint_stall
 	$(BIN)/python -m benchmarks.watching
@@ -64,3 +66,10 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.larger_than_memory
 	$(BIN)/python -m benchmarks.operator_speed
 	$(BIN)/python -m benchmarks.chaos
+
+# All that needs a GPU, and no cluster or root. A part that fails does not hold up the rest.
+bench-gpu: $(INSTALLED)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no GPU")'
+	@failed=0; $(BIN)/pytest tests/unit/test_speed.py tests/local || failed=1; \
+	for part in utilization throughput largest; do $(BIN)/python -m benchmarks.$$part || failed=1; done; \
+	exit $$failed

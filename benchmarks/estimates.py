@@ -39,7 +39,7 @@ CASES = {
     "wide, ZeRO-3": WIDE | {"parallel": {"zero": 3}},
     "wide, ZeRO-2, bf16": WIDE | {"precision": "bf16"},
     "wide, ZeRO-3, bf16": WIDE | {"parallel": {"zero": 3}, "precision": "bf16"},
-    "wide, torch engine": WIDE | {"engine": "torch"},
+    "wide, torch engine": WIDE | {"engine": "torch", "parallel": {}},
     "wide, LoRA": {"gpt": WIDE["gpt"] | {"lora": {}}},
     "long, ZeRO-2": LONG,
     "long, recomputed": LONG | {"activationCheckpointing": True},
@@ -52,6 +52,7 @@ CASES = {
 }
 KEPT = []
 COMMON = {"globalBatchSize": 8, "microBatchSize": 2, "precision": "fp32", "stop": {"steps": 3}}
+COMMON["parallel"] = {"zero": 2}  # the default would depend on this machine's memory
 
 
 def resident(field):

@@ -38,6 +38,12 @@ GPT = {
     "optimizer": {"lr": RATE, "weightDecay": 0.1},
     "stop": {"steps": 12},
 }
+CHAT = {
+    "path": "chat.jsonl",
+    "sequenceLength": 96,
+    "chatTemplate": "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}",
+}
 SPIRALS = example("custom.yaml")["spec"]["train"]
 GPUS = min(torch.cuda.device_count(), 2)
 
@@ -48,6 +54,16 @@ def gpt(**changes):
 
 def spirals(**changes):
     return merge(SPIRALS, changes)
+
+
+def write_chat(storage):
+    """Conversations of mixed length."""
+    words = TEXT.split()
+    turns = [
+        (" ".join(words[n : n + 1 + n % 4]), " ".join(words[n : n + 1 + n % 7])) for n in range(23)
+    ]
+    records = (json.dumps({"instruction": a, "output": b}) + "\n" for a, b in turns)
+    (storage / "chat.jsonl").write_text("".join(records))
 
 
 def open_workload(name, options, storage, cache="cache", **more):

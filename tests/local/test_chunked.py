@@ -109,7 +109,7 @@ def run_cases(runner, size):
     cases["roomy"] = {"train": short(engine="chunked", **LOGGED)}
     cases["no-room"] = brief(hostMemory="1Ki", path="disk")
     cases["no-disk"] = brief(gpuMemory="224Ki", hostMemory="224Ki")
-    cases["small-disk"] = brief(gpuMemory="224Ki", hostMemory="224Ki", path="disk", disk="1Ki")
+    cases["small-disk"] = brief(gpuMemory="224Ki", hostMemory="224Ki", path="disk", diskSpace="1Ki")
     cases["bad-path"] = brief(path="corpus.txt/disk")
     cases["renormed"] = {"train": chunked(spirals(custom={"class": "wayward:Renormed"}))}
     cases["nameless"] = {"train": chunked(spirals(custom={"class": "wayward:Nameless"}))}
@@ -182,13 +182,13 @@ def test_a_refusal_names_a_budget_that_works_and_other_ranks_resume(runs):
         return int(re.search(rf"chunks\.{field} of at least (\d+)Ki", failure["message"])[1])
 
     in_use, whole = least("no-room", "hostMemory"), least("no-disk", "hostMemory")
-    disk = least("small-disk", "disk")
+    disk = least("small-disk", "diskSpace")
     if runs.device == "cuda":  # the rest needs three ranks
         return
     three = {"train": chunked(short(), hostMemory="1Mi"), "copy": "fp32-half"}
     runs.many(
         {
-            "least": brief(hostMemory=f"{in_use}Ki", path="disk", disk=f"{disk}Ki"),
+            "least": brief(hostMemory=f"{in_use}Ki", path="disk", diskSpace=f"{disk}Ki"),
             "all-in-memory": brief(hostMemory=f"{whole}Ki"),
             "less": brief(hostMemory=f"{in_use - 1}Ki", path="disk"),
         },

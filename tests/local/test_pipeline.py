@@ -11,12 +11,14 @@ from deepspeed_trainer.workloads.vlm import exports
 from tests.local.conftest import Runner
 from tests.media import COLOURS, QFORMER, vlm, write_media
 from tests.training import (
+    CHAT,
     GPUS,
     assert_like_one_rank,
     close_to,
     on_one_rank,
     open_workload,
     predictions,
+    write_chat,
 )
 
 COMMON = {
@@ -45,7 +47,17 @@ def writing(zero, pipeline=2, **more):
     return COMMON | {"gpt": TIED, "parallel": {"pipeline": pipeline, "zero": zero}, **more}
 
 
+def chatting(zero, **parallel):
+    """Its samples are packed."""
+    options = TIED | {"data": CHAT | {"validationPath": CHAT["path"]}}
+    return COMMON | {"gpt": options, "parallel": {"zero": zero, **parallel}}
+
+
 TWO = {
+    "packed": chatting(1, pipeline=2),
+    "packed-zero3": chatting(3) | {"activationCheckpointing": True},
+    "packed-chunked": chatting(None) | {"engine": "chunked"},
+    "packed-tensor": chatting(2, tensor=2),
     "whole": seeing(0, changes={"freeze": []}, activationCheckpointing=True),
     "frozen": seeing(1, changes=FROZEN),
     "lora": seeing(
@@ -58,6 +70,8 @@ TWO = {
     "torch": seeing(0, 1, FROZEN, engine="torch"),
 }
 FOUR = {
+    "packed-zero2": chatting(2),
+    "packed-ring": chatting(2),
     "whole-2x2": seeing(1, changes={"freeze": []}),
     "frozen-2x2": seeing(0, changes=FROZEN),
     "tied-2x2": writing(1),
@@ -85,6 +99,7 @@ COLOURED = {
 def runs(tmp_path_factory):
     runner = Runner(storage := tmp_path_factory.mktemp("pipeline"))
     write_media(storage)
+    write_chat(storage)
     asked = '{{"image": "{0}.png", "instruction": "<image>?", "output": "{0}"}}\n'
     (storage / "media/colours.jsonl").write_text("".join(map(asked.format, COLOURS)))
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "vocab_size": 260}
@@ -108,6 +123,9 @@ def runs(tmp_path_factory):
         cases[f"{name}-resumed"] = cases[name] | {"copy": f"{name}-half"}
     runner.many(cases, **{"gpusPerWorker": 2} if GPUS == 2 else {"ranksPerWorker": 2})
     cases = {name: {"train": train} for name, train in FOUR.items()}
+    # As many CPU ranks reduce, and overlapped as on GPUs.
+    ring = {"reduce_scatter": False, "overlap_comm": True, "reduce_bucket_size": 2048}
+    cases["packed-ring"]["deepspeed"] = {"zero_optimization": ring}
     cases |= {name: {"train": train, "copy": "tied-1-half"} for name, train in RESUMED.items()}
     runner.many(cases, ranksPerWorker=4)
     return runner

@@ -177,9 +177,12 @@ def test_compiling_changes_no_loss(run, tmp_path):
     (run.storage / "plain.py").write_text(source.replace("Dropout(0.1)", "Identity()"))
     cache = tmp_path / "inductor"
     cases = {"eager": {"train": tiny}, "compiled": {"train": tiny | {"compile": True}}}
+    cases["stopped"] = cases["compiled"] | {"stopAt": 2}
     run.many(cases, env=[{"name": "TORCHINDUCTOR_CACHE_DIR", "value": str(cache)}])
     assert run.files("compiled").each("loss") == close_to(run.files("eager").each("loss"), 1e-5)
     assert any(cache.rglob("*.so"))
+    kept = run.files("stopped").folder / ".dsjob-cache" / "compiled-0"
+    assert torch.compiler.load_cache_artifacts(kept.read_bytes()).inductor_artifacts
 
 
 @pytest.mark.skipif(not GPUS, reason="there is no GPU")

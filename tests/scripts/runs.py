@@ -26,6 +26,7 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 
 from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.engines import gloo
 from deepspeed_trainer.job import train
 from deepspeed_trainer.training.world import World
 from dsjob_runtime import records
@@ -38,12 +39,13 @@ gathers = collections.Counter()  # values after the first step, by the ranks tha
 def count_gathers(gather):
     def counted(output_tensor, input_tensor, group=None, **others):
         gathers[torch.distributed.get_world_size(group)] += output_tensor.numel()
-        return gather(output_tensor, input_tensor, group, **others)
+        return gather(output_tensor, input_tensor, group=group, **others)
 
     return counted
 
 
 torch.distributed.all_gather_into_tensor = count_gathers(torch.distributed.all_gather_into_tensor)
+gloo.all_gather = count_gathers(gloo.all_gather)
 
 
 def fill_disk(filler, log):

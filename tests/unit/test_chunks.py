@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepspeed_trainer.config.chunks import in_bytes
+from deepspeed_trainer.config.conflicts import conflicts
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines.chunked.budgets import Limit, floors
 from deepspeed_trainer.engines.chunked.kinds import Needs
@@ -217,13 +218,13 @@ def test_sizes_are_read_as_kubernetes_writes_them():
         ({"offload": {"optimizer": "cpu"}}, "offload"),
         ({"optimizer": {"name": "lamb"}}, "optimizer.name"),
         ({"compile": True}, "compile"),
-        ({"chunks": {"disk": "1Gi"}}, "chunks.disk"),
+        ({"chunks": {"diskSpace": "1Gi"}}, "chunks.diskSpace"),
         ({"engine": "deepspeed", "chunks": {"path": "disk"}}, "chunks"),
     ],
 )
 def test_settings_that_do_not_suit_it_are_refused(changes, field):
     train = Train.model_validate(gpt(**{"engine": "chunked"} | changes))
-    assert next((name for name, _ in train.conflicts(2)), None) == field
+    assert next((name for name, _ in conflicts(train, 2)), None) == field
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 
 from deepspeed_operator.api import manifest
 from deepspeed_operator.cli.init import TEMPLATES
+from deepspeed_trainer.config.conflicts import conflicts
 from deepspeed_trainer.config.train import BUILT_IN, Train
 from deepspeed_trainer.estimating.gpus import GPUS
 from deepspeed_trainer.estimating.memory import Shape, cheapest, memory
@@ -42,7 +43,7 @@ def test_the_cheapest_setting_fits_and_gets_dearer_only_as_room_shrinks():
             costs.append((9,))
             continue
         assert memory(PAPERS, found, 8).total <= limit
-        assert not any(found.conflicts(8))
+        assert not any(conflicts(found, 8))
         larger = found.model_copy(update={"micro_batch_size": 2 * found.micro_batch_size})
         assert found.micro_batch_size == 32 or memory(PAPERS, larger, 8).total > limit
         costs.append((found.offload.least_stage, found.activation_checkpointing, found.zero_stage))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from deepspeed_operator.controller.children.merging import merge
+from deepspeed_trainer.config.conflicts import conflicts
 from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.deepspeed.merge import ConfigError
 from deepspeed_trainer.config.train import Train
@@ -178,7 +179,7 @@ def test_augmentation_follows_the_epoch_and_spares_held_out_images(tmp_path, cha
     save_classes(tmp_path / "pets", 10)
     data = {"path": "pets", "channels": channels}
     plain = opened(tmp_path, data | {"augment": []}).training_samples()
-    for ways in (None, ["crop"], ["flip"], ["colour"], ["autoAugment"]):
+    for ways in (None, ["crop"], ["flip"], ["color"], ["autoAugment"]):
         samples = opened(tmp_path, data | {"augment": ways}).training_samples()
         epochs = [everything(samples, epoch)["inputs"] for epoch in (0, *range(8))]
         assert torch.equal(*epochs[:2])
@@ -248,7 +249,7 @@ def train(**changes):
     ],
 )
 def test_sizes_that_cannot_work_are_refused_with_the_nearest_that_can(changes, ranks, words):
-    assert [problem for _, problem in train(**changes).conflicts(ranks)] == [words]
+    assert [problem for _, problem in conflicts(train(**changes), ranks)] == [words]
 
 
 def test_a_config_for_mics_becomes_shard_groups():

@@ -8,6 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deepspeed_trainer.config.conflicts import conflicts
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines import stages
 from deepspeed_trainer.weights import without_values
@@ -227,4 +228,4 @@ def test_each_way_to_cut_follows_its_own_measure(tmp_path):
 )
 def test_what_a_pipeline_cannot_do_is_refused(changes, words):
     train = Train.model_validate({"vlm": TINY, "stop": {"steps": 1}, **changes})
-    assert [problem for _, problem in train.conflicts(6)] == [words]
+    assert [problem for _, problem in conflicts(train, 6)] == [words]

@@ -9,7 +9,7 @@ from deepspeed_trainer.choices import make_engine, make_workload
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Context, Engine, Share
 from deepspeed_trainer.exporting import export_checkpoint
-from deepspeed_trainer.memory import peak_memory
+from deepspeed_trainer.memory import keep_freed_memory, peak_memory
 from deepspeed_trainer.training import first_weights
 from deepspeed_trainer.training.budget import Budget
 from deepspeed_trainer.training.checkpoints import Checkpoints
@@ -42,6 +42,9 @@ def train(
     engine = make_engine(run.config, run.workload, first, passed_on)
     if run.checkpoints.newest:
         run.checkpoints.load(engine, run.state)
+    is_frugal = config.engine == "chunked" or config.offload.uses_disk
+    if engine.device.type == "cpu" and not is_frugal:
+        keep_freed_memory()  # only now, as building and loading need more than a step
     journal = _begin(run, engine) if world.rank == 0 else None
     failed = True
     try:

@@ -389,7 +389,7 @@ spec:
                             minimum: 0
                             type: number
                             maximum: 1
-                          positions:
+                          maxPositions:
                             description: 'The longest sample that the model can ever take. Default: 512.'
                             maximum: 1048576
                             minimum: 3
@@ -671,7 +671,7 @@ spec:
                               enum:
                               - crop
                               - flip
-                              - colour
+                              - color
                               - autoAugment
                               type: string
                             maxItems: 4
@@ -836,7 +836,7 @@ spec:
                       model:
                         description: LSTMs on top of each other, and a linear layer on their last step.
                         properties:
-                          hidden:
+                          widths:
                             description: 'The width of each LSTM. Default: [32, 16].'
                             items:
                               maximum: 65536
@@ -1824,7 +1824,8 @@ spec:
                         minimum: 0
                         type: integer
                         description: 'The ZeRO stage: 1 shards the optimizer''s state, 2 the gradients
-                          too, 3 the weights too. By default 2, or the stage that the other settings need.'
+                          too, 3 the weights too. By default the one that the other settings need, or
+                          else the quickest that fits.'
                       tensor:
                         description: 'How many ranks share each matrix, and work on the same samples.
                           Default: 1.'
@@ -1908,7 +1909,7 @@ spec:
                         type: string
                         description: A folder on a fast disk of each worker, for the rest. Without it
                           no disk is used.
-                      disk:
+                      diskSpace:
                         maxLength: 20
                         pattern: ^([0-9]+(?:\.[0-9]+)?)([KMGT]i|[kMGT])$
                         type: string

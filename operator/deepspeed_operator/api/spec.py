@@ -10,6 +10,7 @@ from deepspeed_operator.api.pod import Code, Opaque, PodTemplate, Resources, Sto
 from deepspeed_operator.api.policy import RunPolicy, Scheduling
 from deepspeed_operator.api.watching import Metrics
 from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, refusal
+from deepspeed_trainer.config.conflicts import conflicts
 from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.deepspeed.merge import ConfigError
 from deepspeed_trainer.config.placement import Parallel
@@ -178,7 +179,7 @@ class Spec(Model):
                 train = adopt(train, json.loads(config), ranks).train
             except ConfigError as error:
                 raise refusal(str(error), field) from error
-        for field, problem in train.conflicts(ranks):
+        for field, problem in conflicts(train, ranks):
             raise refusal(problem, f"train.{field}")
         self._parallel = train.parallel
 

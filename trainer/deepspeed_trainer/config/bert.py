@@ -34,7 +34,7 @@ class BertModel(SizedModel, Pretrained):
     """LayerNorm before or after each part of a block, or RMSNorm before it."""
     dropout: float = Field(0.1, ge=0, lt=1)
     """Of hidden values and of attention."""
-    positions: int = Field(512, ge=3, le=1 << 20)
+    max_positions: int = Field(512, ge=3, le=1 << 20)
     """The longest sample that the model can ever take."""
     vocabulary: int | None = Field(None, ge=8, le=1 << 22)
     """Its tokens, rounded up to 8. By default the tokenizer's, or for shards 30,522."""
@@ -49,7 +49,9 @@ class BertModel(SizedModel, Pretrained):
         if self.revision and not self.pretrained:
             raise refusal("needs pretrained", "revision")
         if self.pretrained:
-            for field in self.changed("feed_forward", "norm", "dropout", "positions", "vocabulary"):
+            for field in self.changed(
+                "feed_forward", "norm", "dropout", "max_positions", "vocabulary"
+            ):
                 raise refusal("can't be used with pretrained, which has its own", field)
         return self
 
@@ -112,9 +114,9 @@ class Bert(WorkloadSettings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        data, positions = self.data, self.model.positions
+        data, positions = self.data, self.model.max_positions
         if self.classify and (data.shards or data.synthetic):
             raise refusal("needs labelled texts in data.path or data.paths", "classify")
         if not self.model.pretrained and data.sequence_length > positions:
-            raise refusal(f"must be at most model.positions, {positions}", "data.sequenceLength")
+            raise refusal(f"must be at most model.maxPositions, {positions}", "data.sequenceLength")
         return self

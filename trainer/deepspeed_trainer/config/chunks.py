@@ -24,7 +24,7 @@ class Chunks(Model):
     """The most that they take of a worker's memory. By default, what its limit leaves free."""
     path: FilePath | None = None
     """A folder on a fast disk of each worker, for the rest. Without it no disk is used."""
-    disk: Size | None = None
+    disk_space: Size | None = None
     """The most that a worker's chunks take there. By default, all that is free."""
     offload_activations: bool = False
     """Keep activations in host memory until the backward pass, or with no GPU in `path`."""
@@ -39,8 +39,8 @@ class Chunks(Model):
             yield "offload", f"{refused}, whose tiers are in train.chunks"
         if optimizer.needs_whole_weights:
             yield "optimizer.name", f"{optimizer.name} {refused}, which has adamw and adam"
-        if self.disk and not self.path:
-            yield "chunks.disk", "needs chunks.path"
+        if self.disk_space and not self.path:
+            yield "chunks.diskSpace", "needs chunks.path"
 
 
 def in_bytes(size: str | None) -> int | None:

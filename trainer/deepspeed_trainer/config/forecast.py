@@ -68,7 +68,7 @@ class ForecastData(Model):
 class ForecastModel(Model):
     """LSTMs on top of each other, and a linear layer on their last step."""
 
-    hidden: list[Annotated[int, Field(ge=1, le=65536)]] = Field(
+    widths: list[Annotated[int, Field(ge=1, le=65536)]] = Field(
         [32, 16], min_length=1, max_length=32
     )
     """The width of each LSTM."""

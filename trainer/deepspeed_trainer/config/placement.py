@@ -15,7 +15,7 @@ class Parallel(Model):
 
     zero: int | None = Field(None, ge=0, le=3)
     """The ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too. By
-    default 2, or the stage that the other settings need."""
+    default the one that the other settings need, or else the quickest that fits."""
     tensor: int = Field(1, ge=1, le=1024)
     """How many ranks share each matrix, and work on the same samples."""
     sequence: int = Field(1, ge=1, le=1024)

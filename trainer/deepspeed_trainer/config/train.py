@@ -1,11 +1,10 @@
 """`spec.train`: the settings that all workloads share."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, nearest_divisors, one_of
+from deepspeed_trainer.config.base import Cel, FilePath, Model, one_of
 from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.config.chunks import Chunks
 from deepspeed_trainer.config.forecast import Forecast
@@ -24,7 +23,6 @@ BUILT_IN = ("gpt", "bert", "vit", "forecast", "vlm")  # each is a package in wor
 WORKLOADS = (*BUILT_IN, "custom")
 
 _ONE_WORKLOAD = one_of(*WORKLOADS)
-_HIGHEST_STAGE = {"tensor": 2, "sequence": 3, "pipeline": 1}  # of ZeRO
 _MICRO_FITS = Cel(
     "!has(self.microBatchSize) || !has(self.globalBatchSize)"
     " || self.microBatchSize <= self.globalBatchSize",
@@ -139,6 +137,7 @@ class Train(Model):
 
     @property
     def zero_stage(self) -> int:
+        """Before the model's size has had its say."""
         if self.parallel.zero is not None:
             return self.parallel.zero
         unsharded = self.engine != "deepspeed" or self.optimizer.needs_whole_weights
@@ -146,62 +145,16 @@ class Train(Model):
             return 0 if unsharded else 1
         return 3 if self.parallel.shard_group_size else max(2, self.offload.least_stage)
 
+    def at_stage(self, stage: int) -> Self:
+        return self.model_copy(
+            update={"parallel": self.parallel.model_copy(update={"zero": stage})}
+        )
+
     def micro_batches(self, ranks: int) -> tuple[int, int]:
         """The largest size of a rank's micro-batches, and their number in a step."""
         share = -(-self.global_batch_size // (ranks // self.parallel.copies))
         size = min(self.micro_batch_size or share, share)
         return size, -(-share // size)
-
-    def conflicts(self, ranks: int) -> Iterator[tuple[str, str]]:
-        """Fields that don't suit the others, and why. This is no validator, because the job's
-        size and its DeepSpeed config have a say too."""
-        if self.engine == "chunked":
-            yield from self.chunks.conflicts(self.parallel, self.offload, self.optimizer)
-            if self.compile:
-                yield "compile", "can't be used with the chunked engine"
-        elif self.chunks != Chunks():
-            yield "chunks", "needs engine: chunked"
-        stage, tensor, offload = self.zero_stage, self.parallel.tensor, self.offload
-        whole = "the torch engine" if self.engine == "torch" else self.optimizer.name
-        if self.engine == "torch" or self.optimizer.needs_whole_weights:
-            parts = {"parallel.zero": stage, "parallel.tensor": tensor > 1}
-            for field, used in (parts | {"offload": offload.least_stage}).items():
-                if used:
-                    yield field, f"can't be used with {whole}, which needs whole weights"
-        if stage < offload.least_stage:
-            yield "offload", f"needs ZeRO stage {offload.least_stage}, not {stage}"
-        if offload.uses_disk and not offload.path:
-            yield "offload.path", "is needed for nvme"
-        yield from self._parallel_conflicts(ranks)
-        for field, rate in (("startLr", self.schedule.start_lr), ("minLr", self.schedule.min_lr)):
-            if (rate or 0) > self.optimizer.lr:
-                yield f"schedule.{field}", f"must not be above optimizer.lr, {self.optimizer.lr}"
-        if self.logging.histograms and not (self.logging.tensorboard or self.logging.wandb):
-            yield "logging.histograms", "needs logging.tensorboard or logging.wandb"
-
-    def _parallel_conflicts(self, ranks: int) -> Iterator[tuple[str, str]]:
-        stage, splits, group = self.zero_stage, self.parallel.splits, self.parallel.shard_group_size
-        for name, size in [*splits.items(), *([("shardGroupSize", group)] if group else [])]:
-            if self.engine != "deepspeed":
-                yield f"parallel.{name}", "needs the deepspeed engine"
-            if ranks % size:
-                problem = (
-                    f"must divide the job's {ranks} rank(s), as {nearest_divisors(ranks, size)}"
-                )
-                yield f"parallel.{name}", problem
-        for split, ways in splits.items():
-            if other := next(iter(splits.keys() - {split}), None):
-                yield f"parallel.{split}", f"can't be used with parallel.{other}"
-            if stage > _HIGHEST_STAGE[split]:
-                yield f"parallel.{split}", f"can't be used with ZeRO stage {stage}"
-            if unfit := self.workload.cannot_split(split, ways):
-                yield f"parallel.{split}", unfit
-        if group and stage < 3:
-            yield "parallel.shardGroupSize", f"needs ZeRO stage 3, not {stage}"
-        if "pipeline" in splits and self.offload.least_stage:
-            yield "offload", "can't be used with parallel.pipeline"
-        if "pipeline" in splits and self.optimizer.needs_whole_weights:
-            yield "optimizer.name", "must be adamw or adam with parallel.pipeline"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

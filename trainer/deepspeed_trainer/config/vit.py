@@ -27,7 +27,7 @@ PRESETS = {
     "112b": (56, 12928, 64, 51712),
 }
 
-Augmentation = Literal["crop", "flip", "colour", "autoAugment"]
+Augmentation = Literal["crop", "flip", "color", "autoAugment"]
 Side = Annotated[int, Field(ge=1, le=1 << 16)]
 
 _ONE_MODEL = one_of("preset", "layers", "mit")

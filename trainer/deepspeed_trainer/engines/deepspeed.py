@@ -12,20 +12,21 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.config.zero import fitting_stage, is_left_open
 from deepspeed_trainer.contracts import Batch, FirstWeights, Piece, Rates, Update, Workload
 from deepspeed_trainer.engines import zero
 from deepspeed_trainer.engines.deepspeed_config import DeepSpeedConfig
 from deepspeed_trainer.engines.deepspeed_start import checked, deepspeed, join_ranks
-from deepspeed_trainer.engines.devices import resolve_precision, take_device
-from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates, whole_shape
+from deepspeed_trainer.engines.devices import resolve_precision, take_device, writable_folder
+from deepspeed_trainer.engines.optimizers import build_optimizer, whole_shape
 from deepspeed_trainer.engines.passes import Passes, checkpoint_activations, in_precision
-from deepspeed_trainer.engines.replicas import buffer_pieces, trained_parameters
+from deepspeed_trainer.engines.replicas import buffer_pieces, set_buffers, trained_parameters
 from deepspeed_trainer.engines.tensor_parallel import TensorBlocks
 from deepspeed_trainer.engines.timing import Timer
 from deepspeed_trainer.engines.ulysses import Ulysses
-from deepspeed_trainer.weights import DTYPES, stored_buffers
-from dsjob_runtime import failures, records
-from dsjob_runtime.failures import JobError
+from deepspeed_trainer.memory import rank_memory
+from deepspeed_trainer.weights import DTYPES
+from dsjob_runtime import records
 
 
 class DeepSpeedEngine:
@@ -39,12 +40,15 @@ class DeepSpeedEngine:
         self.device = take_device(config)
         join_ranks(self.device)
         rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        self._stage, tensor = config.zero_stage, config.parallel.tensor
-        copies, sequence = config.parallel.copies, config.parallel.sequence
+        parallel = config.parallel
+        copies, sequence, tensor = parallel.copies, parallel.sequence, parallel.tensor
         self.data_rank, self.data_ranks = rank // copies, ranks // copies
         if sequence > 1:
             workload.sequence_group = Ulysses(sequence)
         self.precision = resolve_precision(config.precision, self.device)
+        if is_left_open(config) and workload.weights_by_name and not passed_on:
+            config = config.at_stage(self._fitting_stage(config, workload, ranks))
+        self._stage = config.zero_stage
         self._largest_norm = config.optimizer.gradient_clipping or math.inf
         self._swap_folder = _swap_folder(config, workload)
         settings = DeepSpeedConfig(
@@ -75,9 +79,7 @@ class DeepSpeedEngine:
             optimizer=lambda _: build_optimizer(model, config.optimizer),
             config=self.settings,
         )
-        if self._stage == 0:
-            # In 16 bits DeepSpeed has taken a step of zeros, which would skew the averages.
-            self._engine.basic_optimizer.state.clear()
+        zero.forget_first_step(self._engine)
         if ranks == 1 and self.device.type == "cpu" and config.offload.parameters == "nvme":
             zero.copy_swapped_weights(model)
         if self._blocks:
@@ -101,12 +103,7 @@ class DeepSpeedEngine:
     ) -> Update:
         engine = self._engine
         engine.train()
-        set_rates(engine.basic_optimizer, rates)
-        scale = self.data_ranks / weight  # DeepSpeed averages over the ranks
-        if self.precision == "fp16":
-            engine.optimizer.loss_scale = rates.loss_scale
-            if self._stage == 0:  # there it divides the gradient, but never multiplies the loss
-                scale *= rates.loss_scale
+        scale = zero.take_rates(engine, rates) * self.data_ranks / weight  # it averages over ranks
         total = self._passes.zero()
         for number, batch in enumerate(micro_batches, 1):
             # An epoch's last step may have fewer micro-batches than DeepSpeed expects.
@@ -142,6 +139,14 @@ class DeepSpeedEngine:
         self._engine.destroy()
         if self._swap_folder:
             shutil.rmtree(self._swap_folder, ignore_errors=True)
+
+    def _fitting_stage(self, config: Train, workload: Workload, ranks: int) -> int:
+        with torch.device("meta"):
+            weights = list(workload.build_model().parameters())
+        counts = sum(p.numel() for p in weights), sum(p.numel() for p in weights if p.requires_grad)
+        least = torch.tensor(rank_memory(self.device), device=self.device)
+        torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
+        return fitting_stage(config, self.precision, ranks, *counts, least.item())
 
     def _build(self, config: Train, workload: Workload, settings: DeepSpeedConfig) -> Any:
         torch.manual_seed(config.seed)
@@ -183,9 +188,7 @@ def _set_weights(model: torch.nn.Module, first_weights: FirstWeights, reads: boo
         with deepspeed.zero.GatheredParameters(parameter, 0, enabled=hasattr(parameter, "ds_id")):
             if reads and (value := first_weights(name, parameter.shape)) is not None:
                 parameter.data.copy_(value)
-    for name, buffer in stored_buffers(model).items():
-        if (value := first_weights(name, buffer.shape)) is not None:
-            buffer.copy_(value)
+    set_buffers(model, first_weights)
 
 
 def _shard(model: torch.nn.Module, settings: dict[str, Any], dtype: torch.dtype) -> None:
@@ -203,10 +206,6 @@ def _swap_folder(config: Train, workload: Workload) -> Path | None:
         return None
     owner = f"{socket.gethostname()} {workload.context.cache} {torch.distributed.get_rank()}"
     name = f"dsjob-{hashlib.sha256(owner.encode()).hexdigest()[:12]}"
-    folder = workload.context.storage / config.offload.path / name
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        problem = f"spec.train.offload.path: can't write to {folder.parent}: {error.strerror}"
-        raise JobError(failures.STORAGE_NOT_WRITABLE, problem) from error
+    folder = writable_folder("offload.path", workload.context.storage / config.offload.path) / name
+    folder.mkdir(exist_ok=True)
     return folder

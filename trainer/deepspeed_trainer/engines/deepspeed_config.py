@@ -7,14 +7,12 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.config.zero import LARGEST_BUCKET, MANY_MICRO_BATCHES, bucket_size
 from dsjob_runtime import records
 
-# DeepSpeed's own buckets hold 500M elements, which it allocates however small the model is.
-_LARGEST_BUCKET = 50_000_000
 # On disk, DeepSpeed pins several buffers of a sub-group's size, which by default is a billion.
 _DISK_SUB_GROUP = 100_000_000
-# Summed in bf16, gradients are off by 1% at 64 micro-batches, and by a third at 1,024.
-_MANY_MICRO_BATCHES = 8
+_FEW_RANKS = 4  # beyond that, a ring moves fewer bytes in a row than a tree does
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class DeepSpeedConfig:
             "zero_force_ds_cpu_optimizer": False,
         }
         types = {"buffer_dtype": self.precision} if casts_buffers else {}
-        if self.precision == "bf16" and micro_count >= _MANY_MICRO_BATCHES and self._sums_in_fp32:
+        if self.precision == "bf16" and micro_count >= MANY_MICRO_BATCHES and self._sums_in_fp32:
             types["grad_accum_dtype"] = "fp32"
         config["data_types"] = types | self.passed_on.get("data_types", {})
         if train.parallel.tensor > 1:
@@ -71,10 +69,20 @@ class DeepSpeedConfig:
         """Whether it can."""
         return self.stage > 1 or self._is_pipeline
 
+    def _reducing(self) -> dict[str, bool]:
+        """By default DeepSpeed all-reduces a copy of each bucket, while the backward pass waits."""
+        if torch.cuda.is_available():
+            return {"overlap_comm": self.ranks > 1}
+        if self.ranks <= _FEW_RANKS:  # each part goes only to its owner
+            return {"use_multi_rank_bucket_allreduce": False}
+        return {"reduce_scatter": False}  # in place
+
     def _zero(self, parameters: int | None, largest: int) -> dict[str, Any]:
         offload = self.train.offload
-        bucket = min(-(-(parameters or _LARGEST_BUCKET) // 1024) * 1024, _LARGEST_BUCKET)  # even
+        bucket = bucket_size(parameters) if parameters else LARGEST_BUCKET
         zero: dict[str, Any] = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+        if self.stage in (1, 2) and not self._is_pipeline:
+            zero |= self._reducing()
         if offload.optimizer == "nvme":
             zero["sub_group_size"] = _DISK_SUB_GROUP
         zero |= self.passed_on.get("zero_optimization", {}) | {"stage": self.stage}

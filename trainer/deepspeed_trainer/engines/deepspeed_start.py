@@ -12,6 +12,7 @@ os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else
 
 import deepspeed as deepspeed
 
+from deepspeed_trainer.engines import gloo
 from deepspeed_trainer.engines.devices import PATIENCE, backend
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
@@ -26,6 +27,10 @@ def join_ranks(device: torch.device) -> None:
     if device.type == "cpu":  # it asks for fast kernels, but PyTorch has slow ones for any CPU
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed(backend(device), auto_mpi_discovery=False, timeout=PATIENCE)
+    if device.type == "cpu":
+        theirs = deepspeed.comm.comm.cdb
+        theirs.all_gather_function, theirs.reduce = gloo.all_gather, gloo.reduce
+        theirs.reduce_scatter_function = gloo.reduce_scatter
     # An earlier engine's stages and shard groups, where a process runs several.
     deepspeed.utils.groups.mpu = deepspeed.utils.groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
 

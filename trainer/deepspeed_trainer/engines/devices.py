@@ -1,8 +1,10 @@
-"""A rank's device, and the arithmetic that it does."""
+"""A rank's device, the arithmetic that it does, and its disk."""
 
 import os
 import shutil
+import tempfile
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 
@@ -44,3 +46,13 @@ def resolve_precision(wanted: str, device: torch.device) -> str:
         problem = "spec.train.precision: this GPU has no bf16; use fp16 or fp32"
         raise JobError(failures.INVALID_SPEC, problem)
     return wanted if wanted != "auto" else "bf16" if has_bf16 else "fp16"
+
+
+def writable_folder(field: str, folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        problem = f"spec.train.{field}: can't write to {folder}: {error.strerror}"
+        raise JobError(failures.STORAGE_NOT_WRITABLE, problem) from error
+    return folder

@@ -16,11 +16,11 @@ from deepspeed_trainer.engines import stages, zero
 from deepspeed_trainer.engines.deepspeed_config import DeepSpeedConfig
 from deepspeed_trainer.engines.deepspeed_start import checked, deepspeed, join_ranks
 from deepspeed_trainer.engines.devices import resolve_precision, take_device
-from deepspeed_trainer.engines.optimizers import optimizer_for, parameter_groups, set_rates
+from deepspeed_trainer.engines.optimizers import optimizer_for, parameter_groups
 from deepspeed_trainer.engines.passes import checkpoint_activations
-from deepspeed_trainer.engines.replicas import buffer_pieces, trained_parameters
+from deepspeed_trainer.engines.replicas import buffer_pieces, set_buffers, trained_parameters
 from deepspeed_trainer.engines.timing import Timer
-from deepspeed_trainer.weights import DTYPES, stored_buffers, without_values
+from deepspeed_trainer.weights import DTYPES, without_values
 from dsjob_runtime import records
 
 _BATCHES_IN_FLIGHT = 4  # for each stage, in validation
@@ -69,9 +69,7 @@ class PipelineEngine:
                 optimizer=lambda _: optimizer_for(groups, config.optimizer),
                 config=self.settings,
             )
-        if self._zero == 0:
-            # In fp16 DeepSpeed has taken a step of zeros, which would skew the averages.
-            self._engine.basic_optimizer.state.clear()
+        zero.forget_first_step(self._engine)
         if config.compile:
             self._stage.compile()
         self._state = zero.state_of(self._engine, trained, self.data_rank, self.data_ranks)
@@ -86,13 +84,9 @@ class PipelineEngine:
         watch: Callable[[Piece], None] | None = None,
     ) -> Update:
         engine = self._engine
-        set_rates(engine.basic_optimizer, rates)
         # DeepSpeed averages over the data ranks, and over as many micro-batches as it expects.
-        self._scale = self.data_ranks * engine.gradient_accumulation_steps() / weight
-        if self.precision == "fp16":
-            engine.optimizer.loss_scale = rates.loss_scale
-            if self._zero == 0:  # there it divides the gradient, but never multiplies the loss
-                self._scale *= rates.loss_scale
+        averaged = self.data_ranks * engine.gradient_accumulation_steps()
+        self._scale = zero.take_rates(engine, rates) * averaged / weight
         self._begin(micro_batches)
         engine.train_batch(self._nothing())
         for piece in self._placed(self._state.gradients()) if watch else ():
@@ -135,9 +129,7 @@ class PipelineEngine:
                 torch.utils.swap_tensors(
                     parameter, torch.nn.Parameter(values, parameter.requires_grad)
                 )
-        for name, buffer in stored_buffers(self._model).items():
-            if (first := first_weights(name, buffer.shape)) is not None:
-                buffer.copy_(first)
+        set_buffers(self._model, first_weights)
 
     def _pipeline(self, held: list[set[torch.nn.Parameter]], own: int) -> Any:
         """Each stage is as many of DeepSpeed's layers: one that does the work, and one for each

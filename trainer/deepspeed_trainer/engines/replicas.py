@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from deepspeed_trainer.contracts import GRADIENT, WEIGHT, Piece
+from deepspeed_trainer.contracts import GRADIENT, WEIGHT, FirstWeights, Piece
 from deepspeed_trainer.engines.optimizers import make_state, state_tensors
 from deepspeed_trainer.weights import stored_buffers
 
@@ -40,6 +40,12 @@ class Replicas:
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def set_buffers(model: torch.nn.Module, first_weights: FirstWeights) -> None:
+    for name, buffer in stored_buffers(model).items():
+        if (value := first_weights(name, buffer.shape)) is not None:
+            buffer.copy_(value)
 
 
 def buffer_pieces(model: torch.nn.Module) -> Iterator[Piece]:

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 import torch
 
-from deepspeed_trainer.contracts import GRADIENT, WEIGHT, Piece
-from deepspeed_trainer.engines.optimizers import make_state, state_tensors
+from deepspeed_trainer.contracts import GRADIENT, WEIGHT, Piece, Rates
+from deepspeed_trainer.engines.optimizers import make_state, set_rates, state_tensors
 from deepspeed_trainer.engines.replicas import Replicas
 
 
@@ -36,6 +36,21 @@ def state_of(engine: Any, trained: dict[str, torch.Tensor], rank: int, ranks: in
         copies = {p: copy for group in groups for p, copy in zip(*group, strict=True)}
         masters = {name: copies[parameter] for name, parameter in trained.items()}
     return Replicas(trained, masters, engine.basic_optimizer, rank, ranks)
+
+
+def forget_first_step(engine: Any) -> None:
+    """At stage 0 in 16 bits DeepSpeed takes a step of zeros, which would skew the averages."""
+    if not engine.zero_optimization_stage():
+        engine.basic_optimizer.state.clear()
+
+
+def take_rates(engine: Any, rates: Rates) -> float:
+    """Returns what the loss must be multiplied by. At stage 0 DeepSpeed divides the gradient by
+    fp16's scale, but never multiplies the loss."""
+    set_rates(engine.basic_optimizer, rates)
+    if engine.fp16_enabled():
+        engine.optimizer.loss_scale = rates.loss_scale
+    return 1.0 if engine.zero_optimization_stage() else rates.loss_scale
 
 
 def copy_swapped_weights(model: torch.nn.Module) -> None:

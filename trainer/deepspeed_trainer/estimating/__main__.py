@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.config.zero import fitting_stage, is_left_open
 from deepspeed_trainer.estimating.gpus import GPUS, Gpu
 from deepspeed_trainer.estimating.memory import Shape, cheapest, memory
 from deepspeed_trainer.estimating.samples import Opened, open_cheaply
@@ -31,6 +32,9 @@ def estimate(train: Train, ranks: int, gpu: Gpu, mfu: float, opened: Opened) -> 
     except (RuntimeError, NotImplementedError) as error:
         problem = f"can't be estimated, as its model does not run without values: {error}"
         raise _refusal(f"{train.workload_name}: {problem}") from error
+    if is_left_open(train) and opened.workload.weights_by_name:
+        counts = shape.parameters, shape.trained
+        train = train.at_stage(fitting_stage(train, precision, ranks, *counts, gpu.gib * 2**30))
     return {
         "parameters": shape.parameters,
         "trainedParameters": shape.trained,

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from deepspeed_trainer.config.conflicts import conflicts
 from deepspeed_trainer.config.placement import Offload
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.config.zero import LARGEST_BUCKET, MANY_MICRO_BATCHES, bucket_size
 
-_BUCKET = 50_000_000  # elements, as engines/deepspeed_config.py sets it
 # DeepSpeed's stage3_max_live_parameters and sub_group_size.
 _LIVE = _SUB_GROUP = 1_000_000_000
 # Of a block's activations, tensor parallelism leaves 10 in 34 whole (Korthikanti et al., 2022).
@@ -62,14 +63,14 @@ def memory(shape: Shape, train: Train, ranks: int) -> Memory:
         cast = size * whole if size < 4 else 0
         return Memory(4 * whole, 4 * trained, averages, activations, backward + cast + 4 * own, 0)
 
-    sums_in_fp32 = size == 2 and micro_count >= 8 and train.precision != "fp16"
+    sums_in_fp32 = size == 2 and micro_count >= MANY_MICRO_BATCHES and train.precision != "fp16"
     weights = size * (whole / peers if stage == 3 else whole)
     gradients = (4 if sums_in_fp32 else size) * own if stage > 1 else size * trained
     optimizer = averages + (4 * own if stage or size < 4 else 0)  # with weights of its own in fp32
     if stage:
-        backward += size * (min(trained, _BUCKET) + shape.largest)
+        backward += size * (bucket_size(round(trained)) + shape.largest)
     if stage == 3:
-        backward += size * min(whole, _LIVE + _BUCKET)
+        backward += size * min(whole, _LIVE + LARGEST_BUCKET)
     # The update makes a flat gradient in fp32, when the activations have gone.
     update = 4 * (min(own, _SUB_GROUP) if stage == 3 else own) if stage or size < 4 else 0
 
@@ -101,9 +102,9 @@ def _candidates(shape: Shape, train: Train, ranks: int) -> Iterator[Train]:
     stage 1 does, so it is only for a job that can't shard."""
     recomputing = (False, True) if shape.block_activations else (False,)
     for offload, recomputes, stage in itertools.product(_OFFLOADS, recomputing, (1, 2, 3, 0)):
-        parallel = train.parallel.model_copy(update={"zero": stage})
-        changes = {"offload": offload, "activation_checkpointing": recomputes, "parallel": parallel}
-        if not any((candidate := train.model_copy(update=changes)).conflicts(ranks)):
+        changes = {"offload": offload, "activation_checkpointing": recomputes}
+        candidate = train.at_stage(stage).model_copy(update=changes)
+        if not any(conflicts(candidate, ranks)):
             yield candidate
 
 

@@ -5,9 +5,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
 from deepspeed_trainer.contracts import Batch, Samples, Work
 
 T = TypeVar("T")
+
+
+def fair_share(
+    indices: Sequence[int], lengths: NDArray[np.integer], rank: int, ranks: int
+) -> list[int]:
+    """The longest first, dealt back and forth, as all ranks wait for the one with most tokens."""
+    ordered = sorted(indices, key=lambda index: -int(lengths[index]))
+    turns = (rank, 2 * ranks - 1 - rank)
+    return [index for place, index in enumerate(ordered) if place % (2 * ranks) in turns]
 
 
 def micro_batches(
@@ -20,6 +33,15 @@ def micro_batches(
         samples.batch(part, epoch) if part else Batch(samples.batch(filler, epoch).tensors, Work())
         for part in parts
     ]
+
+
+def pinned(batch: Batch, device: torch.device) -> Batch:
+    """Only from pinned memory does a copy to a GPU leave the host free to go on."""
+    if device.type != "cuda":
+        return batch
+    with torch.cuda.device(device):  # or a loader's thread would take memory on GPU 0
+        tensors = {name: t.pin_memory() if t.is_cpu else t for name, t in batch.tensors.items()}
+    return Batch(tensors, batch.work)
 
 
 def total_work(batches: Sequence[Batch]) -> Work:

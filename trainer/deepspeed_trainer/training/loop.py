@@ -6,7 +6,7 @@ import threading
 
 from deepspeed_trainer.config.watching import Validation
 from deepspeed_trainer.contracts import Engine
-from deepspeed_trainer.training import early_stop, validation
+from deepspeed_trainer.training import compiled, early_stop, validation
 from deepspeed_trainer.training.budget import Length
 from deepspeed_trainer.training.journal import Journal
 from deepspeed_trainer.training.milestones import Milestones
@@ -16,6 +16,7 @@ from deepspeed_trainer.training.stepping import Stepper, Taken
 from dsjob_runtime.records import BUDGET_SPENT, CHECKPOINT, NO_IMPROVEMENT, VALIDATION
 
 _FIRST_SAVE_SECONDS = 60  # so that a save which fails, or is too slow, shows early
+_COMPILING_STEPS = (0, 10)  # of an attempt. By the second, batches of other shapes have come.
 
 
 class Loop:
@@ -35,6 +36,8 @@ class Loop:
     def train(self) -> str | None:
         """Why the run ended, or None if it was asked to stop. Either way it has been saved."""
         run, taken = self._run, None
+        compiled.load(run)
+        first_step = run.state.position.step + 1
         while True:
             # After a resume too, since a request to stop may have left some of this undone.
             validated = self._validate()
@@ -58,6 +61,8 @@ class Loop:
             taken = self._stepper.step()
             self._spent, self._unsaved = taken.was_last, True
             self._saver.step_seconds = taken.line["seconds"]
+            if taken.line["step"] - first_step in _COMPILING_STEPS:
+                compiled.keep(run)
 
     def _validate(self) -> bool:
         run, scores, now = self._run, self._run.state.scores, self._run.state.position

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from deepspeed_trainer.contracts import WEIGHT, Batch, Engine, Rates, Update, Work
-from deepspeed_trainer.training.batches import ahead, micro_batches, total_work
+from deepspeed_trainer.training.batches import ahead, fair_share, micro_batches, pinned, total_work
 from deepspeed_trainer.training.budget import Position
 from deepspeed_trainer.training.early_stop import diverged
 from deepspeed_trainer.training.histograms import Histogram, Histograms
@@ -47,6 +47,7 @@ class Stepper:
     ) -> None:
         config, state = run.config, run.state
         self._config, self._samples, self._order = config, run.training, run.order
+        self._lengths = run.training.lengths()
         self._engine, self._world, self._state = engine, run.world, state
         self._budget, self._folder = run.budget, run.folder.cache
         self._profiled = functools.partial(profiled, run, engine)
@@ -183,7 +184,10 @@ class Stepper:
         return line
 
     def _share(self, step: int) -> list[int]:
-        return self._order.share(step, self._engine.data_rank, self._engine.data_ranks)
+        place = self._engine.data_rank, self._engine.data_ranks
+        if self._lengths is None:
+            return self._order.share(step, *place)
+        return fair_share(self._order.share(step), self._lengths, *place)
 
     def _batches_of(self, step: int) -> list[Batch]:
         size, _ = self._config.micro_batches(self._world.size)
@@ -193,7 +197,7 @@ class Stepper:
         )
         if (coming := self._order.next_stretch(step)) is not None:
             self._samples.prefetch(coming)
-        return batches
+        return [pinned(batch, self._engine.device) for batch in batches]
 
     def _own_work(self) -> Work:
         """Ranks that work on the same samples each count their part."""

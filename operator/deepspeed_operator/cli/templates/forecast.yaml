@@ -20,7 +20,7 @@ spec:
         validationFraction: 0.2 # the last rows
       window: 24 # rows that a forecast is made from
       horizon: 6 # rows that it forecasts
-      model: {hidden: [32, 16]}
+      model: {widths: [32, 16]}
     globalBatchSize: 64 # windows in a step
     optimizer: {lr: 0.01}
     stop: {epochs: 4} # or {steps: 1000}, or {time: 10m}

@@ -8,7 +8,7 @@ from deepspeed_trainer.engines.chunked.tiers import DISK, GPU, HOST
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
-_FIELDS = {GPU: "chunks.gpuMemory", HOST: "chunks.hostMemory", DISK: "chunks.disk"}
+_FIELDS = {GPU: "chunks.gpuMemory", HOST: "chunks.hostMemory", DISK: "chunks.diskSpace"}
 
 
 class Limit(NamedTuple):

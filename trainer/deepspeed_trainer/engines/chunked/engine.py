@@ -29,9 +29,9 @@ from deepspeed_trainer.engines.chunked.shards import Shards
 from deepspeed_trainer.engines.chunked.weights import Weights
 from deepspeed_trainer.engines.devices import PATIENCE, backend, resolve_precision, take_device
 from deepspeed_trainer.engines.passes import Passes, checkpoint_activations, in_precision
-from deepspeed_trainer.engines.replicas import buffer_pieces, trained_parameters
+from deepspeed_trainer.engines.replicas import buffer_pieces, set_buffers, trained_parameters
 from deepspeed_trainer.engines.timing import Timer
-from deepspeed_trainer.weights import DTYPES, stored_buffers, without_values
+from deepspeed_trainer.weights import DTYPES, without_values
 from dsjob_runtime import failures, records
 from dsjob_runtime.failures import JobError
 
@@ -64,7 +64,7 @@ class ChunkedEngine:
         shards = Shards(kinds, self._store, self.data_rank)
         self._weights = Weights(shards, self._exchange)
         self._weights.take_over(model, first_weights, device)
-        _set_buffers(model, first_weights, device, kinds.dtype)
+        _place_buffers(model, first_weights, device, kinds.dtype)
         if config.activation_checkpointing:
             checkpoint_activations(model)
         self._gradients = Gradients(shards, self._exchange, trained_parameters(model))
@@ -148,12 +148,10 @@ class ChunkedEngine:
         return norm
 
 
-def _set_buffers(
+def _place_buffers(
     model: torch.nn.Module, first_weights: FirstWeights, device: torch.device, dtype: torch.dtype
 ) -> None:
-    for name, buffer in stored_buffers(model).items():
-        if (value := first_weights(name, buffer.shape)) is not None:
-            buffer.copy_(value)
+    set_buffers(model, first_weights)
     # transformers' models cast their own buffers where that is safe. Others expect them cast.
     casts = dtype != torch.float32 and not hasattr(model, "base_model_prefix")
     for buffer in model.buffers():

@@ -16,9 +16,8 @@ from deepspeed_trainer.engines.chunked.budgets import Limit, floors
 from deepspeed_trainer.engines.chunked.kinds import Kinds
 from deepspeed_trainer.engines.chunked.store import Store
 from deepspeed_trainer.engines.chunked.tiers import DISK, GPU, HOST, Disk, Memory
+from deepspeed_trainer.engines.devices import writable_folder
 from deepspeed_trainer.memory import free_memory, sampling
-from dsjob_runtime import failures
-from dsjob_runtime.failures import JobError
 
 # The rest is for what a trace misses: fragmentation, a checkpoint's buffer, the program's code.
 _SHARE, _RESERVE = 0.9, {GPU: 512 << 20, HOST: 128 << 20}
@@ -37,7 +36,7 @@ class Room:
         own[HOST] = Limit(self._free(HOST, 0), in_bytes(config.host_memory), sharers)
         if folder:
             free = shutil.disk_usage(folder).free // self._neighbours
-            own[DISK] = Limit(free, in_bytes(config.disk), sharers)
+            own[DISK] = Limit(free, in_bytes(config.disk_space), sharers)
         everyones = _from_all(own)
         self._limits = {tier: min(limits[tier] for limits in everyones) for tier in own}
         self._floors = floors(kinds.needs(), self._limits)
@@ -90,16 +89,7 @@ class Room:
 
 
 def disk_folder(config: Chunks, storage: Path) -> Path | None:
-    if not config.path:
-        return None
-    folder = storage / config.path
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        Disk(folder, 0).file.close()
-    except OSError as error:
-        problem = f"spec.train.chunks.path: can't write to {folder}: {error.strerror}"
-        raise JobError(failures.STORAGE_NOT_WRITABLE, problem) from error
-    return folder
+    return writable_folder("chunks.path", storage / config.path) if config.path else None
 
 
 def _return_freed_memory() -> None:

@@ -56,7 +56,7 @@ def sized(settings: BertModel, vocabulary: int, padding: int) -> Any:
         hidden_dropout_prob=settings.dropout,
         attention_probs_dropout_prob=settings.dropout,
         # RoBERTa's positions begin after its padding token's number.
-        max_position_embeddings=settings.positions + (padding + 1) * (settings.norm != "post"),
+        max_position_embeddings=settings.max_positions + (padding + 1) * (settings.norm != "post"),
         pad_token_id=padding,
         bos_token_id=None,
         eos_token_id=None,

@@ -20,6 +20,7 @@ from deepspeed_trainer.workloads.data.sources import (
     find_sources,
     sampled_digest,
 )
+from deepspeed_trainer.workloads.losses import summed_cross_entropy
 from deepspeed_trainer.workloads.text import corpus, tokenizing
 
 _TRAINING, _VALIDATION, _SHARDS = "bert.data", "bert.data.validationPath", "bert.data.shards"
@@ -100,12 +101,15 @@ class BertWorkload(Workload):
         return self._encoder.initial_weight(name, shape)
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
-        return _loss(_logits(model, tensors), tensors["targets"])
+        return summed_cross_entropy(_logits(model, tensors), tensors["targets"])
 
     def summed_measures(self, model: Callable[..., Any], tensors: Tensors) -> Tensors:
         logits, targets = _logits(model, tensors), tensors["targets"]
         guesses = logits.argmax(dim=1)
-        sums = {"loss": _loss(logits, targets), "accuracy": (guesses == targets).sum()}
+        sums = {
+            "loss": summed_cross_entropy(logits, targets),
+            "accuracy": (guesses == targets).sum(),
+        }
         if logits.shape[1] == 2:  # the second label counts as positive
             sums |= {
                 "said": guesses.sum(),
@@ -153,8 +157,4 @@ class BertWorkload(Workload):
 def _logits(model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
     """A row for each target."""
     logits: torch.Tensor = model(**{n: t for n, t in tensors.items() if n != "targets"}).logits
-    return logits.flatten(0, -2).float()
-
-
-def _loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+    return logits.flatten(0, -2)

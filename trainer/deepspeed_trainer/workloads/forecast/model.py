@@ -28,7 +28,7 @@ class Forecaster(torch.nn.Module):
 
     def __init__(self, inputs: int, options: Forecast) -> None:
         super().__init__()
-        widths = [inputs, *options.model.hidden]
+        widths = [inputs, *options.model.widths]
         self.layers = torch.nn.ModuleList(
             _Lstm(*pair, batch_first=True) for pair in itertools.pairwise(widths)
         )
@@ -45,7 +45,7 @@ class Forecaster(torch.nn.Module):
 def training_flops(inputs: int, options: Forecast) -> float:
     """Of a window. Each weight costs 2 going forward, 2 for its gradient and 2 for its input's. The
     table needs no gradient, and nor does an LSTM's first state."""
-    widths, steps = [inputs, *options.model.hidden], options.window
+    widths, steps = [inputs, *options.model.widths], options.window
     flops = 6 * widths[-1] * options.horizon
     for number, (before, width) in enumerate(itertools.pairwise(widths)):
         flops += 4 * width * (before * steps * (6 if number else 4) + width * (6 * steps - 2))

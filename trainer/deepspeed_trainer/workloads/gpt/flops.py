@@ -19,16 +19,29 @@ _NOTHING = Formula(0, {})
 class Flops:
     model: Formula  # of no FLOPs if they are not known
     recomputed: Formula | None  # None if that is not known
+    per_logits: float = 0  # a token's part of `model` that is the head's
 
     def of_hardware(self, length: int) -> float:
         return self.model(length) + self.recomputed(length) if self.recomputed else 0
+
+    def of_packed(self, lengths: list[int], targets: int) -> tuple[float, float]:
+        """The model's and the hardware's. Only attention is padded; only targets have logits."""
+        spared = (sum(lengths) - targets) * self.per_logits
+        model = sum(map(self.model, lengths)) - spared
+        if not self.recomputed:
+            return model, 0
+        padding = len(lengths) * max(lengths) - sum(lengths)
+        spared += padding * (self.model.per_token + self.recomputed.per_token)
+        return model, len(lengths) * self.of_hardware(max(lengths)) - spared
 
 
 def count_flops(model: Any, recomputes: bool, learning: bool = False) -> Flops:
     """`model` is on the meta device, and is spent afterwards."""
     if not (formula := training_flops(model, learning)):
         return Flops(_NOTHING, None)
-    return Flops(formula, _recomputed(model) if recomputes else _NOTHING)
+    head = model.get_output_embeddings().weight
+    per_logits = head.numel() * (6 if head.requires_grad else 4)
+    return Flops(formula, _recomputed(model) if recomputes else _NOTHING, per_logits)
 
 
 def _recomputed(model: Any) -> Formula | None:

@@ -6,20 +6,26 @@ import torch
 
 from deepspeed_trainer.contracts import Layer, Tensors
 from deepspeed_trainer.workloads.data.sources import bad_spec
-from deepspeed_trainer.workloads.gpt.samples import NO_TARGET
+from deepspeed_trainer.workloads.gpt import packing
+from deepspeed_trainer.workloads.losses import summed_cross_entropy
 
 # Those that are an embedding, blocks with rotary positions, a norm and a head, and nothing else.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def check_family(field: str, config: Any, length: int) -> None:
+def why_not_plain(config: Any, length: int) -> str | None:
+    """Only a plain decoder can be cut into layers, or take packed samples."""
     if config.model_type not in FAMILIES:
-        problem = f"the language model is a {config.model_type}, and must be one of"
-        raise bad_spec(field, f"{problem} {', '.join(FAMILIES)}")
+        names = ", ".join(FAMILIES)
+        return f"the language model is a {config.model_type}, and must be one of {names}"
     if (window := getattr(config, "sliding_window", None) or length) < length:
-        raise bad_spec(
-            field, f"the model attends to {window} tokens, so sequenceLength may be no more"
-        )
+        return f"the model attends to {window} tokens, so sequenceLength may be no more"
+    return None
+
+
+def check_family(field: str, config: Any, length: int) -> None:
+    if problem := why_not_plain(config, length):
+        raise bad_spec(field, problem)
 
 
 def embedding_layer(model: Any) -> Layer:
@@ -35,28 +41,21 @@ def later_layers(model: Any, length: int, target_share: float = 1) -> list[Layer
         return length * sum(p.numel() * (6 if p.requires_grad else 4) for p in module.parameters())
 
     def block_layer(block: torch.nn.Module) -> Layer:
-        def forward(hidden: Any, _: Tensors) -> Any:
-            places = torch.arange(hidden.shape[1], device=hidden.device)[None]
+        def forward(hidden: Any, tensors: Tensors) -> Any:
+            in_order = torch.arange(hidden.shape[1], device=hidden.device)[None]
+            turns = decoder.rotary_emb(hidden, tensors.get("positions", in_order))
             # With no mask, fused attention is causal.
-            return block(hidden, position_embeddings=decoder.rotary_emb(hidden, places))
+            return block(hidden, position_embeddings=turns, **packing.arguments(tensors))
 
         attention = 12 * model.config.hidden_size * length**2
         return Layer([block, decoder.rotary_emb], forward, cost(block) + attention)
 
     def loss(hidden: Any, tensors: Tensors) -> torch.Tensor:
         rows = decoder.norm(hidden).flatten(0, 1)
-        return token_loss(head(rows[tensors["chosen"]] if "chosen" in tensors else rows), tensors)
+        logits = head(rows[tensors["chosen"]] if "chosen" in tensors else rows)
+        return summed_cross_entropy(logits, tensors["targets"])
 
     return [
         *map(block_layer, decoder.layers),
         Layer([decoder.norm, head], loss, cost(head) * target_share),
     ]
-
-
-def token_loss(logits: torch.Tensor, tensors: Tensors) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(
-        logits.flatten(0, -2).float(),
-        tensors["targets"].flatten(),
-        ignore_index=NO_TARGET,
-        reduction="sum",
-    )

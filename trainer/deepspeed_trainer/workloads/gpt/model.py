@@ -113,6 +113,9 @@ class LanguageModel:
             return self._weights.get(plain)
         return chance.usual_weight(self._context.seed, name, shape)
 
+    def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return self.adapter.merged(name, weights) if self.adapter else weights[name]
+
     def describe(
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> None:

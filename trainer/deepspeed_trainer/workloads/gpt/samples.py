@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from deepspeed_trainer.contracts import Batch, Samples, Work
+from deepspeed_trainer.workloads.gpt import packing
 from deepspeed_trainer.workloads.gpt.flops import Flops
+from deepspeed_trainer.workloads.losses import NO_TARGET
 from deepspeed_trainer.workloads.text.corpus import Corpus
-
-NO_TARGET = -100
 
 Row = tuple[NDArray[np.integer], NDArray[np.bool_] | None]  # tokens, and which of them are learnt
 
@@ -72,6 +72,22 @@ class Conversations(TokenSamples):
 
     def lengths(self) -> NDArray[np.integer]:
         return np.diff(self.corpus.bounds) - 1
+
+
+class PackedConversations(Conversations):
+    def batch(self, indices: Sequence[int], epoch: int) -> Batch:
+        padded = super().batch(indices, epoch)
+        lengths = [len(self.row(index)[0]) - 1 for index in indices]
+        places = {name: torch.from_numpy(a) for name, a in packing.places(lengths).items()}
+        inputs, targets = (
+            padded.tensors[name].flatten()[places["cells"]] for name in ("inputs", "targets")
+        )
+        chosen = (targets != NO_TARGET).nonzero().flatten()
+        flops, hardware_flops = self.flops.of_packed(lengths, len(chosen))
+        return Batch(
+            {"inputs": inputs[None], "chosen": chosen, "targets": targets[chosen], **places},
+            padded.work._replace(flops=flops, hardware_flops=hardware_flops),
+        )
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from deepspeed_trainer.contracts import Context, Layer, Samples, Tensors, Worklo
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.weights import weight_files
 from deepspeed_trainer.workloads.data.sources import find_parts
-from deepspeed_trainer.workloads.gpt import layers, lora, predict, samples
+from deepspeed_trainer.workloads.gpt import layers, lora, packing, predict, samples
 from deepspeed_trainer.workloads.gpt.model import LanguageModel
+from deepspeed_trainer.workloads.losses import summed_cross_entropy
 from deepspeed_trainer.workloads.text import corpus, tokenizing
 
 _TRAINING, _VALIDATION = "gpt.data", "gpt.data.validationPath"
@@ -68,6 +69,8 @@ class GptWorkload(Workload):
 
     def build_model(self) -> torch.nn.Module:
         model: torch.nn.Module = self._model.build()
+        if self._packs:
+            packing.enable(model)
         return model
 
     def layers(self, model: Any) -> list[Layer]:
@@ -78,15 +81,17 @@ class GptWorkload(Workload):
         return self._model.initial_weight(name, shape)
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
-        logits = model(input_ids=tensors["inputs"], use_cache=False).logits
-        return layers.token_loss(logits, tensors)
+        named = packing.arguments(tensors)
+        if "chosen" in tensors:
+            named["logits_to_keep"] = tensors["chosen"]
+        logits = model(input_ids=tensors["inputs"], use_cache=False, **named).logits
+        return summed_cross_entropy(logits, tensors["targets"])
 
     def exported_name(self, name: str) -> str | None:
         return lora.plain_name(name)
 
     def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        adapter = self._model.adapter
-        return adapter.merged(name, weights) if adapter else weights[name]
+        return self._model.exported_weight(name, weights)
 
     def finish_export(
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
@@ -110,7 +115,12 @@ class GptWorkload(Workload):
         written = tokens[0, given.shape[1] if is_chat else 0 :]
         return {"sample": tokenizer.decode(written, skip_special_tokens=True)}
 
+    @property
+    def _packs(self) -> bool:
+        return not layers.why_not_plain(self._model.config, self.options.data.sequence_length)
+
     def _samples(self, tokens: corpus.Corpus) -> Samples:
         if tokens.of_conversations:
-            return samples.Conversations(self._model.flops, tokens)
+            kind = samples.PackedConversations if self._packs else samples.Conversations
+            return kind(self._model.flops, tokens)
         return samples.PackedText(self._model.flops, tokens, self.options.data.sequence_length)

@@ -12,7 +12,7 @@ _LEAST_AREA, _JITTER, _HUE_JITTER = 0.08, 0.4, 0.1
 
 # Each takes a strength from 0 to 1, and a sign.
 _OPERATIONS: dict[str, Callable[[Image.Image, float, int], Image.Image]] = {
-    "colour": lambda image, x, sign: ImageEnhance.Color(image).enhance(1 + 0.9 * x * sign),
+    "color": lambda image, x, sign: ImageEnhance.Color(image).enhance(1 + 0.9 * x * sign),
     "contrast": lambda image, x, sign: ImageEnhance.Contrast(image).enhance(1 + 0.9 * x * sign),
     "sharpen": lambda image, x, sign: ImageEnhance.Sharpness(image).enhance(1 + 0.9 * x * sign),
     "rotate": lambda image, x, sign: image.rotate(30 * x * sign),
@@ -32,7 +32,7 @@ _POLICY = 2 * [
     (("equalize", 0.8, 0), ("equalize", 0.6, 0)),
     (("equalize", 0.4, 0), ("solarize", 0.2, 4)),
     (("invert", 0.6, 0), ("equalize", 1.0, 0)),
-    (("colour", 0.6, 4), ("contrast", 1.0, 8)),
+    (("color", 0.6, 4), ("contrast", 1.0, 8)),
 ] + [
     (("posterize", 0.4, 8), ("rotate", 0.6, 9)),
     (("posterize", 0.6, 7), ("posterize", 0.6, 6)),
@@ -41,14 +41,14 @@ _POLICY = 2 * [
     (("posterize", 0.8, 5), ("equalize", 1.0, 0)),
     (("rotate", 0.2, 3), ("solarize", 0.6, 8)),
     (("equalize", 0.6, 0), ("posterize", 0.4, 6)),
-    (("rotate", 0.8, 8), ("colour", 0.4, 0)),
+    (("rotate", 0.8, 8), ("color", 0.4, 0)),
     (("rotate", 0.4, 9), ("equalize", 0.6, 0)),
     (("equalize", 0.0, 0), ("equalize", 0.8, 0)),
-    (("rotate", 0.8, 8), ("colour", 1.0, 2)),
-    (("colour", 0.8, 8), ("solarize", 0.8, 7)),
+    (("rotate", 0.8, 8), ("color", 1.0, 2)),
+    (("color", 0.8, 8), ("solarize", 0.8, 7)),
     (("sharpen", 0.4, 7), ("invert", 0.6, 0)),
     (("shear", 0.6, 5), ("equalize", 1.0, 0)),
-    (("colour", 0.4, 0), ("equalize", 0.6, 0)),
+    (("color", 0.4, 0), ("equalize", 0.6, 0)),
 ]
 
 
@@ -62,7 +62,7 @@ def augmented(
     )
     if "flip" in ways and chance.random() < 0.5:
         image = ImageOps.mirror(image)
-    if "colour" in ways:
+    if "color" in ways:
         image = _jittered(image, chance)
     if "autoAugment" in ways:
         for name, probability, strength in _POLICY[chance.integers(len(_POLICY))]:

@@ -13,16 +13,15 @@ from deepspeed_trainer.workloads.gpt import flops as language
 @dataclass(frozen=True)
 class Flops:
     text: language.Flops  # as if every token had logits
-    per_logits: float
     per_image: float
     per_image_run: float  # with recomputation
 
     def work(self, lengths: list[int], targets: int, images: int) -> Work:
-        model = sum(map(self.text.model, lengths)) - (sum(lengths) - targets) * self.per_logits
+        model = sum(map(self.text.model, lengths)) - (sum(lengths) - targets) * self.text.per_logits
         padded = len(lengths) * max(lengths)
         run = (
             len(lengths) * self.text.of_hardware(max(lengths))
-            - (padded - targets) * self.per_logits
+            - (padded - targets) * self.text.per_logits
         )
         run += max(images, 1) * self.per_image_run
         return Work(targets, len(lengths), sum(lengths), model + images * self.per_image, run)
@@ -43,7 +42,5 @@ def count_flops(model: Any, image_size: int, recomputes: bool) -> Flops:
     if recomputes and any(p.requires_grad for p in model.vision.parameters()):
         model.vision.activation_checkpointing_enable({"use_reentrant": False})
         per_image_run, _ = counted()
-    head = model.language.get_output_embeddings().weight
-    per_logits = head.numel() * (6 if head.requires_grad else 4)
     text = language.count_flops(model.language, recomputes, learning=learns)
-    return Flops(text, per_logits, per_image, per_image_run)
+    return Flops(text, per_image, per_image_run)

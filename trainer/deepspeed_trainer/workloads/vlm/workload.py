@@ -14,6 +14,7 @@ from deepspeed_trainer.workloads.data import records
 from deepspeed_trainer.workloads.data.sources import find_parts
 from deepspeed_trainer.workloads.gpt import layers, lora
 from deepspeed_trainer.workloads.gpt.model import LanguageModel
+from deepspeed_trainer.workloads.losses import summed_cross_entropy
 from deepspeed_trainer.workloads.text.corpus import is_cached
 from deepspeed_trainer.workloads.vlm import dialogues, exports, store
 from deepspeed_trainer.workloads.vlm.flops import Flops, count_flops
@@ -103,14 +104,13 @@ class VlmWorkload(Workload):
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
         logits = model(**{name: t for name, t in tensors.items() if name != "targets"})
-        return layers.token_loss(logits, tensors)
+        return summed_cross_entropy(logits, tensors["targets"])
 
     def exported_name(self, name: str) -> str | None:
         return lora.plain_name(name)
 
     def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        adapter = self._language.adapter
-        return adapter.merged(name, weights) if adapter else weights[name]
+        return self._language.exported_weight(name, weights)
 
     def finish_export(
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
