@@ -121,6 +121,7 @@ def runs(tmp_path_factory):
     for name in ("tied-1", "bf16-many"):
         cases[f"{name}-half"] = cases[name] | {"stopAt": 2}
         cases[f"{name}-resumed"] = cases[name] | {"copy": f"{name}-half"}
+    cases["packed-tensor"] = cases.pop("packed-tensor")  # last, as DeepSpeed keeps its groups
     runner.many(cases, **{"gpusPerWorker": 2} if GPUS == 2 else {"ranksPerWorker": 2})
     cases = {name: {"train": train} for name, train in FOUR.items()}
     # As many CPU ranks reduce, and overlapped as on GPUs.

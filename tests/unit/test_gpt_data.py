@@ -7,6 +7,7 @@ import re
 
 import pyarrow.parquet
 import pytest
+import torch
 import transformers
 
 from deepspeed_trainer.workloads.data import records, text
@@ -148,7 +149,11 @@ def learnt(workload):
     samples, texts = workload.training_samples(), []
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.context.storage / "words")
     batch = samples.batch(range(len(samples)), 0)
-    for inputs, targets, length in zip(*batch.tensors.values(), samples.lengths(), strict=True):
+    row, rows = batch.tensors["inputs"][0], batch.tensors["rows"]
+    answers = torch.full_like(row, -100).index_put(
+        [batch.tensors["chosen"]], batch.tensors["targets"]
+    )
+    for inputs, targets, length in zip(row[rows], answers[rows], samples.lengths(), strict=True):
         words = [tokenizer.decode(inputs[0])]
         for at, target in enumerate(targets[:length].tolist(), 1):
             words.append(

@@ -26,11 +26,15 @@ def places(lengths: Sequence[int]) -> dict[str, NDArray[np.int64]]:
     return {"positions": real.nonzero()[1][None], "rows": rows, "cells": np.flatnonzero(real)}
 
 
-def arguments(tensors: Tensors) -> dict[str, Any]:
+def arguments(tensors: Tensors) -> Tensors:
     """For a model or a block. There are none if the batch is not packed."""
     if "rows" not in tensors:
         return {}
-    return {"position_ids": tensors["positions"], "packing": (tensors["rows"], tensors["cells"])}
+    return {
+        "position_ids": tensors["positions"],
+        "rows": tensors["rows"],
+        "cells": tensors["cells"],
+    }
 
 
 def enable(model: Any) -> None:
@@ -46,12 +50,12 @@ def _attend(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
-    packing: tuple[torch.Tensor, torch.Tensor] | None = None,
+    rows: torch.Tensor | None = None,
+    cells: torch.Tensor | None = None,
     **options: Any,
 ) -> Any:
-    if packing is None:
+    if rows is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    rows, cells = packing
 
     def apart(by_head: torch.Tensor) -> Any:
         by_token = by_head.squeeze(0).transpose(0, 1)
