@@ -12,6 +12,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.zero import bucket_size, fitting_stage, is_left_open
 from deepspeed_trainer.contracts import Batch, Work
@@ -143,6 +144,12 @@ def test_the_default_stage_is_the_quickest_that_fits(changes, ranks, billions, t
 )
 def test_a_stage_that_is_named_or_needed_stays(changes):
     assert not is_left_open(Train.model_validate(GPT | changes))
+
+
+def test_a_config_that_passes_settings_on_keeps_the_stage():
+    train = Train.model_validate(GPT)
+    assert is_left_open(adopt(train, {"gradient_clipping": 0.5}, 2).train)
+    assert adopt(train, {"data_types": {"grad_accum_dtype": "fp32"}}, 2).train.parallel.zero == 2
 
 
 def test_buckets_follow_the_models_size():

@@ -46,7 +46,7 @@ class DeepSpeedEngine:
         if sequence > 1:
             workload.sequence_group = Ulysses(sequence)
         self.precision = resolve_precision(config.precision, self.device)
-        if is_left_open(config) and workload.weights_by_name and not passed_on:
+        if is_left_open(config) and workload.weights_by_name:
             config = config.at_stage(self._fitting_stage(config, workload, ranks))
         self._stage = config.zero_stage
         self._largest_norm = config.optimizer.gradient_clipping or math.inf

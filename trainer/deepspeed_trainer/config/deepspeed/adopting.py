@@ -14,6 +14,7 @@ from deepspeed_trainer.config.base import leaves
 from deepspeed_trainer.config.deepspeed import keys
 from deepspeed_trainer.config.deepspeed.merge import ConfigError, Merge
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.config.zero import is_left_open
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def adopt(train: Train, config: dict[str, Any], ranks: int) -> Adopted:
         ):
             raise ConfigError(f"zero_optimization.{key} is not a setting that train can use")
     train = merge.train()
+    if rest and is_left_open(train):  # what is passed on may not suit another stage
+        train = train.at_stage(train.zero_stage)
     if merge.peek("data_types.grad_accum_dtype") == "fp32" and train.zero_stage < 2:
         raise ConfigError("data_types.grad_accum_dtype: with train, fp32 needs ZeRO stage 2 or 3")
     return Adopted(train, rest, unused, notices)
