@@ -113,6 +113,8 @@ def test_fair_shares_have_each_sample_once_and_about_as_many_tokens(lengths, ran
     ("changes", "ranks", "billions", "trained", "stage"),
     [
         ({}, 8, 1, 1, 2),
+        ({"precision": "fp32"}, 8, 1, 1, 0),
+        ({"precision": "fp32"}, 8, 2, 2, 2),
         ({"microBatchSize": 4}, 8, 1, 1, 1),  # it sends once a step
         ({"microBatchSize": 1}, 8, 1, 1, 2),  # so many must be summed in fp32
         ({"microBatchSize": 4}, 8, 7, 7, 2),
@@ -124,10 +126,12 @@ def test_fair_shares_have_each_sample_once_and_about_as_many_tokens(lengths, ran
 )
 def test_the_default_stage_is_the_quickest_that_fits(changes, ranks, billions, trained, stage):
     train = Train.model_validate(
-        {"gpt": GPT["gpt"], "stop": GPT["stop"], "globalBatchSize": 64} | changes
+        {"gpt": GPT["gpt"], "stop": GPT["stop"], "globalBatchSize": 64, "precision": "bf16"}
+        | changes
     )
     assert is_left_open(train)
-    assert fitting_stage(train, "bf16", ranks, billions * 1e9, trained * 1e9, 80 * GIB) == stage
+    counts = billions * 1e9, trained * 1e9
+    assert fitting_stage(train, train.precision, ranks, *counts, 80 * GIB) == stage
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,10 @@ def fitting_stage(
     train: Train, precision: str, ranks: int, parameters: int, trained: int, memory: float
 ) -> int:
     """The quickest that leaves room. Stage 1 sends gradients once a step, stage 2 once a
-    micro-batch, and stage 3 the weights too."""
+    micro-batch, and stage 3 the weights too. Stage 0 copies least, but in 16 bits every rank would
+    update and cast a master of all weights."""
+    if precision == "fp32" and 4 * parameters + 12 * trained <= _ROOMY * memory:
+        return 0
     size, count = 4 if precision == "fp32" else 2, train.micro_batches(ranks)[1]
     common, gradients = size * parameters + 12 * trained / ranks, size * trained
     needs_fp32_sums = precision == "bf16" and count >= MANY_MICRO_BATCHES

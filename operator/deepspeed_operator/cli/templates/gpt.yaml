@@ -28,5 +28,5 @@ spec:
     schedule: {name: cosine, warmup: {steps: 5}}
     stop: {steps: 40} # or {epochs: 3}, or {time: 90m}
     validation: {holdOut: 0.01}
-    parallel: {zero: 2} # `dsjob estimate job.yaml --gpu h100` says what fits
+    # parallel: {zero: 3} # by default, the quickest that fits: see `dsjob estimate`
     checkpoint: {every: {time: 15m}}
