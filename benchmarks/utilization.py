@@ -14,7 +14,7 @@ import torch
 from benchmarks import cases
 from benchmarks.figures import spread
 from benchmarks.jobs import result_of
-from dsjob_runtime.agent.environment import usable_cpus
+from dsjob_runtime.agent.cpus import usable_cpus
 from dsjob_runtime.measuring.device import peak_flops
 
 ROUNDS, SECONDS = 3, 3

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.cluster.jobs import ONE_A_NODE
+from tests.cluster.jobs import ONE_A_NODE, small_job
 from tests.cluster.prometheus import Prometheus
 from tests.helpers import CORPUS, ROOT, eventually, example, job, script
 from tests.training import TEXT, close_to, gpt, merge, spirals
@@ -61,6 +61,17 @@ def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
 
     space.kubectl("delete", "dsjob", "tiny-gpt")
     eventually(lambda: not space.owned("tiny-gpt"), 90)
+
+
+def test_idle_threads_sleep_unless_the_pod_has_a_cpu_limit(space):
+    show = ["sh", "-c", 'echo "threads $OMP_NUM_THREADS, waiting ${OMP_WAIT_POLICY:-as usual}"']
+    limited = {"requests": {"cpu": "10m"}, "limits": {"cpu": "1"}}
+    space.apply(
+        small_job("free", show, workers=1), small_job("limited", show, workers=1, resources=limited)
+    )
+    for name, expected in {"free": "waiting PASSIVE", "limited": "1, waiting as usual"}.items():
+        space.wait(name, phase="Succeeded")
+        assert expected in space.logs(name, "worker")[0]
 
 
 def test_a_script_is_watched_in_an_image_with_no_compiler_no_mpi_and_nothing_of_ours(space, image):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.local.environment import CannotRunHere, expand, share_gpus
 from dsjob_runtime import codec
-from dsjob_runtime.agent import environment
+from dsjob_runtime.agent import cpus
 from dsjob_runtime.agent.secrecy import Mask
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.records import Notice
@@ -82,22 +82,37 @@ def test_secrets_are_masked_line_by_line():
 
 
 @pytest.mark.parametrize(
-    ("files", "cpus"),
+    ("files", "workers_on_machine", "threads", "waiting"),
     [
-        ({}, 64),
-        ({"cpu.max": "max 100000"}, 64),
-        ({"cpu.max": "450000 100000"}, 4),
-        ({"cpu.max": "10000 100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "800000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+        ({}, None, "32", "PASSIVE"),
+        ({"cpu.max": "max 100000"}, None, "32", "PASSIVE"),
+        ({"cpu.max": "max 100000"}, 1, "32", None),
+        ({"cpu.max": "max 100000"}, 4, "8", None),
+        ({"cpu.max": "450000 100000"}, None, "2", None),
+        ({"cpu.max": "10000 100000"}, None, "1", None),
+        ({"cpu.max": "9900000 100000"}, None, "32", None),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None, "32", "PASSIVE"),
+        (
+            {"cpu/cpu.cfs_quota_us": "800000\n", "cpu/cpu.cfs_period_us": "100000\n"},
+            None,
+            "4",
+            None,
+        ),
     ],
 )
-def test_threads_follow_the_cpu_limit(tmp_path, monkeypatch, files, cpus):
-    monkeypatch.setattr(environment.os, "sched_getaffinity", lambda _: range(64))
+def test_two_ranks_share_the_cpu_limit(
+    tmp_path, monkeypatch, files, workers_on_machine, threads, waiting
+):
+    monkeypatch.setattr(cpus.os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert environment.usable_cpus(tmp_path) == cpus
+    defaults = cpus.thread_defaults(2, workers_on_machine, tmp_path)
+    assert (defaults["OMP_NUM_THREADS"], defaults.get("OMP_WAIT_POLICY")) == (threads, waiting)
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert cpus.thread_defaults(2, workers_on_machine, tmp_path) == {}
 
 
 def test_variables_expand_as_in_a_pod():

@@ -56,6 +56,6 @@ class AgentPlan(Plan):
     hook: bool = False
     peak_tflops: float | None = None
     linger_seconds: int = 0
-    workers_on_machine: int = 1  # that share this process's CPUs
+    workers_on_machine: int | None = None  # that share this process's CPUs; unknown in a pod
     secret_variables: list[str] = field(default_factory=list)
     secret_folders: list[str] = field(default_factory=list)

@@ -1,11 +1,11 @@
 """The environment of a rank."""
 
-import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from dsjob_runtime import records
+from dsjob_runtime.agent.cpus import thread_defaults
 from dsjob_runtime.heartbeat import STACKS_VARIABLE
 from dsjob_runtime.plan import AgentPlan
 from dsjob_runtime.protocol import Start
@@ -25,9 +25,8 @@ def stacks_folder(plan: AgentPlan) -> Path:
 
 def worker_environment(plan: AgentPlan) -> dict[str, str]:
     """What is the same for all ranks and attempts, and so is known to the spare."""
-    threads = max(1, usable_cpus() // (plan.ranks_per_worker * plan.workers_on_machine))
     defaults = {
-        "OMP_NUM_THREADS": str(threads),
+        **thread_defaults(plan.ranks_per_worker, plan.workers_on_machine),
         "PYTHONFAULTHANDLER": "1",  # or a crash outside Python would leave no trace
         "PYTHONUNBUFFERED": "1",
         # A container may not read another process's memory, and MPICH aborts when it tries.
@@ -107,14 +106,3 @@ def daemon_environment() -> dict[str, str]:
     """For MPI's daemon, and so the shim: what finds and tunes MPI, and nothing large or secret."""
     wanted = ("PATH", "LD_", "HOME", "TMPDIR", "USER", "OMPI_", "OPAL_", "PMIX_", "PRTE_", "HYDRA_")
     return {name: value for name, value in os.environ.items() if name.startswith(wanted)}
-
-
-def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """A container sees all of its node's CPUs, whatever its limit."""
-    cpus = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
-        with contextlib.suppress(OSError, ValueError):  # no such version, or "max"
-            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
-            if quota > 0:
-                return min(cpus, max(1, quota // period))
-    return cpus
