@@ -16,6 +16,7 @@ from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.zero import bucket_size, fitting_stage, is_left_open
 from deepspeed_trainer.contracts import Batch, Work
+from deepspeed_trainer.engines.devices import take_device
 from deepspeed_trainer.training.batches import fair_share, pinned
 from deepspeed_trainer.workloads import losses
 from deepspeed_trainer.workloads.text.tokenizers import byte_tokenizer
@@ -179,3 +180,12 @@ print(psutil.Process().memory_info().rss - before)"""
 def test_a_batch_for_a_gpu_is_pinned():
     batch = pinned(Batch({"x": torch.arange(3)}, Work()), torch.device("cuda", 0))
     assert batch.tensors["x"].is_pinned()
+
+
+@pytest.mark.parametrize(("override", "allowed"), [("1", True), ("0", False)])
+def test_cudnn_has_tf32_only_when_matrix_products_have_it(monkeypatch, override, allowed):
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", override)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    torch.backends.cudnn.allow_tf32 = not allowed
+    take_device(Train.model_validate(GPT))
+    assert torch.backends.cudnn.allow_tf32 == allowed

@@ -16,6 +16,7 @@ import torch
 
 from deepspeed_trainer.config.predicting import Request
 from deepspeed_trainer.config.train import BUILT_IN
+from deepspeed_trainer.engines.devices import keep_fp32_whole
 from deepspeed_trainer.training import stored
 from deepspeed_trainer.training.export import RECEIPT
 from dsjob_runtime import failures
@@ -37,6 +38,7 @@ def predict(request: Request) -> Iterator[dict[str, Any]]:
     given = request.model_dump(exclude_none=True, exclude={"model", "input", "output"})
     for option in given.keys() - set(module.OPTIONS):
         raise _refusal(f"--{option.replace('_', '-')} does not apply to a model of {name}")
+    keep_fp32_whole()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     yield from module.predict(folder, request, device)
 

@@ -22,6 +22,7 @@ def take_device(config: Train) -> torch.device:
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or cuBLAS's sums may vary
     torch.use_deterministic_algorithms(config.deterministic)
+    keep_fp32_whole()
     if config.compile and not shutil.which(os.environ.get("CXX", "g++")):
         problem = "spec.train.compile needs a C++ compiler, and this image has no g++."
         raise JobError(failures.UNUSABLE_IMAGE, problem)
@@ -32,6 +33,11 @@ def take_device(config: Train) -> torch.device:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)  # before NCCL starts, or all ranks would take GPU 0
     return device
+
+
+def keep_fp32_whole() -> None:
+    """PyTorch has TF32 off for matrix products, but on for cuDNN's convolutions and LSTMs."""
+    torch.backends.cudnn.allow_tf32 = os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1"
 
 
 def backend(device: torch.device) -> str:
