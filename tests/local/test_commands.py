@@ -24,6 +24,21 @@ def test_mpi_spans_the_workers(run):
     assert "job succeeded in" in output
 
 
+def test_a_rank_may_outlast_one_that_left_without_its_exit_handlers(run):
+    code = """
+import os, time
+from mpi4py import MPI
+
+rank = MPI.COMM_WORLD.rank
+MPI.Finalize()
+time.sleep(3 * rank)
+os._exit(0)
+"""
+    output = run(job(ranksPerWorker=2, command=python(code), runPolicy=NO_RETRY))
+    assert "Every rank succeeded" in output
+    assert "[mpiexec]" not in output
+
+
 def test_a_rank_gets_its_environment_and_its_arguments_as_text(run, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.own_site = True")
     code = """

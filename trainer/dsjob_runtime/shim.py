@@ -1,5 +1,5 @@
 """What mpiexec starts in place of a rank. It asks the agent to start the rank with the environment
-and the connection that MPI gave it, and ends as the rank does."""
+and the connection that MPI gave it, and ends if the rank fails, with its code."""
 
 import json
 import os

@@ -144,7 +144,10 @@ class Ranks:
                     say_event(failure.message)
                 for each in numbers:
                     self._relay.send(p.RankEnded(each, failure))
-                tell_mpi(failures.exit_code(status))
+                # MPICH signs off in an exit handler, which `os._exit` skips. Told of that rank's
+                # end, mpiexec would abort a job whose other ranks are only slower to go.
+                if status:
+                    tell_mpi(failures.exit_code(status))
 
         async def begin() -> None:
             await self._starter.warmed()
