@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
+from dsjob_runtime.memory import CGROUP
 
 _GPU_MEMORY = re.compile(
     r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError"
@@ -48,7 +49,7 @@ def diagnose(who: str, status: int, tail: list[str], oom_killed: bool) -> Failur
     return Failure(failures.PROGRAM_ERROR, message, secondary=secondary)
 
 
-def oom_kills(root: Path = Path("/sys/fs/cgroup")) -> int:
+def oom_kills(root: Path = CGROUP) -> int:
     """How many processes the kernel has killed for memory in our cgroup. 0 if it does not say."""
     own = {}
     with contextlib.suppress(OSError):

@@ -4,11 +4,11 @@ import contextlib
 import os
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+from dsjob_runtime.memory import CGROUP
 
 
 def thread_defaults(
-    ranks_per_worker: int, workers_on_machine: int | None, cgroup: Path = _CGROUP
+    ranks_per_worker: int, workers_on_machine: int | None, cgroup: Path = CGROUP
 ) -> dict[str, str]:
     """OpenMP's variables. A pod does not know how many workers are on its machine."""
     if "OMP_NUM_THREADS" in os.environ:
@@ -22,7 +22,7 @@ def thread_defaults(
     return defaults
 
 
-def usable_cpus(cgroup: Path = _CGROUP) -> int:
+def usable_cpus(cgroup: Path = CGROUP) -> int:
     """A container sees all of its node's CPUs, whatever its limit."""
     cpus = len(os.sched_getaffinity(0))
     return min(cpus, _limit(cgroup) or cpus)
