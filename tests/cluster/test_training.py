@@ -24,7 +24,8 @@ def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
     assert header == ["NAME", "PHASE", "WORKERS", "STEP", "LOSS", "TFLOPS", "AGE"]
     assert row[:3] == ["tiny-gpt", "Running", "2"]
     assert all(float(figure) > 0 for figure in row[3:6])
-    space.kubectl("wait", "--for=condition=Succeeded", "dsjob/tiny-gpt", "--timeout=300s")
+    # Only a guard against a hang: the job shares its cores with the local tests.
+    space.kubectl("wait", "--for=condition=Succeeded", "dsjob/tiny-gpt", "--timeout=600s")
 
     status = space.status("tiny-gpt")
     assert (status["phase"], status["restarts"], status["progress"]["step"]) == (
