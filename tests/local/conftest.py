@@ -1,6 +1,8 @@
 """`dsjob run`, as a user's shell would start it."""
 
 import json
+import os
+import pty
 import shutil
 import subprocess
 import sys
@@ -62,6 +64,18 @@ class Runner:
             output = process.communicate()[0]
         assert process.returncode == code, output
         return output
+
+    def in_a_terminal(self, job):
+        reader, terminal = pty.openpty()
+        process = self.start(job, stdout=terminal, env=os.environ | {"TERM": "xterm"})
+        os.close(terminal)
+        shown = b""
+        with pytest.raises(OSError, match="Input/output"):  # noqa: PT012 (how a terminal ends)
+            while True:
+                shown += os.read(reader, 4096)
+        os.close(reader)
+        assert process.wait() == 0, shown
+        return shown.decode()
 
     def __call__(self, job, code=0, **options):
         return self.finish(self.start(job, **options), code)

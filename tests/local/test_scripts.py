@@ -95,6 +95,16 @@ def test_a_script_tells_its_own_figures_and_its_totals_survive_a_restart(run):
     assert "stopped at" in run.finish(process, 130)
 
 
+def test_the_bar_reaches_a_step_that_is_told_as_the_script_ends(run):
+    code = """
+from dsjob_runtime import job
+job.set_total_steps(2)
+job.report(step=1)
+job.report(step=2)
+"""
+    assert "step 2/2" in run.in_a_terminal(job(command=python(code)))
+
+
 def test_the_trainer_example_saves_when_it_is_stopped_and_resumes(run):
     # On a CPU, DeepSpeed would first spend a minute on compiling an op that it can do without.
     no_op = "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import random
 import shutil
 import signal
@@ -31,15 +30,7 @@ def test_three_ranks_that_do_not_divide_the_batch_match_plain_pytorch(run):
     config = (
         f'{{"optimizer": {{"type": "AdamW", "params": {{"lr": {RATE}}}}}, "wandb": {{"a": 1}}}}'
     )
-    reader, terminal = pty.openpty()
-    manifest = job(workers=3, train=train, deepspeedText=config)
-    process = run.start(manifest, stdout=terminal, env=os.environ | {"TERM": "xterm"})
-    os.close(terminal)
-    shown = b""
-    with pytest.raises(OSError, match="Input/output"):  # noqa: PT012 (how a terminal ends)
-        while True:
-            shown += os.read(reader, 4096)
-    assert process.wait() == 0, shown
+    shown = run.in_a_terminal(job(workers=3, train=train, deepspeedText=config))
     assert_same_as_plain_pytorch(run, 12)
 
     result = run.files().result
@@ -54,7 +45,7 @@ def test_three_ranks_that_do_not_divide_the_batch_match_plain_pytorch(run):
         "    [bold]",
         "no effect in spec.deepspeed",
     ):
-        assert words in shown.decode()
+        assert words in shown
 
 
 def test_two_ranks_match_plain_pytorch_and_only_the_same_run_resumes(run):

@@ -61,7 +61,9 @@ class LocalJob:
         parent = "/tmp" if len(tempfile.gettempdir()) > _LONGEST_TEMP_PATH else None
         with tempfile.TemporaryDirectory(prefix="dsjob-", dir=parent) as scratch:
             try:
-                return await self._supervise(Path(scratch), on_lines, on_report)
+                report = await self._supervise(Path(scratch), on_lines, on_report)
+                on_report(report)  # the last steps may have come since the last poll
+                return report
             finally:
                 await self._children.kill_all()
 
