@@ -201,7 +201,19 @@ def test_other_encoders_keep_their_weights_and_get_a_new_head(bert, tmp_path, fa
     torch.testing.assert_close(masked.summed_loss(first_model(masked).eval(), tensors), expected)
 
     workload = bert({"path": "labelled.csv"}, model=model, classify={"pairField": "more"})
-    ours, batch = first_model(workload), workload.training_samples().batch(range(9), 0)
-    assert workload.summed_loss(ours, batch.tensors).item() / 9 == pytest.approx(0.69, abs=0.3)
+    ours = first_model(workload).eval()
+    classifier, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "theirs", output_loading_info=True
+    )
+    head = {name: ours.get_parameter(name) for name in loading["missing_keys"]}
+    assert any(name.startswith("classifier.") for name in head)
+    for name, weight in head.items():  # drawn so that the logits are as small as BERT-base's
+        size = 0 if name.endswith("bias") else 0.02 * (768 / 32) ** 0.5
+        assert weight.square().mean().sqrt().item() == pytest.approx(size, rel=0.25), name
+    classifier.load_state_dict(head, strict=False)
+    tensors = workload.training_samples().batch(range(9), 0).tensors
+    inputs = {name: tensor for name, tensor in tensors.items() if name != "targets"}
+    expected = classifier(**inputs, labels=tensors["targets"]).loss
+    torch.testing.assert_close(workload.summed_loss(ours, tensors) / 9, expected)
     for name, weight in theirs.base_model.named_parameters():
         assert torch.equal(ours.base_model.get_parameter(name), weight)
