@@ -1,8 +1,14 @@
 import pytest
+import torch
 
 from dsjob_runtime import records
 
 pytest.register_assert_rewrite("tests.unit.cases", "benchmarks.chaos")
+
+
+def pytest_runtest_setup():
+    """Unlike a fixture, this comes before the fixtures of every scope."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What `dsjob check` takes for a disagreement."""
 
+import copy
 import dataclasses
 import math
 
@@ -44,7 +45,7 @@ def test_the_tolerance_suits_the_precision(changes, words):
     ids=lambda config: config.model_type,
 )
 def test_a_check_turns_every_dropout_off(config):
-    model = transformers.AutoModel.from_config(config).train()
+    model = transformers.AutoModel.from_config(copy.deepcopy(config)).train()
 
     def is_steady():
         first, *others = (model(torch.arange(9)[None]).last_hidden_state for _ in range(4))
