@@ -72,7 +72,7 @@ json.dump(seen, open(os.environ["DSJOB_OUTPUT_DIR"] + "/" + os.environ["RANK"], 
 def test_the_failing_rank_is_named_while_its_peers_wait(run, how, code):
     output = run(job(workers=3, command=script("rank_1_fails.py", how), runPolicy=NO_RETRY), code=1)
     summary = output[output.index("job failed in") :]
-    assert f"ProgramError: Rank 1 on worker 1 exited with code {code}" in summary
+    assert f"ProgramError: Rank 1 on worker 1 exited with code {code}" in summary, output
     assert "last words of rank 1" in summary
 
 

@@ -13,7 +13,7 @@ import pytest
 import s3fs
 
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.pages import free_port
+from dsjob_runtime.pages import reserved_port
 from tests.cluster import clusters
 from tests.helpers import eventually, unavailable
 from tests.training import GPT, TEXT, open_gpt
@@ -31,12 +31,17 @@ def seaweedfs():
 
 
 @pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    ports = {
-        f"{part}.port{kind}": free_port(HOST)
-        for part in ("master", "volume", "filer", "s3")
-        for kind in ("", ".grpc")
-    }
+def ports():
+    with contextlib.ExitStack() as stack:
+        yield {
+            f"{part}.port{kind}": stack.enter_context(reserved_port(HOST))
+            for part in ("master", "volume", "filer", "s3")
+            for kind in ("", ".grpc")
+        }
+
+
+@pytest.fixture
+def bucket(ports, tmp_path, monkeypatch):
     for name, value in {
         "AWS_ACCESS_KEY_ID": "key",
         "AWS_SECRET_ACCESS_KEY": "secret",

@@ -29,7 +29,7 @@ from deepspeed_operator.local import environment
 from deepspeed_operator.local.environment import CannotRunHere
 from dsjob_runtime import codec, exits, failures
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.pages import free_port
+from dsjob_runtime.pages import reserved_port
 from dsjob_runtime.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan, Plan
 from dsjob_runtime.processes import Child, Children, OnLines
 from dsjob_runtime.report import Report
@@ -45,7 +45,6 @@ class LocalJob:
         self._id = str(uuid.uuid4())
         self._storage = storage.resolve()
         self.output = Path(output_dir(job.spec, self._name, str(self._storage)))
-        self._channel_port, self._report_port = free_port(_HOST), free_port(_HOST)
         self._directory = _working_directory(job.spec.working_dir, self._storage)
         gpus = environment.visible_gpus() if job.spec.gpus_per_worker else []
         self._gpus = environment.share_gpus(job.spec, gpus)
@@ -59,7 +58,11 @@ class LocalJob:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         parent = "/tmp" if len(tempfile.gettempdir()) > _LONGEST_TEMP_PATH else None
-        with tempfile.TemporaryDirectory(prefix="dsjob-", dir=parent) as scratch:
+        with (
+            tempfile.TemporaryDirectory(prefix="dsjob-", dir=parent) as scratch,
+            reserved_port(_HOST) as self._channel_port,
+            reserved_port(_HOST) as self._report_port,
+        ):
             try:
                 report = await self._supervise(Path(scratch), on_lines, on_report)
                 on_report(report)  # the last steps may have come since the last poll
