@@ -11,8 +11,8 @@ import pytest
 
 from deepspeed_operator.job_files import new_identity
 from dsjob_runtime import codec, install
-from dsjob_runtime.pages import free_port
 from dsjob_runtime.plan import AgentPlan, LauncherPlan
+from dsjob_runtime.ports import free_port
 from dsjob_runtime.report import Report
 from dsjob_runtime.retry import RetryPolicy
 from tests.helpers import eventually

@@ -13,7 +13,7 @@ import pytest
 import s3fs
 
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.pages import reserved_port
+from dsjob_runtime.ports import reserved_port
 from tests.cluster import clusters
 from tests.helpers import eventually, unavailable
 from tests.training import GPT, TEXT, open_gpt

@@ -18,7 +18,7 @@ from deepspeed_operator.client.advice import ADVICE
 from deepspeed_operator.client.diagnosis import Pace, explain
 from deepspeed_operator.errors import BadInput
 from dsjob_runtime import failures
-from dsjob_runtime.pages import free_port
+from dsjob_runtime.ports import free_port
 from tests.helpers import ROOT, job
 
 

@@ -1,8 +1,6 @@
-"""The runtime's parts that need no job."""
+"""The runtime's pure parts."""
 
 import ast
-import asyncio
-import contextlib
 import sys
 
 import pytest
@@ -15,7 +13,6 @@ from dsjob_runtime import codec
 from dsjob_runtime.agent import cpus
 from dsjob_runtime.agent.secrecy import Mask
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.pages import free_port, reserved_port, serve_pages
 from dsjob_runtime.records import Notice
 from dsjob_runtime.report import LAST_REPORT_BYTES, Report
 from dsjob_runtime.retry import RetryPolicy, Rule, pause_after
@@ -140,15 +137,3 @@ def test_the_runtime_needs_only_the_standard_library():
     # It brings its own prometheus_client. import-linter keeps torch to the parts that ranks run.
     others = {"_dsjob_imports", "dsjob_runtime", "prometheus_client", "torch"}
     assert imported - sys.stdlib_module_names == others
-
-
-def test_a_reserved_port_is_given_to_no_other_and_can_be_served():
-    async def serve(port):
-        async with await serve_pages("127.0.0.1", port, {}) as server:
-            return server.sockets[0].getsockname()[1]
-
-    with contextlib.ExitStack() as stack:
-        reserved = [stack.enter_context(reserved_port("127.0.0.1")) for _ in range(200)]
-        others = {free_port("127.0.0.1") for _ in range(2000)}
-        assert len(set(reserved) - others) == 200
-        assert asyncio.run(serve(reserved[0])) == reserved[0]

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 Page = Callable[[], tuple[str, bytes]]  # gives the content type and the body
 
@@ -27,18 +26,3 @@ async def serve_pages(host: str | None, port: int, pages: dict[str, Page]) -> as
             await asyncio.wait_for(answer(reader, writer), 10)
 
     return await asyncio.start_server(handle, host, port)
-
-
-@contextlib.contextmanager
-def reserved_port(host: str) -> Iterator[int]:
-    """Linux gives it to nobody who asks for any free port. A server that names it and sets
-    SO_REUSEADDR, as asyncio's do, may listen on it."""
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
-        holder.bind((host, 0))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        yield holder.getsockname()[1]
-
-
-def free_port(host: str) -> int:
-    with reserved_port(host) as port:
-        return port

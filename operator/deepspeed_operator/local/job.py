@@ -29,8 +29,8 @@ from deepspeed_operator.local import environment
 from deepspeed_operator.local.environment import CannotRunHere
 from dsjob_runtime import codec, exits, failures
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.pages import reserved_port
 from dsjob_runtime.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan, Plan
+from dsjob_runtime.ports import reserved_port
 from dsjob_runtime.processes import Child, Children, OnLines
 from dsjob_runtime.report import Report
 

@@ -13,8 +13,9 @@ from dsjob_runtime.agent.scribe import Scribe
 from dsjob_runtime.agent.storage import Marker
 from dsjob_runtime.channel import Channel, connect, tls_context
 from dsjob_runtime.host import own_address, say_event, settle_in
-from dsjob_runtime.pages import free_port, serve_pages
+from dsjob_runtime.pages import serve_pages
 from dsjob_runtime.plan import AgentPlan
+from dsjob_runtime.ports import free_port
 
 
 class Agent:
