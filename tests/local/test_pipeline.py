@@ -104,7 +104,6 @@ def runs(tmp_path_factory):
     (storage / "media/colours.jsonl").write_text("".join(map(asked.format, COLOURS)))
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "vocab_size": 260}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    torch.manual_seed(0)
     config = transformers.Qwen2Config(
         **sizes, **heads, tie_word_embeddings=True, initializer_range=0.2
     )

@@ -31,7 +31,6 @@ GIB = 1 << 30
 @pytest.mark.parametrize("rows", [0, 1, 10])
 def test_the_loss_by_rows_is_pytorchs(monkeypatch, device, dtype, rows):
     monkeypatch.setattr(losses, "_LOGITS_AT_ONCE", 3 * 50)
-    torch.manual_seed(0)
     logits = (5 * torch.randn(2, rows, 50)).to(device, dtype).requires_grad_()
     targets = torch.randint(50, (2, rows), device=device)
     targets[0, ::3] = losses.NO_TARGET
