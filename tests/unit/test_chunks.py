@@ -6,6 +6,7 @@ import itertools
 import os
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -125,7 +126,7 @@ def test_no_budget_is_passed_and_no_chunk_in_use_moves(tiers, gpu, steps):
                         for key in keys:  # one by one, so that the later ones evict and prefetch
                             buffer = use(store, holds, key, tier, verb == "change")
                             held[key] = buffer, len(moves)
-                        store._mover.order(lambda: None).result()
+                        store._mover.finish()
                         for key, (buffer, since) in held.items():
                             assert key not in [(m.kind, m.chunk) for m in moves[since:]]
                             assert buffer.unique().tolist() == [expected[key]]
@@ -157,12 +158,21 @@ def test_a_chunk_is_fetched_ahead_by_another_thread(monkeypatch):
         with store.following(learns=True), store.placements() as moves:
             with store.hold(Key("large", 0)):
                 pass
-            store._mover.order(lambda: None).result()
+            store._mover.finish()
             assert [move.tier for move in moves if move.chunk == 1] == [DISK, HOST]
             monkeypatch.setattr(store.disk.file, "read", lambda *a: (gate.wait(60), read(*a)))
             with store.hold(Key("large", 1)):  # while the disk is stuck
                 gate.set()
                 assert [move.tier for move in moves if move.chunk == 11] == [HOST, DISK]
+
+
+def test_placements_include_the_moves_that_are_still_under_way_at_their_end():
+    with store_of({HOST: SIZES["large"]}) as store:
+        cycle(store, 1)
+        with store.placements() as moves:
+            store._mover.order(lambda: time.sleep(0.2))  # a busy mover
+            store.discard(Key("large", 0))
+    assert [move.tier for move in moves] == [HOST, None]
 
 
 def test_a_smaller_budget_frees_memory_at_once():

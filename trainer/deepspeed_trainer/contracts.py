@@ -271,4 +271,4 @@ class MovesChunks(Protocol):
     """An engine that has more to tell a profile."""
 
     def placements(self) -> AbstractContextManager[list[Placement]]:
-        """Where each chunk is now, and then each move until the context ends."""
+        """Where each chunk is now, and then each move ordered before the context ends."""

@@ -104,6 +104,10 @@ class Mover:
         self.waited += time.perf_counter() - began
         return result
 
+    def finish(self) -> None:
+        """Returns when all that was ordered is done."""
+        self.order(lambda: None).result()
+
     def note(self, key: Key, tier: str | None) -> None:
         if (placements := self.placements) is not None:
             placements.append(Placement(time.monotonic(), *key, tier))

@@ -94,13 +94,14 @@ class Store:
     @contextlib.contextmanager
     def placements(self) -> Iterator[list[Placement]]:
         mover, placements = self._mover, list[Placement]()
-        mover.order(lambda: None).result()
+        mover.finish()
         mover.placements = placements
         for key, chunk in self._chunks.items():
             if chunk.memory or chunk.is_on_disk:
                 mover.note(key, chunk.memory.name if chunk.memory else DISK)
         try:
             yield placements
+            mover.finish()  # it notes a move when that is done
         finally:
             mover.placements = None
 
