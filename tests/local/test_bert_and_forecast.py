@@ -17,7 +17,7 @@ from tests.helpers import ROOT, example
 from tests.local.conftest import Runner
 from tests.tables import forecast, readings
 from tests.texts import LETTERS, WORDS, labelled, write_shard, write_tokenizer
-from tests.training import close_to, open_workload, predictions
+from tests.training import assert_ends_on_time, close_to, open_workload, predictions
 
 SMALL = {"layers": 2, "hidden": 32, "heads": 2, "dropout": 0}
 NORMS = {"pre": {"zero": 3}, "post": {"zero": 2}, "rms": {"zero": 1}}
@@ -126,7 +126,7 @@ def test_on_real_text_the_held_out_loss_falls_below_the_unigram_entropy(runs):
 def test_the_recipe_ends_on_time_with_no_learning_rate_across_a_restart(runs):
     files = runs.files("recipe")
     assert "Resumed" in files.seen["notices"]
-    assert files.result["seconds"] == close_to(4, 2 * max(files.each("seconds")))
+    assert_ends_on_time(files, 4)
     assert files.lines[-1]["lr"] == 0 < max(files.each("lr"))
     assert list(files.folder.glob("exports/step-*/config.json"))
 

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.training.sampling import SampleOrder
 from tests.local.conftest import DSJOB, Runner
-from tests.training import gpt, spirals
+from tests.training import assert_ends_on_time, gpt, spirals
 
 TRACKED = spirals(
     logging={
@@ -203,14 +203,23 @@ def test_one_clock_drives_the_schedule_and_the_end_across_a_resume(runs):
     clock, rates = files.each("clock"), files.each("lr")
     assert files.each("step") == list(range(1, len(clock) + 1))
     assert clock == sorted(clock)
-    assert clock[5] - clock[4] < files.lines[5]["seconds"] + 0.05  # the downtime is not in it
-    assert clock[-3] < 1.5 < clock[-1] + max(files.each("seconds"))
+    stopped = runs.files("timed-half").saved_state["position"]
+    last, first = files.lines[stopped["step"] - 1 : stopped["step"] + 1]
+    assert last["clock"] <= stopped["seconds"] < first["clock"]
+    assert first["clock"] - stopped["seconds"] < sum(first["phases"].values())  # so no downtime
+    assert_ends_on_time(files, 1.5)
     assert (rates[0], rates[-1]) == (pytest.approx(0, abs=0.002), 0)
     assert 0 < rates[-2] < max(rates) <= 0.02
     (export,) = (files.folder / "exports").iterdir()
     step = json.loads((export / "export.json").read_text())["step"]
     assert clock[step - 2] < 0.75 <= clock[min(step, len(clock) - 1)]
     assert 2 <= len(validated_steps(files)) <= 5
+
+
+def test_the_clock_is_read_after_an_export_which_is_no_part_of_the_next_step(runs):
+    state = runs.files("saving").saved_state  # of a step that was exported as the best
+    assert state["position"]["step"] == state["exported_to"]["step"] == 20
+    assert state["position"]["seconds"] > state["exported_to"]["seconds"]
 
 
 def test_overflows_are_skipped_and_the_loss_scale_survives_a_resume(runs):

@@ -42,10 +42,10 @@ class Loop:
             # After a resume too, since a request to stop may have left some of this undone.
             validated = self._validate()
             self._record(taken, validated)
-            if not self._stepper.stopping and not self.milestones.export_what_is_due(
+            if not self._stepper.stopping and self.milestones.export_what_is_due(
                 self._engine, run.state, self._saver.best_steps
             ):
-                self._stepper.agree()  # which tells every rank of the request to stop
+                self._stepper.agree()  # on the time that it took, and on any request to stop
             ending = BUDGET_SPENT if self._spent else None
             if not ending and early_stop.has_plateaued(run.config.early_stop, run.state):
                 ending = NO_IMPROVEMENT

@@ -23,20 +23,19 @@ class Milestones:
         return self._folder.exports / f"best-step-{step or 0:09d}"
 
     def export_what_is_due(self, engine: Engine, state: RunState, needed: list[int | None]) -> bool:
-        """False if a request to stop cut it short, which leaves it to the next attempt. `needed`
-        are earlier best steps, which a resume might come back to."""
+        """Whether any was. A request to stop leaves it to the next attempt. `needed` are earlier
+        best steps, which a resume might come back to."""
         since, now, part = state.exported_to, state.position, self._budget.whole.part
         targets = []
         if any(part(since) < marker <= part(now) for marker in self._config.at):
             targets.append(self._folder.exports / f"step-{now.step:09d}")
         if is_best := self._config.best and since.step < now.step == state.scores.best_step:
             targets.append(self.best_folder(now.step))
-        if not all(self._export(engine, target, now.step) for target in targets):
-            return False
-        if is_best:
-            self.keep_best(now.step, *needed)
-        state.exported_to = now
-        return True
+        if all(self._export(engine, target, now.step) for target in targets):
+            if is_best:
+                self.keep_best(now.step, *needed)
+            state.exported_to = now
+        return bool(targets)
 
     def keep_best(self, *steps: int | None) -> None:
         if self._world.rank == 0 and self._config.best:

@@ -61,10 +61,10 @@ class Stepper:
         self._batches = next(self._loader)
         self._durations = collections.deque([0.0], maxlen=2)
         self._last_histograms = state.position
-        self._clock_zero = time.monotonic() - state.position.seconds
+        self._last_end = time.monotonic()
+        self._clock_zero = self._last_end - state.position.seconds
         self._between = collections.Counter[str]()  # seconds since the last step, by phase
         self.agree()
-        self._last_end = time.monotonic()
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
