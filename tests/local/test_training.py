@@ -8,12 +8,15 @@ import signal
 import subprocess
 import time
 
+import huggingface_hub
 import peft
 import psutil
 import pytest
 import torch
 import transformers
 
+from deepspeed_trainer.contracts import Context
+from deepspeed_trainer.workloads import hub
 from tests.helpers import ROOT, eventually, example, job
 from tests.training import GPUS, RATE, close_to, gpt, plain_pytorch, spirals
 
@@ -62,8 +65,24 @@ def test_two_ranks_match_plain_pytorch_and_only_the_same_run_resumes(run):
     assert snapshot() == before
 
 
+def served_commit(name):
+    """Where the files come from. A mirror's index may name another commit, which it lacks."""
+    url = huggingface_hub.hf_hub_url(name, "config.json")
+    return huggingface_hub.get_hf_file_metadata(url).commit_hash
+
+
+def test_a_hub_name_without_a_revision_is_pinned_to_the_commit_that_it_fetched(tmp_path):
+    name, context = "distilbert/distilgpt2", Context(0, tmp_path, tmp_path)
+    folder = hub.fetch("tokenizer", name, context)
+    assert context.pins == {f"tokenizer={name}": served_commit(name)}
+    assert transformers.AutoTokenizer.from_pretrained(folder).tokenize("a cat") == ["a", "Ġcat"]
+    assert not list(folder.glob("*.safetensors"))
+
+
 def test_a_chat_model_interrupted_once_gives_the_answers_that_it_was_taught(run):
     manifest, files = example("fine-tune.yaml"), run.files("fine-tune")
+    base_model = manifest["spec"]["train"]["gpt"]["model"]
+    base_model["revision"] = served_commit(base_model["pretrained"])
     shutil.copy(ROOT / "examples" / "facts.jsonl", run.storage)
     process = run.start(manifest)
     eventually(lambda: len(files.lines) > 3 or process.poll() is not None, 200)
