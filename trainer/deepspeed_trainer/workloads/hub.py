@@ -1,6 +1,7 @@
 """Models and tokenizers from a folder, or from the Hugging Face hub through a cache."""
 
 import os
+import re
 from pathlib import Path
 
 import huggingface_hub
@@ -60,7 +61,8 @@ def fetch_model(field: str, settings: Pretrained, context: Context) -> Path | No
 
 def _explained(error: Exception, field: str, name: str, storage: Path) -> Exception:
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
+    response = getattr(cause, "response", None)
+    status = getattr(response, "status_code", None)
     no_folder = f"there is no folder {storage / name}"
     if isinstance(cause, errors.RevisionNotFoundError):
         return bad_data(field, f"{name} has no such revision")
@@ -72,6 +74,13 @@ def _explained(error: Exception, field: str, name: str, storage: Path) -> Except
             failures.ACCESS_DENIED,
             f"spec.train.{field}: {no_folder}, and the hub refused {token} ({status}). Check the "
             "name, and that the token's owner has accepted the model's terms.",
+        )
+    commit = re.search(r"/(?:tree|resolve)/([0-9a-f]{40})", str(getattr(response, "url", "")))
+    if status == 404 and commit:
+        return bad_data(
+            field,
+            f"the hub lacks the files of {name} at commit {commit[1]}. If it is a mirror, set "
+            "the model's `revision` to a commit that it holds, or use a folder",
         )
     if status == 404 or isinstance(cause, errors.HFValidationError):
         return bad_data(field, f"{no_folder}, and no such model on the hub")
