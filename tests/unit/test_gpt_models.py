@@ -177,9 +177,10 @@ import pathlib, sys
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.workloads.hub import fetch
 from dsjob_runtime.failures import JobError, PERMANENT
-for name in ("us/401", "us/403", "us/404", "us/418", "./no folder", "us/200"):
+names = ("us/401", "us/403", "us/404", "us/418", "./no folder", "us/200")
+for name, revision in [*((name, None) for name in names), ("us/404", "b" * 40)]:
     try:
-        fetch("model", name, Context(0, pathlib.Path(), pathlib.Path()), weights=True)
+        fetch("model", name, Context(0, pathlib.Path(), pathlib.Path()), revision, weights=True)
     except JobError as error:
         print(error.failure.reason, error.failure.reason in PERMANENT, error)
 """
@@ -192,12 +193,13 @@ def test_a_refused_token_fails_at_once_and_for_good(tmp_path):
         def do_GET(self):
             asked.append(self.path)
             status = int(self.path.partition("/us/")[2][:3] or 404)
-            if status != 200 or "/tree/" in self.path:
-                self.send_error(404 if status == 200 else status)
-                return
-            self.send_response(200)  # a mirror that names a commit, and lacks its files
+            # For us/200 it is a mirror that names a commit, and lacks its files.
+            self.send_response(404 if "/us/200/tree/" in self.path else status)
+            if status == 404:
+                self.send_header("X-Error-Code", "RepoNotFound")
             self.end_headers()
-            self.wfile.write(b'{"id": "us/200", "sha": "%s"}' % (b"a" * 40))
+            if "/us/200/revision/" in self.path:
+                self.wfile.write(b'{"id": "us/200", "sha": "%s"}' % (b"a" * 40))
 
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
@@ -214,9 +216,9 @@ def test_a_refused_token_fails_at_once_and_for_good(tmp_path):
         *[["AccessDenied", "True"]] * 2,
         ["InvalidData", "True"],
         ["DownloadFailed", "False"],
-        *[["InvalidData", "True"]] * 2,
+        *[["InvalidData", "True"]] * 3,
     ], done.stderr
-    assert done.stdout.count("no such model") == 2
+    assert done.stdout.count("no such model") == 3
     assert f"lacks the files of us/200 at commit {'a' * 40}" in done.stdout
     assert sum("us/401" in path for path in asked) == 1
     assert "hf_secret" not in done.stdout

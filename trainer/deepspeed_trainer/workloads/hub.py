@@ -76,7 +76,7 @@ def _explained(error: Exception, field: str, name: str, storage: Path) -> Except
             "name, and that the token's owner has accepted the model's terms.",
         )
     commit = re.search(r"/(?:tree|resolve)/([0-9a-f]{40})", str(getattr(response, "url", "")))
-    if status == 404 and commit:
+    if status == 404 and commit and not isinstance(cause, errors.RepositoryNotFoundError):
         return bad_data(
             field,
             f"the hub lacks the files of {name} at commit {commit[1]}. If it is a mirror, set "
