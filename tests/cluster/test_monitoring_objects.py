@@ -1,5 +1,6 @@
 """The chart's alerts, PodMonitors and dashboards, each judged by its consumer's own tools."""
 
+import contextlib
 import json
 import shutil
 
@@ -9,7 +10,7 @@ import yaml
 from deepspeed_operator.dashboards import fleet, job, operator
 from tests.cluster.clusters import CACHE, CommandFailed, find_tool, run
 from tests.cluster.deployment import CHART, SYSTEM
-from tests.helpers import ROOT, SAMPLES, unavailable
+from tests.helpers import ROOT, SAMPLES, eventually, unavailable
 
 ALERTS = CHART / "files" / "alerts.yaml"
 JOB = 'namespace="team", dsjob="gpt"'
@@ -127,6 +128,13 @@ def test_pods_are_scraped_one_way_or_the_other_and_each_object_has_a_switch(clus
     assert annotates(off) == (True, True)
 
 
+def discovered(cluster, group):
+    """The resources of a group that kubectl and Helm can see."""
+    with contextlib.suppress(CommandFailed):  # discovery can fail while a group is being added
+        return cluster.kubectl("api-resources", "--api-group", group, "-o", "name").split()
+    return []
+
+
 def test_the_real_crds_accept_the_monitors_and_the_rules(own_cluster, deployment):
     files = [SAMPLES / "crds" / f"{name}.yaml" for name in ("podmonitors", "prometheusrules")]
     if not all(file.exists() for file in files):
@@ -134,7 +142,8 @@ def test_the_real_crds_accept_the_monitors_and_the_rules(own_cluster, deployment
     flags = [word for file in files for word in ("-f", file)]
     own_cluster.kubectl("create", *flags)
     try:
-        own_cluster.kubectl("wait", "--for=condition=Established", *flags)
+        # Not `kubectl wait`: it fails at once on a CRD so new that its conditions are null.
+        eventually(lambda: len(discovered(own_cluster, "monitoring.coreos.com")) == len(files))
         for namespaces in ("[]", '["a","b"]'):
             objects = rendered(own_cluster, f"--set-json=namespaces={namespaces}")
             ours = [*objects["PodMonitor"], *objects["PrometheusRule"]]
