@@ -12,7 +12,7 @@ from tests.cluster import images
 from tests.cluster.clusters import OwnCluster, run
 from tests.cluster.deployment import SYSTEM, Deployment, Space
 from tests.helpers import CORPUS, eventually, example
-from tests.training import RunFiles
+from tests.train_jobs import RunFiles
 
 # The ranks are the processes that have loaded MPI.
 SIGNAL_A_RANK = """

@@ -10,9 +10,9 @@ import time
 
 from benchmarks.figures import compare, spread
 from benchmarks.ranks import run_and_engine, run_on_ranks
-from deepspeed_trainer.training.saving import Saver
-from deepspeed_trainer.training.stepping import Stepper
-from deepspeed_trainer.training.world import World
+from deepspeed_trainer.checkpoint.saver import Saver
+from deepspeed_trainer.communicator import Communicator
+from deepspeed_trainer.training.step import Stepper
 
 ROUNDS = 5
 TRAIN = {
@@ -26,7 +26,7 @@ TRAIN = {
 
 
 def on_a_rank():
-    run, engine = run_and_engine(TRAIN, world := World())
+    run, engine = run_and_engine(TRAIN, world := Communicator())
     folder = run.folder.path
     saver = Saver(run.config, run.checkpoints, engine, world, lambda: None)
     stepper = Stepper(run, engine, lambda: False, lambda: saver.is_writing)

@@ -14,12 +14,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.ranks import run_and_engine, run_on_ranks
+from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Rates
-from deepspeed_trainer.estimating.memory import memory
-from deepspeed_trainer.estimating.samples import open_cheaply
-from deepspeed_trainer.estimating.tracing import trace
-from deepspeed_trainer.training.world import World
+from deepspeed_trainer.tools.estimate.memory import memory
+from deepspeed_trainer.tools.estimate.samples import open_cheaply
+from deepspeed_trainer.tools.estimate.tracing import trace
 from deepspeed_trainer.weights import DTYPES
 
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_PERTURB_": "1", "MKL_DISABLE_FAST_MM": "1"}
@@ -86,7 +86,7 @@ def estimated(train, ranks):
 
 
 def on_a_rank():
-    world, name = World(), os.environ["CASE"]
+    world, name = Communicator(), os.environ["CASE"]
     case = CASES[name]
     kind = next(iter(case))
     tiny = case[kind] | {"model": case[kind]["model"] | {"layers": 2, "hidden": 32}}

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.figures import compare
 from tests.helpers import eventually
 from tests.limits import large_gpt, memory_limit
-from tests.training import RunFiles
+from tests.train_jobs import RunFiles
 
 LIMIT, ROUNDS, STEPS = 1 << 30, 3, 4
 LAYERS_TIMED = 20  # twice as many kill the peer

@@ -11,7 +11,7 @@ from benchmarks import cases
 from benchmarks.jobs import start
 from deepspeed_trainer.config.gpt import PRESETS
 from tests.helpers import eventually, job
-from tests.training import RunFiles
+from tests.train_jobs import RunFiles
 
 STEPS = 3
 WAYS = {

@@ -13,7 +13,8 @@ import numpy as np
 from benchmarks.jobs import DSJOB, result_of, start
 from deepspeed_operator.controller.children.merging import merge
 from tests.helpers import CORPUS, ROOT, SAMPLES, eventually, example, job
-from tests.training import RunFiles, open_workload
+from tests.train_jobs import RunFiles
+from tests.training import open_workload
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 BEIJING = SAMPLES.parent / "data" / "beijing-pm25.csv"

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from deepspeed_trainer import job as trainer
-from deepspeed_trainer.choices import make_engine
+from deepspeed_trainer.checkpoint.initial_weights import Start
+from deepspeed_trainer.checkpoint.run_directory import RunFolder
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.training.first_weights import Start
-from deepspeed_trainer.training.run_folder import RunFolder
+from deepspeed_trainer.registry import make_engine
 from tests.helpers import ROOT, job
 
 

@@ -22,10 +22,10 @@ import torch
 from benchmarks import cases
 from benchmarks.figures import spread
 from benchmarks.jobs import DSJOB
-from deepspeed_trainer.choices import make_workload
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Context
-from deepspeed_trainer.training.sampling import SampleOrder
+from deepspeed_trainer.data.sampling import SampleOrder
+from deepspeed_trainer.registry import make_workload
 from tests.helpers import ROOT
 
 

@@ -21,10 +21,10 @@ import transformers
 
 from benchmarks.figures import spread
 from benchmarks.ranks import run_and_engine, run_on_ranks
-from deepspeed_trainer.training.stepping import Stepper
-from deepspeed_trainer.training.world import World
-from dsjob_runtime import records
+from deepspeed_trainer.communicator import Communicator
+from deepspeed_trainer.training.step import Stepper
 from dsjob_runtime.hook import patching
+from dsjob_runtime.rank import records
 
 ROUNDS, ROWS, VOCABULARY = 5, 4, 1024
 
@@ -105,7 +105,7 @@ def keep_scraping(agent):
 
 
 def on_a_rank():
-    world, agent = World(), psutil.Process(int(os.environ["DSJOB_AGENT_PID"]))
+    world, agent = Communicator(), psutil.Process(int(os.environ["DSJOB_AGENT_PID"]))
     if world.rank == 0:
         threading.Thread(target=keep_scraping, args=[agent], daemon=True).start()
 

@@ -1,19 +1,21 @@
+import sys
+
 import pytest
-import torch
 
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
-pytest.register_assert_rewrite("tests.unit.cases", "benchmarks.chaos")
+pytest.register_assert_rewrite("tests.unit.operator.cases", "benchmarks.chaos")
 
 
 def pytest_runtest_setup():
-    """Unlike a fixture, this comes before the fixtures of every scope."""
-    torch.manual_seed(0)
+    """Seed PyTorch, if a collected test imports it, before the fixtures of every scope."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture
 def told(monkeypatch):
-    """What a rank tells its agent, by reason."""
+    """The notices that a rank sends to its agent, by reason."""
     seen = {}
     monkeypatch.setattr(
         records, "send", lambda notice: seen.update({notice.reason: notice.message})

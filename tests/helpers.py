@@ -42,10 +42,11 @@ def unavailable(reason):
 
 
 def eventually(check, seconds=60, what=None):
-    """The first true value of `check()`. `what` gives words for the failure."""
-    deadline = time.monotonic() + seconds
+    """Wait for `check()` to be true, and return its value. `what()` describes a failure."""
+    deadline, pause = time.monotonic() + seconds, 0.01
     while not (value := check()):
         if time.monotonic() > deadline:
             raise AssertionError(f"not within {seconds} s: {what() if what else check}")
-        time.sleep(0.3)
+        time.sleep(pause)
+        pause = min(1.2 * pause, 0.3)
     return value

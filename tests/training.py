@@ -1,69 +1,26 @@
-"""Small `train` jobs, what they leave, and a plain PyTorch loop to hold them against."""
+"""Workloads opened in the test's process, and plain PyTorch loops to compare the trainer with."""
 
 import functools
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from deepspeed_operator.controller.children.merging import merge
-from deepspeed_trainer.choices import make_workload
+from deepspeed_trainer.checkpoint.shards import ShardReader
 from deepspeed_trainer.config.predicting import Request
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Context
+from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.engines.passes import checkpoint_activations
-from deepspeed_trainer.predicting import predict
-from deepspeed_trainer.training.pieces import SavedPieces
-from deepspeed_trainer.training.sampling import SampleOrder
-from tests.helpers import CORPUS, example
+from deepspeed_trainer.registry import make_workload
+from deepspeed_trainer.tools.predict import predict
+from tests.train_jobs import BATCH, GPT, LENGTH, RATE, TEXT, close_to
 
 torch.set_num_threads(1)  # beside a busy cluster, more would only spin while they wait
 
-LENGTH, BATCH, RATE = 32, 16, 0.003
-# The text has 156 samples, the last of them short. So step 10 is short too, and takes fewer
-# micro-batches.
-TEXT = CORPUS.encode("ascii", "ignore")[:4979].decode() + "\n"
-GPT = {
-    "gpt": {
-        "model": {"layers": 2, "hidden": 32, "heads": 2},
-        "data": {"path": "corpus.txt", "sequenceLength": LENGTH},
-    },
-    "globalBatchSize": BATCH,
-    "microBatchSize": 5,
-    "precision": "fp32",
-    "optimizer": {"lr": RATE, "weightDecay": 0.1},
-    "stop": {"steps": 12},
-}
-CHAT = {
-    "path": "chat.jsonl",
-    "sequenceLength": 96,
-    "chatTemplate": "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}",
-}
-SPIRALS = example("custom.yaml")["spec"]["train"]
 GPUS = min(torch.cuda.device_count(), 2)
-
-
-def gpt(**changes):
-    return merge(GPT, changes)
-
-
-def spirals(**changes):
-    return merge(SPIRALS, changes)
-
-
-def write_chat(storage):
-    """Conversations of mixed length."""
-    words = TEXT.split()
-    turns = [
-        (" ".join(words[n : n + 1 + n % 4]), " ".join(words[n : n + 1 + n % 7])) for n in range(23)
-    ]
-    records = (json.dumps({"instruction": a, "output": b}) + "\n" for a, b in turns)
-    (storage / "chat.jsonl").write_text("".join(records))
 
 
 def open_workload(name, options, storage, cache="cache", **more):
@@ -165,7 +122,7 @@ def assert_like_one_rank(files, reference):
     """Adam's first average is a sum of every step's gradient, by a tenth or a little less."""
     assert files.each("loss") == close_to(reference.losses, 1e-5)
     assert files.each("gradientNorm") == pytest.approx(reference.norms, rel=1e-4)
-    saved = SavedPieces(files.checkpoints[-1])
+    saved = ShardReader(files.checkpoints[-1])
     assert set(saved) == set(reference.gradient_means)
     for name, expected in reference.gradient_means.items():
         error = (saved._whole(name, "exp_avg") - expected).abs().max()
@@ -178,44 +135,3 @@ class Reference:
     norms: list
     model: torch.nn.Module
     gradient_means: dict | None = None
-
-
-@dataclass
-class RunFiles:
-    folder: Path
-
-    @property
-    def lines(self):
-        path = self.folder / "metrics.jsonl"
-        return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
-
-    def each(self, name):
-        return [line.get(name) for line in self.lines]
-
-    @property
-    def result(self):
-        return json.loads((self.folder / "result.json").read_text())
-
-    @property
-    def checkpoints(self):
-        return sorted(path.parent for path in self.folder.glob("checkpoints/*/manifest.json"))
-
-    @property
-    def saved_state(self):
-        return json.loads((self.checkpoints[-1] / "manifest.json").read_text())["state"]
-
-    @property
-    def seen(self):
-        """What tests/scripts/runs.py wrote down."""
-        return json.loads(self.folder.with_name(f"{self.folder.name}.json").read_text())
-
-
-def assert_ends_on_time(files, seconds):
-    """At most a step early and two late, however long the exports and validations between took."""
-    clock = files.each("clock")
-    assert clock[-3] < seconds < clock[-1] + max(files.each("seconds"))
-    assert files.result["seconds"] >= clock[-1]
-
-
-def close_to(expected, tolerance):
-    return pytest.approx(expected, abs=tolerance, rel=0)

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from deepspeed_operator.api.spec import Spec
-from dsjob_runtime.plan import IDENTITY_FILE
+from dsjob_runtime.wire.plan import IDENTITY_FILE
 
 STORAGE_DIR = "/storage"  # in a worker pod
 _DEEPSPEED_FILE = "deepspeed.json"

@@ -5,10 +5,11 @@ import re
 
 import pytest
 
+from deepspeed_operator.controller.children.merging import merge
 from tests.cluster.jobs import ONE_A_NODE, small_job
 from tests.cluster.prometheus import Prometheus
 from tests.helpers import CORPUS, ROOT, eventually, example, job, script
-from tests.training import TEXT, close_to, gpt, merge, spirals
+from tests.train_jobs import TEXT, close_to, gpt, spirals
 
 
 def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):

@@ -4,7 +4,8 @@ import json
 
 from benchmarks.chaos import FAULTS, Chaos
 from tests.helpers import eventually, job
-from tests.training import TEXT, close_to, gpt, plain_pytorch
+from tests.train_jobs import TEXT, close_to, gpt
+from tests.training import plain_pytorch
 
 
 def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, image, tmp_path):

@@ -12,7 +12,7 @@ from tests.cluster.deployment import SYSTEM
 from tests.cluster.jobs import small_job
 from tests.cluster.prometheus import Prometheus
 from tests.helpers import CORPUS, eventually, job, script
-from tests.training import gpt
+from tests.train_jobs import gpt
 
 
 def lend_nvml(space, scratch):

@@ -13,7 +13,8 @@ from tests.helpers import eventually, job, script
 from tests.media import vlm, write_media
 from tests.tables import forecast, readings
 from tests.texts import write_shard
-from tests.training import close_to, on_one_rank
+from tests.train_jobs import close_to
+from tests.training import on_one_rank
 
 SPREAD = {"workers": 2, "workerTemplate": ONE_A_NODE, "storage": {"claimName": "runs"}}
 SHORT = {

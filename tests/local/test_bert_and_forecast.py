@@ -14,10 +14,11 @@ from safetensors.torch import load_file
 from deepspeed_operator.controller.children.merging import merge
 from dsjob_runtime.failures import JobError
 from tests.helpers import ROOT, example
-from tests.local.conftest import Runner
+from tests.local.runner import Runner
 from tests.tables import forecast, readings
 from tests.texts import LETTERS, WORDS, labelled, write_shard, write_tokenizer
-from tests.training import assert_ends_on_time, close_to, open_workload, predictions
+from tests.train_jobs import assert_ends_on_time, close_to
+from tests.training import open_workload, predictions
 
 SMALL = {"layers": 2, "hidden": 32, "heads": 2, "dropout": 0}
 NORMS = {"pre": {"zero": 3}, "post": {"zero": 2}, "rms": {"zero": 1}}
@@ -173,7 +174,7 @@ def test_predict_gives_the_held_out_errors_and_goes_past_the_end(runs):
     )
     table = readings()[314:]  # the held-out rows, and a window before them
     table[::-1].to_csv(new, index=False, sep=";", decimal=",", date_format="%d.%m.%Y %H:%M")
-    printed = runs.verb("predict", model, new, "--plot", plot, "-o", "json")
+    printed = runs.dsjob("predict", model, new, "--plot", plot, "-o", "json")
     rows = pd.DataFrame(map(json.loads, printed.splitlines()))
     assert rows["time"][-2:].tolist() == ["2024-01-17 16:00:00", "2024-01-17 17:00:00"]
     assert plot.read_bytes().startswith(b"\x89PNG")

@@ -7,12 +7,12 @@ import shutil
 import pytest
 
 from tests.helpers import ONE_THREAD, SCRIPTS, job
-from tests.training import gpt, spirals
+from tests.train_jobs import gpt, spirals
 
 
 def check(run, code, **spec):
     (file := run.storage / "checked.yaml").write_text(json.dumps(job(env=ONE_THREAD, **spec)))
-    return run.verb("check", file, "--storage", run.storage, "--steps", "3", code=code)
+    return run.dsjob("check", file, "--storage", run.storage, "--steps", "3", code=code)
 
 
 def test_a_sound_job_agrees_despite_dropout_and_overflows_and_its_folder_is_untouched(run):

@@ -7,10 +7,11 @@ import shutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from deepspeed_operator.controller.children.merging import merge
 from deepspeed_trainer.config.chunks import in_bytes
 from tests.helpers import ONE_THREAD, SCRIPTS, unavailable
 from tests.limits import NoCgroup, large_gpt, memory_limit
-from tests.local.conftest import Runner
+from tests.local.runner import Runner
 from tests.local.test_engines import (
     STEPS,
     TOLERANCES,
@@ -20,7 +21,8 @@ from tests.local.test_engines import (
     short,
     with_resume,
 )
-from tests.training import GPUS, RATE, close_to, gpt, merge, plain_pytorch, spirals
+from tests.train_jobs import RATE, close_to, gpt, spirals
+from tests.training import GPUS, plain_pytorch
 
 TIGHT = {
     "engine": "chunked",

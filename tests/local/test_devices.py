@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.local.conftest import Runner
+from tests.local.runner import Runner
 from tests.media import QFORMER, vlm, write_media
 from tests.tables import forecast, readings
 from tests.texts import write_shard, write_tokenizer
-from tests.training import GPT, GPUS, close_to, on_one_rank
+from tests.train_jobs import GPT, close_to
+from tests.training import GPUS, on_one_rank
 
 SMALL = {"layers": 2, "hidden": 16, "heads": 2}
 WORKLOADS = {

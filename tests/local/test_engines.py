@@ -9,8 +9,9 @@ import transformers
 from safetensors.torch import load_file
 
 from tests.helpers import SAMPLES
-from tests.local.conftest import Runner
-from tests.training import GPUS, RATE, TEXT, close_to, gpt, mean_loss, plain_pytorch, windows
+from tests.local.runner import Runner
+from tests.train_jobs import RATE, TEXT, close_to, gpt
+from tests.training import GPUS, mean_loss, plain_pytorch, windows
 
 # In 16 bits the losses differ by rounding. A wrong scale or a skipped step differs by 0.05 or more.
 TOLERANCES = {"fp32": 1e-5, "bf16": 1e-2, "fp16": 2e-3}

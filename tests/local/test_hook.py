@@ -10,7 +10,7 @@ import pytest
 
 from tests.cluster import clusters
 from tests.helpers import SCRIPTS, job
-from tests.local.conftest import Runner
+from tests.local.runner import Runner
 from tests.training import GPUS
 
 OLDER = "0.19.6"

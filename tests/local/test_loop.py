@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from deepspeed_trainer.contracts import Context
-from deepspeed_trainer.training.sampling import SampleOrder
-from tests.local.conftest import DSJOB, Runner
-from tests.training import assert_ends_on_time, gpt, spirals
+from deepspeed_trainer.data.sampling import SampleOrder
+from tests.commands import DSJOB
+from tests.local.runner import Runner
+from tests.train_jobs import assert_ends_on_time, gpt, spirals
 
 TRACKED = spirals(
     logging={

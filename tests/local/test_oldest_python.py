@@ -10,11 +10,12 @@ import psutil
 import pytest
 
 from deepspeed_operator.job_files import new_identity
-from dsjob_runtime import codec, install
-from dsjob_runtime.plan import AgentPlan, LauncherPlan
-from dsjob_runtime.ports import free_port
-from dsjob_runtime.report import Report
+from dsjob_runtime import install
+from dsjob_runtime.host.ports import free_port
 from dsjob_runtime.retry import RetryPolicy
+from dsjob_runtime.wire import codec
+from dsjob_runtime.wire.plan import AgentPlan, LauncherPlan
+from dsjob_runtime.wire.report import Report
 from tests.helpers import eventually
 
 

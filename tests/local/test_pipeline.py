@@ -5,21 +5,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from deepspeed_trainer.training.sampling import SampleOrder
-from deepspeed_trainer.workloads.text.tokenizers import byte_tokenizer
+from deepspeed_trainer.data.sampling import SampleOrder
+from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
 from deepspeed_trainer.workloads.vlm import exports
-from tests.local.conftest import Runner
+from tests.local.runner import Runner
 from tests.media import COLOURS, QFORMER, vlm, write_media
-from tests.training import (
-    CHAT,
-    GPUS,
-    assert_like_one_rank,
-    close_to,
-    on_one_rank,
-    open_workload,
-    predictions,
-    write_chat,
-)
+from tests.train_jobs import CHAT, close_to, write_chat
+from tests.training import GPUS, assert_like_one_rank, on_one_rank, open_workload, predictions
 
 COMMON = {
     "globalBatchSize": 5,

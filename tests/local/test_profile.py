@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import ONE_THREAD
 from tests.local.test_report import browse  # noqa: F401 (a fixture)
-from tests.training import spirals
+from tests.train_jobs import spirals
 
 
 def test_chosen_steps_are_profiled_and_drawn(run, browse):  # noqa: F811
@@ -22,7 +22,7 @@ def test_chosen_steps_are_profiled_and_drawn(run, browse):  # noqa: F811
         assert "aten::addmm" in {event.get("name") for event in trace["traceEvents"]}
         resident = run.files(engine).lines[1]["memoryBytes"]["host_resident"]
         assert max(own["memory"]["host_resident"]) == pytest.approx(resident, rel=0.3)
-        run.verb("report", folder)
+        run.dsjob("report", folder)
         browse(folder / "report.html", width=390)
         page = browse(folder / "report.html")
         assert "Profile of step 2 on rank 0" in page.locator("h2").all_inner_texts()
@@ -38,5 +38,5 @@ def test_chosen_steps_are_profiled_and_drawn(run, browse):  # noqa: F811
     assert gradients
     assert all("host" in tiers and None in tiers for tiers in gradients)
     path.write_text(path.read_text()[:200])
-    run.verb("report", path.parents[1])
+    run.dsjob("report", path.parents[1])
     assert "could not be read" in (path.parents[1] / "report.html").read_text()

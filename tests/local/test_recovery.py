@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from tests.helpers import SCRIPTS, eventually, job, python
-from tests.training import GPUS, close_to, gpt, spirals
+from tests.train_jobs import close_to, gpt, spirals
+from tests.training import GPUS
 
 NO_RETRY = {"backoffLimit": 0}
 PROBE = '''"""Writes down all that could tell a warm start from a cold one."""

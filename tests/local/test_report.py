@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.helpers import job, python, unavailable
-from tests.training import spirals
+from tests.train_jobs import spirals
 
 MARKUP = "<img src=x onerror=alert(1)> & <b>"
 
@@ -38,7 +38,7 @@ def headlines(page):
 def test_a_trained_run_is_drawn(run, browse):
     run(job(train=spirals(engine="torch", stop={"epochs": 3}, checkpoint={"every": {"steps": 7}})))
     files = run.files()
-    assert run.verb("report", files.folder) == f"Wrote {files.folder}/report.html\n"
+    assert run.dsjob("report", files.folder) == f"Wrote {files.folder}/report.html\n"
     browse(files.folder / "report.html", width=390)
     page = browse(files.folder / "report.html")
 
@@ -81,7 +81,7 @@ if first:
 """
     run(job(command=python(code), output="<i>run"))
     (folder := run.storage / "<i>run").joinpath("metrics.jsonl").write_text('{"step": "its own"}\n')
-    run.verb("report", folder, run.storage / "page.html")
+    run.dsjob("report", folder, run.storage / "page.html")
     page = browse(run.storage / "page.html")
 
     assert (page.locator("h1").inner_text(), headlines(page)["Steps"]) == ("<i>run", "12")
@@ -97,13 +97,13 @@ if first:
 
 def test_a_long_or_damaged_run_is_drawn_and_another_folder_is_refused(run, browse):
     folder = run.storage
-    assert "has no steps to report" in run.verb("report", folder, code=2)
+    assert "has no steps to report" in run.dsjob("report", folder, code=2)
 
     (folder / "run.json").write_text('{"formatVersion": 1}')
     lines = [json.dumps({"step": n, "loss": 90 if n == 777 else 2}) for n in range(1, 50_001)]
     lines[5:8] = ["\0\0", "[]", '{"step": 8, "loss": {}}']
     (folder / "metrics.jsonl").write_text("\r\n".join([*lines, '{"step": 500']))
-    run.verb("report", folder)
+    run.dsjob("report", folder)
     page = browse(folder / "report.html")
     assert headlines(page) == {"Steps": "50,000", "Last loss": "2"}
     assert "3 line(s) could not be read" in page.locator(".note").last.inner_text()
@@ -111,4 +111,4 @@ def test_a_long_or_damaged_run_is_drawn_and_another_folder_is_refused(run, brows
     assert (folder / "report.html").stat().st_size < 30_000
 
     (folder / "dsjob-log.jsonl").write_text('{"formatVersion": 2}\n')
-    assert "newer format" in run.verb("report", folder, code=2)
+    assert "newer format" in run.dsjob("report", folder, code=2)

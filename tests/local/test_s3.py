@@ -13,10 +13,11 @@ import pytest
 import s3fs
 
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.ports import reserved_port
+from dsjob_runtime.host.ports import reserved_port
 from tests.cluster import clusters
 from tests.helpers import eventually, unavailable
-from tests.training import GPT, TEXT, open_gpt
+from tests.train_jobs import GPT, TEXT
+from tests.training import open_gpt
 
 HOST = "127.0.0.1"
 

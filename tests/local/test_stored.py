@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.helpers import ROOT
-from tests.training import close_to, predictions
+from tests.train_jobs import close_to
+from tests.training import predictions
 
 
 @pytest.mark.parametrize("folder", sorted((ROOT / "tests/stored").iterdir()), ids=lambda p: p.name)

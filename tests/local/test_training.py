@@ -16,9 +16,10 @@ import torch
 import transformers
 
 from deepspeed_trainer.contracts import Context
-from deepspeed_trainer.workloads import hub
+from deepspeed_trainer.workloads.common import hub
 from tests.helpers import ROOT, eventually, example, job
-from tests.training import GPUS, RATE, close_to, gpt, plain_pytorch, spirals
+from tests.train_jobs import RATE, close_to, gpt, spirals
+from tests.training import GPUS, plain_pytorch
 
 
 def assert_same_as_plain_pytorch(run, steps):

@@ -9,15 +9,9 @@ import pytest
 import transformers
 
 from tests.helpers import ROOT, example
-from tests.local.conftest import Runner
-from tests.training import (
-    GPUS,
-    assert_like_one_rank,
-    close_to,
-    on_one_rank,
-    open_workload,
-    predictions,
-)
+from tests.local.runner import Runner
+from tests.train_jobs import close_to
+from tests.training import GPUS, assert_like_one_rank, on_one_rank, open_workload, predictions
 
 MODEL = {"layers": 2, "hidden": 16, "heads": 4, "patch": 2}
 # With a class token 2D has an odd number of tokens, and 3D without one.

@@ -1,6 +1,7 @@
-"""Runs many `train` jobs in turn, in one start of the ranks, and writes down how each went.
+"""Runs many `train` jobs in one start of the ranks, and writes each one's outcome to NAME.json.
 
-The argument is a JSON file of cases by name. Each has `train`, and may have:
+The argument is a file or a FIFO. Each of its lines is a JSON object of cases by name.
+A case has `train`, and may have:
   deepspeed  a config
   copy       the case whose folder it begins with
   stopAt     the step in which the last rank gets SIGTERM
@@ -24,15 +25,15 @@ import deepspeed  # noqa: F401 (up here, one spare does these imports for all of
 import torch._dynamo
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines import gloo
 from deepspeed_trainer.job import train
-from deepspeed_trainer.training.world import World
-from dsjob_runtime import records
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.rank import records
 
-world, storage = World(), Path(os.environ["DSJOB_STORAGE_DIR"])
+world, storage = Communicator(), Path(os.environ["DSJOB_STORAGE_DIR"])
 gathers = collections.Counter()  # values after the first step, by the ranks that they are from
 
 
@@ -93,9 +94,12 @@ def run(name, case):
         (storage / "small" / "filler").unlink(missing_ok=True)
         if output != folder:
             shutil.copytree(output, folder)
-        (storage / f"{name}.json").write_text(json.dumps(seen))
+        (storage / f"{name}.part").write_text(json.dumps(seen))
+        (storage / f"{name}.part").rename(storage / f"{name}.json")
         print(f"{name} took {time.monotonic() - began:.1f} s", seen)
 
 
-for name, case in json.loads(Path(sys.argv[1]).read_bytes()).items():
-    run(name, case)
+with open(sys.argv[1] if world.rank == 0 else os.devnull) as requests:
+    while line := world.once(requests.readline):
+        for name, case in json.loads(line).items():
+            run(name, case)

@@ -13,8 +13,8 @@ import torch
 import transformers
 from torch import nn
 
-from dsjob_runtime import records
-from dsjob_runtime.outbox import outbox
+from dsjob_runtime.rank import records
+from dsjob_runtime.rank.outbox import outbox
 
 OUTPUT, RANK = Path(os.environ["DSJOB_OUTPUT_DIR"]), int(os.environ["RANK"])
 STEPS, ROWS, PAUSE = 4, 3, 0.05

@@ -8,14 +8,16 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from deepspeed_trainer.communicator import Communicator, known_failure
 from deepspeed_trainer.config.base import explain
 from deepspeed_trainer.config.deepspeed.adopting import Adopted, adopt
 from deepspeed_trainer.config.deepspeed.merge import ConfigError
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.job import train
-from deepspeed_trainer.training.world import World, known_failure
-from dsjob_runtime import exits, failures, heartbeat, records
+from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.rank import heartbeat, records
+from dsjob_runtime.wire import exits
 
 
 def read_settings(file: Path, ranks: int) -> Adopted:
@@ -33,7 +35,7 @@ def read_settings(file: Path, ranks: int) -> Adopted:
 
 def run(file: Path) -> int:
     heartbeat.beat(heartbeat.STARTING)
-    world = World()
+    world = Communicator()
     # A config may give the batch for each rank, and a resized job keeps its first one.
     settings = read_settings(file, int(os.environ["DSJOB_FIRST_WORLD_SIZE"]))
     if settings.unused and world.rank == 0:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dsjob_runtime.records import Chunks
+from dsjob_runtime.rank.records import Chunks
 
 Tensors = dict[str, torch.Tensor]
 
@@ -195,7 +195,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """Values that a rank holds, and where they lie in a whole tensor. Checkpoints are made of
     pieces, so that what one layout of ranks saved, any other can load."""
 
@@ -206,6 +206,9 @@ class Piece:
     block: Block | None = None  # the part of it that this rank deals with, if not all
     start: int = 0  # in the flattened block
     owned: bool = True  # true on just one of the ranks that hold these values
+
+
+Piece = TensorShard  # its name in the first release
 
 
 class Rates(NamedTuple):
@@ -242,7 +245,7 @@ class Engine(Protocol):
         micro_batches: Sequence[Batch],
         weight: float,
         rates: Rates,
-        watch: Callable[[Piece], None] | None = None,
+        watch: Callable[[TensorShard], None] | None = None,
     ) -> Update:
         """`weight` is the global batch's, and so is the loss. `watch` is shown the gradient, still
         scaled and not yet clipped."""
@@ -250,10 +253,10 @@ class Engine(Protocol):
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         """The workload's measures, summed over all ranks' batches. Nothing is learnt."""
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[TensorShard]:
         """All that training changes: buffers, fp32 weights and the optimizer's state."""
 
-    def load(self, fill: Callable[[Piece], None], updates: int) -> None:
+    def load(self, fill: Callable[[TensorShard], None], updates: int) -> None:
         """Have each piece filled, and go on as after that many updates."""
 
     def close(self) -> None: ...

@@ -5,34 +5,34 @@ import os
 from pathlib import Path
 from typing import Any
 
-from deepspeed_trainer.choices import make_engine, make_workload
+from deepspeed_trainer.checkpoint import initial_weights
+from deepspeed_trainer.checkpoint.fence import Fence
+from deepspeed_trainer.checkpoint.manager import Checkpoints
+from deepspeed_trainer.checkpoint.run_directory import RunFolder
+from deepspeed_trainer.checkpoint.shards import ShardReader
+from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Context, Engine, Share
-from deepspeed_trainer.exporting import export_checkpoint
+from deepspeed_trainer.data.sampling import SampleOrder
+from deepspeed_trainer.data.splits import split
 from deepspeed_trainer.memory import keep_freed_memory, peak_memory
-from deepspeed_trainer.training import first_weights
+from deepspeed_trainer.metrics.logger import Journal
+from deepspeed_trainer.registry import make_engine, make_workload
+from deepspeed_trainer.tools.export import export_checkpoint
 from deepspeed_trainer.training.budget import Budget
-from deepspeed_trainer.training.checkpoints import Checkpoints
-from deepspeed_trainer.training.fence import Fence
-from deepspeed_trainer.training.journal import Journal
 from deepspeed_trainer.training.loop import Loop
+from deepspeed_trainer.training.oom_backoff import shrunk
 from deepspeed_trainer.training.outcome import write_outcome
-from deepspeed_trainer.training.pieces import SavedPieces
 from deepspeed_trainer.training.run import Run
-from deepspeed_trainer.training.run_folder import RunFolder
-from deepspeed_trainer.training.sampling import SampleOrder
-from deepspeed_trainer.training.shrinking import shrunk
-from deepspeed_trainer.training.splits import split
 from deepspeed_trainer.training.state import RunState, Scaler
-from deepspeed_trainer.training.world import World
 from deepspeed_trainer.weights import WeightFiles, weight_files
-from dsjob_runtime import heartbeat, records
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.measuring.device import device_name
+from dsjob_runtime.rank import heartbeat, records
 
 
 def train(
-    config: Train, passed_on: dict[str, Any], world: World, storage: Path, output: Path
+    config: Train, passed_on: dict[str, Any], world: Communicator, storage: Path, output: Path
 ) -> bool:
     """False if the run was asked to stop before its end. It has then saved a checkpoint."""
     heartbeat.beat(heartbeat.PREPARING)
@@ -63,7 +63,7 @@ def train(
     return reason is not None
 
 
-def open_run(config: Train, world: World, storage: Path, folder: RunFolder) -> Run:
+def open_run(config: Train, world: Communicator, storage: Path, folder: RunFolder) -> Run:
     """Bad data and a conflicting folder are refused before the costly start of an engine."""
     earlier = world.once(lambda: folder.check_settings(config))
     fence = Fence(folder.path)
@@ -105,13 +105,13 @@ def open_run(config: Train, world: World, storage: Path, folder: RunFolder) -> R
     )
 
 
-def starting_weights(run: Run) -> first_weights.Start:
+def starting_weights(run: Run) -> initial_weights.Start:
     folder, workload = run.folder, run.workload
     if run.checkpoints.newest:
-        saved = run.world.once(lambda: set(SavedPieces(run.checkpoints.newest)))  # type: ignore[arg-type]
-        return first_weights.Start(workload, WeightFiles(folder.frozen), saved)
+        saved = run.world.once(lambda: set(ShardReader(run.checkpoints.newest)))  # type: ignore[arg-type]
+        return initial_weights.Start(workload, WeightFiles(folder.frozen), saved)
     if not run.config.init_from:
-        return first_weights.Start(workload, {})
+        return initial_weights.Start(workload, {})
     given = workload.context.storage / run.config.init_from
     source = given if weight_files(given) else folder.cache / "init"
 
@@ -120,11 +120,11 @@ def starting_weights(run: Run) -> first_weights.Start:
             try:
                 export_checkpoint(given, source, workload.context.storage, "fp32")
             except JobError as error:
-                raise first_weights.refusal(str(error)) from error
-        first_weights.take_over(source, workload, folder.frozen)
+                raise initial_weights.refusal(str(error)) from error
+        initial_weights.take_over(source, workload, folder.frozen)
 
     run.world.once_a_folder(prepare)
-    return first_weights.Start(workload, WeightFiles(source))
+    return initial_weights.Start(workload, WeightFiles(source))
 
 
 def _begin(run: Run, engine: Engine) -> Journal:

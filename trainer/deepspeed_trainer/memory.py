@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from dsjob_runtime.memory import CGROUP, limited_memory
+from dsjob_runtime.host.memory import CGROUP, limited_memory
 
 _LEAST_BUFFER = 1 << 20
 _SAMPLE_SECONDS = 0.004

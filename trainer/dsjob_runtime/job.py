@@ -11,9 +11,9 @@ import time
 from types import FrameType
 from typing import SupportsFloat
 
-from dsjob_runtime.heartbeat import OWN_CODE
-from dsjob_runtime.outbox import outbox
-from dsjob_runtime.records import LONGEST_NAME, MOST_FIGURES, Figures
+from dsjob_runtime.rank.heartbeat import OWN_CODE
+from dsjob_runtime.rank.outbox import outbox
+from dsjob_runtime.rank.records import LONGEST_NAME, MOST_FIGURES, Figures
 
 __all__ = ["report", "set_total_steps", "should_stop"]
 

@@ -6,7 +6,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from dsjob_runtime import failures, records
+from dsjob_runtime import failures
+from dsjob_runtime.rank import records
 
 
 def refuse(tool: str) -> None:

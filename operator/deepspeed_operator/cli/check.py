@@ -37,7 +37,7 @@ def check(
             sys.executable,
             "-P",
             "-m",
-            "deepspeed_trainer.checking",
+            "deepspeed_trainer.tools.check",
             settings,
             steps,
             result,

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
-from dsjob_runtime.host import say
-from dsjob_runtime.records import NO_IMPROVEMENT
-from dsjob_runtime.report import Report
+from dsjob_runtime.host.container import say
+from dsjob_runtime.rank.records import NO_IMPROVEMENT
+from dsjob_runtime.wire.report import Report
 
 
 class Display:

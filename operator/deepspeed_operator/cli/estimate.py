@@ -12,7 +12,7 @@ from deepspeed_operator.cli import options
 from deepspeed_operator.cli.printing import duration, print_data, size, table
 from deepspeed_operator.cli.trainer import call_trainer
 from deepspeed_operator.errors import BadInput
-from deepspeed_trainer.estimating.gpus import GPUS
+from deepspeed_trainer.tools.estimate.gpus import GPUS
 
 if TYPE_CHECKING:
     from deepspeed_operator.api.spec import Spec
@@ -48,7 +48,7 @@ def estimate(
     with tempfile.TemporaryDirectory() as folder:
         request, reply = Path(folder, "request.json"), Path(folder, "answer.json")
         request.write_text(json.dumps(asked | {"ranks": ranks, "gpu": gpu, "gib": gib, "mfu": mfu}))
-        if code := call_trainer("estimating", request, reply):
+        if code := call_trainer("estimate", request, reply):
             raise typer.Exit(code)
         answer = json.loads(reply.read_bytes())
     if output:

@@ -38,4 +38,4 @@ def export(
         raise typer.BadParameter(f"{target} is not empty", param_hint="TARGET")
     source = source.resolve()
     run = source.parents[1] if source.parent.name == "checkpoints" else source
-    raise typer.Exit(call_trainer("exporting", source, target, storage or run.parent, precision))
+    raise typer.Exit(call_trainer("export", source, target, storage or run.parent, precision))

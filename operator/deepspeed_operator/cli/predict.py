@@ -49,4 +49,4 @@ def predict(
         "date_order": date_order,
         "decimal": decimal,
     }
-    raise typer.Exit(call_trainer("predicting", json.dumps(request, default=str)))
+    raise typer.Exit(call_trainer("predict", json.dumps(request, default=str)))

@@ -13,5 +13,11 @@ def call_trainer(module: str, *arguments: object) -> int:
     if not importlib.util.find_spec("torch"):
         typer.echo(f"This {NEEDS_TRAINER}", err=True)
         return 2
-    command = [sys.executable, "-P", "-m", f"deepspeed_trainer.{module}", *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        f"deepspeed_trainer.tools.{module}",
+        *map(str, arguments),
+    ]
     return subprocess.call(command)

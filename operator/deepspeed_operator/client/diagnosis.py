@@ -12,7 +12,7 @@ from deepspeed_operator.client.connection import ClusterError, Connection
 from deepspeed_operator.client.job import Job
 from deepspeed_operator.controller import names
 from deepspeed_operator.controller.children.common import METRICS_PORT
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
 # A phase, the share of the time from which it is worth a word, and that word.
 _COSTLY = (

@@ -9,7 +9,7 @@ from deepspeed_operator.api import resource
 from deepspeed_operator.controller.api import Api, ApiError, Body
 from deepspeed_operator.controller.children.common import support_name
 from deepspeed_operator.controller.job import Job
-from dsjob_runtime.records import Notice
+from dsjob_runtime.rank.records import Notice
 
 logger = logging.getLogger(__name__)
 

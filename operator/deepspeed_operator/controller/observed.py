@@ -5,7 +5,7 @@ from typing import Literal
 
 from deepspeed_operator.api.status import Run
 from deepspeed_operator.controller.pod import Cause, Pod
-from dsjob_runtime.report import Report
+from dsjob_runtime.wire.report import Report
 
 Slot = int | None  # a worker's number, or None for the launcher
 Rival = Literal["older holder", "other"]  # another job that waits for room

@@ -11,7 +11,7 @@ from deepspeed_operator.controller.api import Api, path
 from deepspeed_operator.controller.children.common import REPORT_PORT
 from deepspeed_operator.controller.pod import Pod
 from deepspeed_operator.controller.report import MAX_BYTES, parse_report
-from dsjob_runtime.report import Report
+from dsjob_runtime.wire.report import Report
 
 _TIMEOUT_SECONDS = 3
 _STARTING_SECONDS = 1

@@ -30,8 +30,8 @@ from deepspeed_operator.controller.policies.waiting import standing
 from deepspeed_operator.controller.policies.yielding import let_go_if_due
 from deepspeed_operator.controller.settings import JobSettings
 from dsjob_runtime import failures
-from dsjob_runtime.records import Notice
-from dsjob_runtime.report import Report
+from dsjob_runtime.rank.records import Notice
+from dsjob_runtime.wire.report import Report
 
 # What a waiting job depends on has no watch: quota, claims, its pods' Events, other jobs.
 LOOK_AGAIN = timedelta(seconds=10)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from dsjob_runtime.failures import RESTART_REASONS
-from dsjob_runtime.report import NOTICES_KEPT, Report
+from dsjob_runtime.wire.report import NOTICES_KEPT, Report
 
 MAX_BYTES = 256 << 10
 _LONGEST_TEXT = 2000

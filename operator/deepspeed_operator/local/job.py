@@ -27,12 +27,13 @@ from deepspeed_operator.job_files import (
 )
 from deepspeed_operator.local import environment
 from deepspeed_operator.local.environment import CannotRunHere
-from dsjob_runtime import codec, exits, failures
+from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan, Plan
-from dsjob_runtime.ports import reserved_port
-from dsjob_runtime.processes import Child, Children, OnLines
-from dsjob_runtime.report import Report
+from dsjob_runtime.host.ports import reserved_port
+from dsjob_runtime.host.processes import Child, Children, OnLines
+from dsjob_runtime.wire import codec, exits
+from dsjob_runtime.wire.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan, Plan
+from dsjob_runtime.wire.report import Report
 
 _HOST = "127.0.0.1"
 _RUNTIME = [sys.executable, "-I", os.path.dirname(dsjob_runtime.__file__)]

@@ -8,7 +8,7 @@ from importlib.resources import files
 
 from deepspeed_operator.report.charts import key, line_chart, short
 from deepspeed_operator.report.reading import Attempt, Run, Series
-from dsjob_runtime.records import PHASES
+from dsjob_runtime.rank.records import PHASES
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _GIB = 1 << 30

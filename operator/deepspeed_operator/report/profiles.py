@@ -8,7 +8,7 @@ from typing import Any
 
 from deepspeed_operator.report.charts import key, line_chart, short
 from deepspeed_operator.report.reading import NoRun, Series
-from deepspeed_trainer.training import stored
+from deepspeed_trainer.checkpoint import formats
 from dsjob_runtime.failures import JobError
 
 _MOST_PROFILES, _MOST_ROWS, _MOST_OPERATORS = 8, 48, 10
@@ -20,7 +20,7 @@ def profiles(folder: Path) -> Iterator[str]:
     paths = sorted(folder.glob("profile/step-*-rank-*[0-9].json"))
     for path in paths[:_MOST_PROFILES]:
         try:
-            yield "\n".join(_profile(stored.read(path) or {}, path))
+            yield "\n".join(_profile(formats.read(path) or {}, path))
         except JobError as error:
             raise NoRun(str(error)) from error
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):

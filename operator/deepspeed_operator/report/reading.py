@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from deepspeed_trainer.training import stored
+from deepspeed_trainer.checkpoint import formats
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.records import PHASES
-from dsjob_runtime.report import CHRONICLE_FILE, CHRONICLE_VERSION
+from dsjob_runtime.rank.records import PHASES
+from dsjob_runtime.wire.report import CHRONICLE_FILE, CHRONICLE_VERSION
 
 Line = dict[str, Any]
 
@@ -63,7 +63,7 @@ class Run:
 def read_run(folder: Path) -> Run:
     try:
         # Without our run.json, a metrics.jsonl is some script's own.
-        run = Run(folder.resolve().name, is_script=not stored.read(folder / "run.json"))
+        run = Run(folder.resolve().name, is_script=not formats.read(folder / "run.json"))
     except JobError as error:
         raise NoRun(str(error)) from error
     samples = _read_chronicle(run, folder / CHRONICLE_FILE)

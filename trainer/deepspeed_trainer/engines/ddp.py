@@ -10,14 +10,14 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import Batch, FirstWeights, Piece, Rates, Update, Workload
+from deepspeed_trainer.contracts import Batch, FirstWeights, Rates, TensorShard, Update, Workload
 from deepspeed_trainer.engines.devices import PATIENCE, backend, resolve_precision, take_device
 from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates
 from deepspeed_trainer.engines.passes import Passes, checkpoint_activations
 from deepspeed_trainer.engines.replicas import Replicas, buffer_pieces, trained_parameters
 from deepspeed_trainer.engines.timing import Timer
 from deepspeed_trainer.weights import DTYPES, stored_tensors
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
 
 class TorchEngine:
@@ -62,7 +62,7 @@ class TorchEngine:
         micro_batches: Sequence[Batch],
         weight: float,
         rates: Rates,
-        watch: Callable[[Piece], None] | None = None,
+        watch: Callable[[TensorShard], None] | None = None,
     ) -> Update:
         self._ddp.train()
         scale = rates.loss_scale * self.data_ranks / weight  # DDP averages over the ranks
@@ -86,10 +86,10 @@ class TorchEngine:
         self._ddp.eval()
         return self._passes.measure(micro_batches)
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[TensorShard]:
         return itertools.chain(buffer_pieces(self._model), self._state.pieces())
 
-    def load(self, fill: Callable[[Piece], None], updates: int) -> None:
+    def load(self, fill: Callable[[TensorShard], None], updates: int) -> None:
         for piece in itertools.chain(buffer_pieces(self._model), self._state.pieces(updates)):
             fill(piece)
 

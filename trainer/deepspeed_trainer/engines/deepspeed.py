@@ -13,7 +13,7 @@ import torch
 
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.zero import fitting_stage, is_left_open
-from deepspeed_trainer.contracts import Batch, FirstWeights, Piece, Rates, Update, Workload
+from deepspeed_trainer.contracts import Batch, FirstWeights, Rates, TensorShard, Update, Workload
 from deepspeed_trainer.engines import zero
 from deepspeed_trainer.engines.deepspeed_config import DeepSpeedConfig
 from deepspeed_trainer.engines.deepspeed_start import checked, deepspeed, join_ranks
@@ -26,7 +26,7 @@ from deepspeed_trainer.engines.timing import Timer
 from deepspeed_trainer.engines.ulysses import Ulysses
 from deepspeed_trainer.memory import rank_memory
 from deepspeed_trainer.weights import DTYPES
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
 
 class DeepSpeedEngine:
@@ -99,7 +99,7 @@ class DeepSpeedEngine:
         micro_batches: Sequence[Batch],
         weight: float,
         rates: Rates,
-        watch: Callable[[Piece], None] | None = None,
+        watch: Callable[[TensorShard], None] | None = None,
     ) -> Update:
         engine = self._engine
         engine.train()
@@ -127,11 +127,11 @@ class DeepSpeedEngine:
         self._engine.eval()
         return self._passes.measure(micro_batches)
 
-    def pieces(self, updates: int | None = None) -> Iterator[Piece]:
+    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
         trained = self._placed(self._state.pieces(updates))
         return itertools.chain(buffer_pieces(self._engine.module), trained)
 
-    def load(self, fill: Callable[[Piece], None], updates: int) -> None:
+    def load(self, fill: Callable[[TensorShard], None], updates: int) -> None:
         for piece in self.pieces(updates):
             fill(piece)
 
@@ -178,7 +178,7 @@ class DeepSpeedEngine:
         # It writes -1 for a norm that is not finite.
         return float(norm) if engine.was_step_applied() and norm >= 0 else math.nan
 
-    def _placed(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    def _placed(self, pieces: Iterator[TensorShard]) -> Iterator[TensorShard]:
         return self._blocks.placed(pieces) if self._blocks else pieces
 
 

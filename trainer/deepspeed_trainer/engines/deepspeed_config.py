@@ -8,7 +8,7 @@ import torch
 
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.zero import LARGEST_BUCKET, MANY_MICRO_BATCHES, bucket_size
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
 # On disk, DeepSpeed pins several buffers of a sub-group's size, which by default is a billion.
 _DISK_SUB_GROUP = 100_000_000

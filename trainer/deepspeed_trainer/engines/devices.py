@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 from deepspeed_trainer.config.train import Train
-from dsjob_runtime import failures, heartbeat
+from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.measuring.compiling import tell_of_compiling
+from dsjob_runtime.rank import heartbeat
 
 # For a collective. Ranks wait in one while rank 0 reads a model, and the launcher finds hangs.
 PATIENCE = timedelta(hours=2)

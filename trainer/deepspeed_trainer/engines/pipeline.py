@@ -11,7 +11,15 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import Batch, FirstWeights, Layer, Piece, Rates, Update, Workload
+from deepspeed_trainer.contracts import (
+    Batch,
+    FirstWeights,
+    Layer,
+    Rates,
+    TensorShard,
+    Update,
+    Workload,
+)
 from deepspeed_trainer.engines import stages, zero
 from deepspeed_trainer.engines.deepspeed_config import DeepSpeedConfig
 from deepspeed_trainer.engines.deepspeed_start import checked, deepspeed, join_ranks
@@ -21,7 +29,7 @@ from deepspeed_trainer.engines.passes import checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_pieces, set_buffers, trained_parameters
 from deepspeed_trainer.engines.timing import Timer
 from deepspeed_trainer.weights import DTYPES, without_values
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
 _BATCHES_IN_FLIGHT = 4  # for each stage, in validation
 
@@ -81,7 +89,7 @@ class PipelineEngine:
         micro_batches: Sequence[Batch],
         weight: float,
         rates: Rates,
-        watch: Callable[[Piece], None] | None = None,
+        watch: Callable[[TensorShard], None] | None = None,
     ) -> Update:
         engine = self._engine
         # DeepSpeed averages over the data ranks, and over as many micro-batches as it expects.
@@ -105,12 +113,12 @@ class PipelineEngine:
             total += self._summed_loss()
         return {"loss": total}
 
-    def pieces(self, updates: int | None = None) -> Iterator[Piece]:
+    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
         return itertools.chain(
             buffer_pieces(self._model), self._placed(self._state.pieces(updates))
         )
 
-    def load(self, fill: Callable[[Piece], None], updates: int) -> None:
+    def load(self, fill: Callable[[TensorShard], None], updates: int) -> None:
         for piece in self.pieces(updates):
             fill(piece)
 
@@ -210,7 +218,7 @@ class PipelineEngine:
             norm = float(engine.get_global_grad_norm() or 0)
         return norm if engine.was_step_applied() and norm >= 0 else math.nan
 
-    def _placed(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    def _placed(self, pieces: Iterator[TensorShard]) -> Iterator[TensorShard]:
         for piece in pieces:
             yield dataclasses.replace(piece, owned=False) if piece.name in self._copies else piece
 

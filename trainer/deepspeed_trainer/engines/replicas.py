@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from deepspeed_trainer.contracts import GRADIENT, WEIGHT, FirstWeights, Piece
+from deepspeed_trainer.contracts import GRADIENT, WEIGHT, FirstWeights, TensorShard
 from deepspeed_trainer.engines.optimizers import make_state, state_tensors
 from deepspeed_trainer.weights import stored_buffers
 
@@ -18,7 +18,7 @@ class Replicas:
     rank: int
     ranks: int
 
-    def pieces(self, updates: int | None = None) -> Iterator[Piece]:
+    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
         """With `updates`, they are being filled."""
         for number, (name, master) in enumerate(self.masters.items()):
             if updates is not None:
@@ -28,14 +28,14 @@ class Replicas:
             if updates is not None:
                 self.trained[name].data.copy_(master.data)
 
-    def gradients(self) -> Iterator[Piece]:
+    def gradients(self) -> Iterator[TensorShard]:
         for number, (name, parameter) in enumerate(self.trained.items()):
             if parameter.grad is not None:
                 yield self._piece(number, name, GRADIENT, parameter.grad)
 
-    def _piece(self, number: int, name: str, kind: str, values: torch.Tensor) -> Piece:
+    def _piece(self, number: int, name: str, kind: str, values: torch.Tensor) -> TensorShard:
         owned = number % self.ranks == self.rank  # so that all ranks share the writing
-        return Piece(name, kind, values.detach(), tuple(values.shape), owned=owned)
+        return TensorShard(name, kind, values.detach(), tuple(values.shape), owned=owned)
 
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -48,7 +48,7 @@ def set_buffers(model: torch.nn.Module, first_weights: FirstWeights) -> None:
             buffer.copy_(value)
 
 
-def buffer_pieces(model: torch.nn.Module) -> Iterator[Piece]:
+def buffer_pieces(model: torch.nn.Module) -> Iterator[TensorShard]:
     first = torch.distributed.get_rank() == 0
     for name, buffer in stored_buffers(model).items():
-        yield Piece(name, WEIGHT, buffer, tuple(buffer.shape), owned=first)
+        yield TensorShard(name, WEIGHT, buffer, tuple(buffer.shape), owned=first)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from deepspeed_trainer.contracts import Block, Piece
+from deepspeed_trainer.contracts import Block, TensorShard
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
@@ -40,7 +40,7 @@ class TensorBlocks:
                     raise _refusal(f"{name} is fused, and can't be cut into plain blocks")
         self._whole.clear()
 
-    def placed(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+    def placed(self, pieces: Iterable[TensorShard]) -> Iterator[TensorShard]:
         """The pieces of this rank's model, as pieces of the whole one."""
         for piece in pieces:
             if block := self._blocks.get(piece.name):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from dsjob_runtime.measuring.stopwatch import Lap, Stopwatch
-from dsjob_runtime.records import FORWARD, OTHER
+from dsjob_runtime.rank.records import FORWARD, OTHER
 
 _STEPS_BETWEEN = 10
 

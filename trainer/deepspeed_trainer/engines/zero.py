@@ -11,16 +11,16 @@ from typing import Any, Protocol
 
 import torch
 
-from deepspeed_trainer.contracts import GRADIENT, WEIGHT, Piece, Rates
+from deepspeed_trainer.contracts import GRADIENT, WEIGHT, Rates, TensorShard
 from deepspeed_trainer.engines.optimizers import make_state, set_rates, state_tensors
 from deepspeed_trainer.engines.replicas import Replicas
 
 
 class State(Protocol):
-    def pieces(self, updates: int | None = None) -> Iterator[Piece]:
+    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
         """With `updates`, they are being filled."""
 
-    def gradients(self) -> Iterator[Piece]: ...
+    def gradients(self) -> Iterator[TensorShard]: ...
 
 
 def state_of(engine: Any, trained: dict[str, torch.Tensor], rank: int, ranks: int) -> State:
@@ -79,24 +79,24 @@ class _FlatGroups:
     trained: dict[str, Any]
     zero: Any
 
-    def pieces(self, updates: int | None = None) -> Iterator[Piece]:
+    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
         partitions = self.zero.optimizer.param_groups
         flats = [_flats(self.zero, group["params"][0], updates) for group in partitions]
         for name, parameter, fragment in self._fragments():
             here, start = fragment.hp_fragment_address, fragment.lp_fragment_address.start
             for kind, flat in flats[fragment.param_group_index].items():
                 values = flat.narrow(0, here.start, here.numel)
-                yield Piece(name, kind, values, tuple(parameter.shape), start=start)
+                yield TensorShard(name, kind, values, tuple(parameter.shape), start=start)
         if updates is not None:
             self.zero.update_lp_params()
 
-    def gradients(self) -> Iterator[Piece]:
+    def gradients(self) -> Iterator[TensorShard]:
         for name, parameter, fragment in self._fragments():
             values = fragment.get_lp_grad_fragment(parameter._index_in_param_group).flatten()
             where = fragment.lp_fragment_address
             if len(values) > where.numel:
                 values = values.narrow(0, where.start, where.numel)
-            yield Piece(name, GRADIENT, values, tuple(parameter.shape), start=where.start)
+            yield TensorShard(name, GRADIENT, values, tuple(parameter.shape), start=where.start)
 
     def _fragments(self) -> Iterator[tuple[str, Any, Any]]:
         return ((name, p, p._hp_mapping) for name, p in self.trained.items() if p._hp_mapping)
@@ -110,7 +110,7 @@ class _ShardedWeights:
     trained: dict[str, Any]
     zero: Any
 
-    def pieces(self, updates: int | None = None) -> Iterator[Piece]:
+    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
         filling = updates is not None
         if filling:
             self.zero._partition_all_parameters()  # or small ones would keep their gathered values
@@ -120,17 +120,17 @@ class _ShardedWeights:
                 for name, parameter, offset, start, count in self._parts(number):
                     for kind, values in flats.items():
                         part = values.narrow(0, offset, count)
-                        yield Piece(name, kind, part, tuple(parameter.ds_shape), start=start)
+                        yield TensorShard(name, kind, part, tuple(parameter.ds_shape), start=start)
                 if filling:
                     self.zero._reassign_or_swap_out_partitioned_parameters(number)
         if filling:
             self.zero._post_step(set())
 
-    def gradients(self) -> Iterator[Piece]:
+    def gradients(self) -> Iterator[TensorShard]:
         for number in range(len(self.zero.fp16_groups)):
             for name, parameter, _, start, count in self._parts(number):
                 values = self.zero.get_local_fp32_grad_for_param(parameter).flatten()[:count]
-                yield Piece(name, GRADIENT, values, tuple(parameter.ds_shape), start=start)
+                yield TensorShard(name, GRADIENT, values, tuple(parameter.ds_shape), start=start)
 
     def _parts(self, number: int) -> Iterator[tuple[str, Any, int, int, int]]:
         """Each parameter's offset in the sub-group, its start, and its size without padding."""

@@ -4,16 +4,17 @@ import math
 import signal
 import threading
 
+from deepspeed_trainer.checkpoint import compile_cache
+from deepspeed_trainer.checkpoint.saver import Saver
 from deepspeed_trainer.config.watching import Validation
 from deepspeed_trainer.contracts import Engine
-from deepspeed_trainer.training import compiled, early_stop, validation
+from deepspeed_trainer.metrics.logger import Journal
+from deepspeed_trainer.training import early_stop, validation
 from deepspeed_trainer.training.budget import Length
-from deepspeed_trainer.training.journal import Journal
-from deepspeed_trainer.training.milestones import Milestones
+from deepspeed_trainer.training.periodic_export import Milestones
 from deepspeed_trainer.training.run import Run
-from deepspeed_trainer.training.saving import Saver
-from deepspeed_trainer.training.stepping import Stepper, Taken
-from dsjob_runtime.records import BUDGET_SPENT, CHECKPOINT, NO_IMPROVEMENT, VALIDATION
+from deepspeed_trainer.training.step import Stepper, Taken
+from dsjob_runtime.rank.records import BUDGET_SPENT, CHECKPOINT, NO_IMPROVEMENT, VALIDATION
 
 _FIRST_SAVE_SECONDS = 60  # so that a save which fails, or is too slow, shows early
 _COMPILING_STEPS = (0, 10)  # of an attempt. By the second, batches of other shapes have come.
@@ -36,7 +37,7 @@ class Loop:
     def train(self) -> str | None:
         """Why the run ended, or None if it was asked to stop. Either way it has been saved."""
         run, taken = self._run, None
-        compiled.load(run)
+        compile_cache.load(run)
         first_step = run.state.position.step + 1
         while True:
             # After a resume too, since a request to stop may have left some of this undone.
@@ -62,7 +63,7 @@ class Loop:
             self._spent, self._unsaved = taken.was_last, True
             self._saver.step_seconds = taken.line["seconds"]
             if taken.line["step"] - first_step in _COMPILING_STEPS:
-                compiled.keep(run)
+                compile_cache.keep(run)
 
     def _validate(self) -> bool:
         run, scores, now = self._run, self._run.state.scores, self._run.state.position

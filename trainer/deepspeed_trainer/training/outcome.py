@@ -4,12 +4,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from deepspeed_trainer.checkpoint import formats
+from deepspeed_trainer.checkpoint.export import export
 from deepspeed_trainer.contracts import Engine
-from deepspeed_trainer.training import stored
-from deepspeed_trainer.training.export import export
 from deepspeed_trainer.training.run import Run
-from dsjob_runtime import records
 from dsjob_runtime.measuring.device import device_name
+from dsjob_runtime.rank import records
 
 
 def write_outcome(
@@ -44,7 +44,7 @@ def write_outcome(
             message = f"result.json lacks the workload's additions: {error!r}"
             records.send(records.Notice("ResultIncomplete", message, warning=True))
     run.fence.check()
-    stored.write(folder.result, result)
+    formats.write(folder.result, result)
     shutil.rmtree(folder.cache, ignore_errors=True)
     loss, tflops, rate = (summary.get(name) for name in ("loss", "tflops", "samplesPerSecond"))
     records.send(records.Result(step, loss, tflops, rate, scores.latest.get("loss"), reason))

@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass
 
+from deepspeed_trainer.checkpoint.fence import Fence
+from deepspeed_trainer.checkpoint.manager import Checkpoints
+from deepspeed_trainer.checkpoint.run_directory import Identity, RunFolder
+from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Samples, Workload
+from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.training.budget import Budget
-from deepspeed_trainer.training.checkpoints import Checkpoints
-from deepspeed_trainer.training.fence import Fence
-from deepspeed_trainer.training.run_folder import Identity, RunFolder
-from deepspeed_trainer.training.sampling import SampleOrder
 from deepspeed_trainer.training.state import RunState
-from deepspeed_trainer.training.world import World
 
 
 @dataclass(frozen=True)
 class Run:
     config: Train
-    world: World
+    world: Communicator
     folder: RunFolder
     fence: Fence
     identity: Identity

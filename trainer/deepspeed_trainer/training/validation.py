@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 
 from deepspeed_trainer.config.watching import Validation
 from deepspeed_trainer.contracts import Batch, Engine
-from deepspeed_trainer.training.batches import ahead, micro_batches
+from deepspeed_trainer.data.loader import ahead, micro_batches
+from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.training.budget import Budget, Position
+from deepspeed_trainer.training.oom_backoff import shrinking
 from deepspeed_trainer.training.run import Run
-from deepspeed_trainer.training.sampling import SampleOrder
-from deepspeed_trainer.training.shrinking import shrinking
-from dsjob_runtime import heartbeat
+from dsjob_runtime.rank import heartbeat
 
 
 def is_due(config: Validation, budget: Budget, since: Position, now: Position) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.memory import CGROUP
+from dsjob_runtime.host.memory import CGROUP
 
 _GPU_MEMORY = re.compile(
     r"(CUDA|HIP)( error:)? out of memory|torch\.(cuda\.)?OutOfMemoryError"

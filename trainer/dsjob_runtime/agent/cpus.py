@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from dsjob_runtime.memory import CGROUP
+from dsjob_runtime.host.memory import CGROUP
 
 
 def thread_defaults(

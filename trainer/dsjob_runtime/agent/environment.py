@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from dsjob_runtime import records
 from dsjob_runtime.agent.cpus import thread_defaults
-from dsjob_runtime.heartbeat import STACKS_VARIABLE
-from dsjob_runtime.plan import AgentPlan
-from dsjob_runtime.protocol import Start
+from dsjob_runtime.rank import records
+from dsjob_runtime.rank.heartbeat import STACKS_VARIABLE
+from dsjob_runtime.wire.plan import AgentPlan
+from dsjob_runtime.wire.protocol import Start
 
 _SITE = Path(__file__).parents[1] / "site"
 # True of the shim only. Hydra fills the first two with our made-up host name.

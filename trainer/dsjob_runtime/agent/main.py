@@ -5,17 +5,17 @@ import contextlib
 import signal
 import time
 
-from dsjob_runtime import exits
-from dsjob_runtime import protocol as p
 from dsjob_runtime.agent.ranks import Ranks
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.scribe import Scribe
 from dsjob_runtime.agent.storage import Marker
-from dsjob_runtime.channel import Channel, connect, tls_context
-from dsjob_runtime.host import own_address, say_event, settle_in
-from dsjob_runtime.pages import serve_pages
-from dsjob_runtime.plan import AgentPlan
-from dsjob_runtime.ports import free_port
+from dsjob_runtime.host.container import own_address, say_event, settle_in
+from dsjob_runtime.host.http import serve_pages
+from dsjob_runtime.host.ports import free_port
+from dsjob_runtime.wire import exits
+from dsjob_runtime.wire import protocol as p
+from dsjob_runtime.wire.channel import Channel, connect, tls_context
+from dsjob_runtime.wire.plan import AgentPlan
 
 
 class Agent:

@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dsjob_runtime.agent.gpus import Gpus
-from dsjob_runtime.memory import limited_memory
-from dsjob_runtime.records import PHASES, Step
+from dsjob_runtime.host.memory import limited_memory
+from dsjob_runtime.rank.records import PHASES, Step
 
 Reading = Callable[[Step], float | None]
 Series = Iterable[tuple[tuple[object, ...], float | None]]  # by the labels after `dsjob`

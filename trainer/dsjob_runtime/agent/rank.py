@@ -11,8 +11,8 @@ from dsjob_runtime import failures
 from dsjob_runtime.agent.causes import diagnose, oom_kills
 from dsjob_runtime.agent.vitals import Vitals
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.processes import Child
-from dsjob_runtime.records import Beat
+from dsjob_runtime.host.processes import Child
+from dsjob_runtime.rank.records import Beat
 
 _TAIL_LINES = 20
 _TAIL_CHARACTERS = 2000

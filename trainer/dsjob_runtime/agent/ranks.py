@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from dsjob_runtime import failures, shim
-from dsjob_runtime import protocol as p
 from dsjob_runtime.agent.environment import (
     daemon_environment,
     node_environment,
@@ -24,10 +23,11 @@ from dsjob_runtime.agent.stacks import dump_stacks
 from dsjob_runtime.agent.starter import Starter
 from dsjob_runtime.commands import CommandError, RankCommand, for_each_rank
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.host import say, say_event
-from dsjob_runtime.plan import AgentPlan
-from dsjob_runtime.processes import Children
-from dsjob_runtime.records import Notice
+from dsjob_runtime.host.container import say, say_event
+from dsjob_runtime.host.processes import Children
+from dsjob_runtime.rank.records import Notice
+from dsjob_runtime.wire import protocol as p
+from dsjob_runtime.wire.plan import AgentPlan
 
 _LAUNCH_SECONDS = 180
 _REFERENCE = re.compile(r"\$\((\w+)\)")

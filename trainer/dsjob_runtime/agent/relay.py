@@ -7,17 +7,17 @@ import os
 import socket
 import time
 
-from dsjob_runtime import heartbeat, records
-from dsjob_runtime import protocol as p
 from dsjob_runtime.agent.environment import records_socket
 from dsjob_runtime.agent.metrics import Metrics
 from dsjob_runtime.agent.rank import Rank
 from dsjob_runtime.agent.secrecy import Mask
 from dsjob_runtime.agent.vitals import usage_by_session
-from dsjob_runtime.channel import Channel
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.host import say
-from dsjob_runtime.plan import AgentPlan
+from dsjob_runtime.host.container import say
+from dsjob_runtime.rank import heartbeat, records
+from dsjob_runtime.wire import protocol as p
+from dsjob_runtime.wire.channel import Channel
+from dsjob_runtime.wire.plan import AgentPlan
 
 _STEP_NEWS_SECONDS = 0.5  # the launcher needs the latest step, not each one
 _LONGEST_MESSAGE = 1000

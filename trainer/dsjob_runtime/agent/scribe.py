@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from dsjob_runtime.plan import AgentPlan
-from dsjob_runtime.report import CHRONICLE_FILE
+from dsjob_runtime.wire.plan import AgentPlan
+from dsjob_runtime.wire.report import CHRONICLE_FILE
 
 
 class Scribe:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from dsjob_runtime.plan import AgentPlan
+from dsjob_runtime.wire.plan import AgentPlan
 
 _SHORTEST = 8  # "true" or "admin" would mask ordinary words
 

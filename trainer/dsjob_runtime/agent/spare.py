@@ -9,9 +9,9 @@ import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dsjob_runtime import codec
 from dsjob_runtime.agent.preloads import Preload
-from dsjob_runtime.processes import Child, Children, OnLines
+from dsjob_runtime.host.processes import Child, Children, OnLines
+from dsjob_runtime.wire import codec
 
 # In a folder of its own, which comes first on its path until it can change that.
 _PROGRAM = Path(__file__).parents[1] / "spare" / "serve.py"

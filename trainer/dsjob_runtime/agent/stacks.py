@@ -5,12 +5,12 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from dsjob_runtime import protocol as p
 from dsjob_runtime.agent.environment import stacks_folder
 from dsjob_runtime.agent.rank import Rank
-from dsjob_runtime.heartbeat import STACKS_SIGNAL
-from dsjob_runtime.host import say
-from dsjob_runtime.plan import AgentPlan
+from dsjob_runtime.host.container import say
+from dsjob_runtime.rank.heartbeat import STACKS_SIGNAL
+from dsjob_runtime.wire import protocol as p
+from dsjob_runtime.wire.plan import AgentPlan
 
 _WRITING_SECONDS = 0.5
 _FRAMES_TOLD = 12

@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from dsjob_runtime import protocol as p
 from dsjob_runtime.agent.environment import worker_environment
 from dsjob_runtime.agent.preloads import plan_preload
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.spare import Spare
-from dsjob_runtime.host import say
-from dsjob_runtime.plan import AgentPlan
-from dsjob_runtime.processes import Child, Children, OnLines
-from dsjob_runtime.records import Notice
+from dsjob_runtime.host.container import say
+from dsjob_runtime.host.processes import Child, Children, OnLines
+from dsjob_runtime.rank.records import Notice
+from dsjob_runtime.wire import protocol as p
+from dsjob_runtime.wire.plan import AgentPlan
 
 _WARMING_SECONDS = 150
 

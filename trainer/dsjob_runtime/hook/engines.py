@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from dsjob_runtime import heartbeat, records
 from dsjob_runtime.hook.patching import (
     CannotWatch,
     Observation,
@@ -18,7 +17,8 @@ from dsjob_runtime.hook.patching import (
     observed,
 )
 from dsjob_runtime.hook.watcher import Watcher
-from dsjob_runtime.outbox import outbox
+from dsjob_runtime.rank import heartbeat, records
+from dsjob_runtime.rank.outbox import outbox
 
 _PIPELINE_PHASES = {
     "LoadMicroBatch": (records.DATA, heartbeat.OWN_CODE),

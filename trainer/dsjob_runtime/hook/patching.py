@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.compiler import is_compiling  # before PyTorch 2.3 this fails, and nothing is wrapped
 
-from dsjob_runtime.outbox import outbox
-from dsjob_runtime.records import HOOK_OFF, Notice
+from dsjob_runtime.rank.outbox import outbox
+from dsjob_runtime.rank.records import HOOK_OFF, Notice
 
 # It is called with the method's arguments, and yields once: there it is sent the method's result.
 Observation = Generator[None, Any, None]

@@ -3,10 +3,10 @@
 from types import ModuleType
 from typing import Any
 
-from dsjob_runtime import heartbeat, records
 from dsjob_runtime.hook.engines import timed
 from dsjob_runtime.hook.patching import Observation, observe
-from dsjob_runtime.outbox import outbox
+from dsjob_runtime.rank import heartbeat, records
+from dsjob_runtime.rank.outbox import outbox
 
 
 def install(trainer: ModuleType) -> None:

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from dsjob_runtime import heartbeat, records
 from dsjob_runtime.hook.passes import Pass, Passes, snapshot
 from dsjob_runtime.hook.patching import CannotWatch
 from dsjob_runtime.measuring.compiling import tell_of_compiling
 from dsjob_runtime.measuring.device import device_bytes, device_name, memory_bytes, peak_flops
 from dsjob_runtime.measuring.stopwatch import Lap, Stopwatch
-from dsjob_runtime.outbox import outbox
+from dsjob_runtime.rank import heartbeat, records
+from dsjob_runtime.rank.outbox import outbox
 
 _MOST_MARKS = 1000  # in a lap, which a script that has stopped stepping would never end
 _MEMORY_SECONDS = 0.25  # between two readings

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dsjob_runtime import failures
-from dsjob_runtime import protocol as p
 from dsjob_runtime.failures import Failure, JobError
-from dsjob_runtime.host import own_address, say
+from dsjob_runtime.host.container import own_address, say
 from dsjob_runtime.launcher.hangs import Watchdog
 from dsjob_runtime.launcher.journal import Journal
 from dsjob_runtime.launcher.members import (
@@ -24,8 +23,9 @@ from dsjob_runtime.launcher.members import (
     Tick,
 )
 from dsjob_runtime.launcher.mpi import Mpiexec
-from dsjob_runtime.plan import LauncherPlan
-from dsjob_runtime.records import Notice
+from dsjob_runtime.rank.records import Notice
+from dsjob_runtime.wire import protocol as p
+from dsjob_runtime.wire.plan import LauncherPlan
 
 T = TypeVar("T")
 

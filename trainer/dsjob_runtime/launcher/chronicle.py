@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from dsjob_runtime.records import Step
-from dsjob_runtime.report import CHRONICLE_VERSION, Progress
+from dsjob_runtime.rank.records import Step
+from dsjob_runtime.wire.report import CHRONICLE_VERSION, Progress
 
 _SAMPLES_AN_AGE = 2000  # so the file grows with the logarithm of an attempt's time
 _MOST_HELD = 100

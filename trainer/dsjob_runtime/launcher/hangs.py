@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.heartbeat import OWN_CODE
-from dsjob_runtime.protocol import Pulse, Stack
-from dsjob_runtime.records import Beat
+from dsjob_runtime.rank.heartbeat import OWN_CODE
+from dsjob_runtime.rank.records import Beat
+from dsjob_runtime.wire.protocol import Pulse, Stack
 
 _TIMES_USUAL = 10
 _TIMES_FLOOR = 15  # in a phase that has no usual time yet
@@ -18,7 +18,7 @@ _TIMES_FLOOR_IN_OWN_CODE = 4
 # NCCL's calls return at once, so on a GPU that is wherever an engine next reads a number.
 _WAITING = re.compile(
     r"torch/(distributed|autograd|nn/parallel)/|deepspeed/(comm|runtime)/"
-    r"|deepspeed_trainer/(engines/|training/world)"
+    r"|deepspeed_trainer/(engines/|communicator|training/world)"
 )
 
 

@@ -1,14 +1,14 @@
 """Keeps the launcher's report up to date, and writes the same news to its log."""
 
-from dsjob_runtime import codec
-from dsjob_runtime.host import say, say_event
+from dsjob_runtime.host.container import say, say_event
 from dsjob_runtime.launcher.chronicle import Chronicle
 from dsjob_runtime.launcher.progress import combine
 from dsjob_runtime.launcher.stragglers import Stragglers
-from dsjob_runtime.plan import LauncherPlan
-from dsjob_runtime.protocol import Noted, Output, Stepped
-from dsjob_runtime.records import HOOK_OFF, Notice, Result, Step
-from dsjob_runtime.report import Report, State
+from dsjob_runtime.rank.records import HOOK_OFF, Notice, Result, Step
+from dsjob_runtime.wire import codec
+from dsjob_runtime.wire.plan import LauncherPlan
+from dsjob_runtime.wire.protocol import Noted, Output, Stepped
+from dsjob_runtime.wire.report import Report, State
 
 
 class Journal:

@@ -7,20 +7,20 @@ import time
 from pathlib import Path
 from typing import Any
 
-from dsjob_runtime import exits
 from dsjob_runtime.failures import CONNECTION_LOST, HANG, Failure
-from dsjob_runtime.host import settle_in
+from dsjob_runtime.host.container import settle_in
+from dsjob_runtime.host.http import serve_pages
+from dsjob_runtime.host.processes import Children
 from dsjob_runtime.launcher.attempt import Attempt, Interrupted
 from dsjob_runtime.launcher.chronicle import Chronicle
 from dsjob_runtime.launcher.journal import Journal
 from dsjob_runtime.launcher.members import Members, Terminate
 from dsjob_runtime.launcher.mpi import Mpiexec, find_mpi
-from dsjob_runtime.pages import serve_pages
-from dsjob_runtime.plan import LauncherPlan
-from dsjob_runtime.processes import Children
-from dsjob_runtime.protocol import Append, Dismiss, RunDaemon
-from dsjob_runtime.records import Notice
+from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.retry import pause_after
+from dsjob_runtime.wire import exits
+from dsjob_runtime.wire.plan import LauncherPlan
+from dsjob_runtime.wire.protocol import Append, Dismiss, RunDaemon
 
 _HEALTHY_SECONDS = 60  # so long an attempt counts as progress
 

@@ -3,9 +3,9 @@
 import asyncio
 from dataclasses import dataclass
 
-from dsjob_runtime.channel import LINE_LIMIT, Channel, tls_context
-from dsjob_runtime.plan import LauncherPlan
-from dsjob_runtime.protocol import Hello, ToLauncher
+from dsjob_runtime.wire.channel import LINE_LIMIT, Channel, tls_context
+from dsjob_runtime.wire.plan import LauncherPlan
+from dsjob_runtime.wire.protocol import Hello, ToLauncher
 
 
 @dataclass(frozen=True, eq=False)

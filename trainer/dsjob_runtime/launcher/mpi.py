@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsjob_runtime import shim
-from dsjob_runtime.processes import Child, Children, OnLines
+from dsjob_runtime.host.processes import Child, Children, OnLines
 
 _REMOTE_SHELL = Path(__file__).with_name("remote-shell")
 _HOST_PREFIX = "dsjob-worker-"

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from dsjob_runtime.records import Step
-from dsjob_runtime.report import Progress
+from dsjob_runtime.rank.records import Step
+from dsjob_runtime.wire.report import Progress
 
 
 def combine(

@@ -6,7 +6,7 @@ import dataclasses
 import statistics
 from typing import Any
 
-from dsjob_runtime.records import Step
+from dsjob_runtime.rank.records import Step
 
 _STEPS = 12  # of those that the launcher hears of, which is two a second at most
 _SLOWER = 1.5

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from dsjob_runtime.heartbeat import COMPILING, Heart
+from dsjob_runtime.rank.heartbeat import COMPILING, Heart
 
 
 def tell_of_compiling(heart: Heart) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dsjob_runtime.records import OTHER
+from dsjob_runtime.rank.records import OTHER
 
 _Mark = tuple[str, Any]  # the phase that begins, and a time or a CUDA event
 

@@ -13,9 +13,9 @@ from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import Slot
 from deepspeed_operator.controller.settings import JobSettings
 from deepspeed_operator.job_files import STORAGE_DIR, agent_plan_fields, output_dir, plan_fields
-from dsjob_runtime import codec
-from dsjob_runtime.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan
-from dsjob_runtime.report import Progress
+from dsjob_runtime.wire import codec
+from dsjob_runtime.wire.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan
+from dsjob_runtime.wire.report import Progress
 
 
 class Pods:

@@ -13,7 +13,7 @@ from deepspeed_operator.controller.children.merging import merge
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.settings import JobSettings
 from deepspeed_operator.job_files import STORAGE_DIR, file_variables, output_dir, rank_command
-from dsjob_runtime.plan import ADDRESSES_VARIABLE
+from dsjob_runtime.wire.plan import ADDRESSES_VARIABLE
 
 RUNTIME_DIR = "/dsjob/runtime"
 JOB_FILES_DIR = "/dsjob/job"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from deepspeed_operator.api.status import Condition, Status
-from dsjob_runtime.records import Notice
-from dsjob_runtime.report import Report
+from dsjob_runtime.rank.records import Notice
+from dsjob_runtime.wire.report import Report
 
 _UNREMARKABLE = (
     "Creating",

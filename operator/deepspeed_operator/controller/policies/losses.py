@@ -11,9 +11,10 @@ from deepspeed_operator.controller.pod import Cause, Pod
 from deepspeed_operator.controller.policies.outcome import DISMISSED, failed
 from deepspeed_operator.controller.policies.reports import locate
 from deepspeed_operator.controller.report import printable
-from dsjob_runtime import exits, failures
+from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.retry import pause_after
+from dsjob_runtime.wire import exits
 
 # The kubelet's verdicts that are the pod's own fault, unless it also marked a disruption.
 _OWN_FAULTS = ("Evicted", "DeadlineExceeded", "InitFailed")

@@ -4,9 +4,10 @@ from deepspeed_operator.api.status import LastFailure, Result, Status
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import Crew
 from deepspeed_operator.job_files import STORAGE_DIR, output_dir
-from dsjob_runtime import exits, failures
-from dsjob_runtime.records import NO_IMPROVEMENT
-from dsjob_runtime.report import Report
+from dsjob_runtime import failures
+from dsjob_runtime.rank.records import NO_IMPROVEMENT
+from dsjob_runtime.wire import exits
+from dsjob_runtime.wire.report import Report
 
 DISMISSED = (exits.SUCCEEDED, exits.JOB_FAILED)
 

@@ -9,8 +9,8 @@ from deepspeed_operator.controller.observed import Crew, Observed
 from deepspeed_operator.controller.pod import Pod
 from deepspeed_operator.controller.report import parse_report
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.records import Notice
-from dsjob_runtime.report import Report
+from dsjob_runtime.rank.records import Notice
+from dsjob_runtime.wire.report import Report
 
 
 def last_report(launcher: Pod | None) -> Report | None:

@@ -5,7 +5,7 @@ from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import Crew, Observed
 from deepspeed_operator.controller.pod import Cause
 from deepspeed_operator.controller.policies.storage import claim_advice
-from dsjob_runtime.report import Report
+from dsjob_runtime.wire.report import Report
 
 UNSCHEDULABLE = "Unschedulable"
 QUOTA_EXCEEDED = "QuotaExceeded"

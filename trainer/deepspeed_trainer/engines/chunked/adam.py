@@ -7,7 +7,7 @@ import torch
 from torch.optim.adam import adam
 
 from deepspeed_trainer.config.optimizing import Optimizer
-from deepspeed_trainer.contracts import GRADIENT, WEIGHT, Piece, Rates
+from deepspeed_trainer.contracts import GRADIENT, WEIGHT, Rates, TensorShard
 from deepspeed_trainer.engines.chunked.kinds import STATE
 from deepspeed_trainer.engines.chunked.shards import Shards
 from deepspeed_trainer.engines.chunked.trace import Key
@@ -40,7 +40,7 @@ class ChunkedAdam:
                     state[-1].copy_(state[0])
             shards.store.discard(Key(GRADIENT, chunk))
 
-    def pieces(self, updates: int | None = None) -> Iterator[Piece]:
+    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
         """With `updates`, they are being filled."""
         if updates is not None:
             self._steps = collections.Counter(dict.fromkeys(self._groups, updates))

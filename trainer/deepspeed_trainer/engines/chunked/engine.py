@@ -12,9 +12,9 @@ from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import (
     Batch,
     FirstWeights,
-    Piece,
     Placement,
     Rates,
+    TensorShard,
     Update,
     Workload,
 )
@@ -32,8 +32,9 @@ from deepspeed_trainer.engines.passes import Passes, checkpoint_activations, in_
 from deepspeed_trainer.engines.replicas import buffer_pieces, set_buffers, trained_parameters
 from deepspeed_trainer.engines.timing import Timer
 from deepspeed_trainer.weights import DTYPES, without_values
-from dsjob_runtime import failures, records
+from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.rank import records
 
 
 class ChunkedEngine:
@@ -78,7 +79,7 @@ class ChunkedEngine:
         micro_batches: Sequence[Batch],
         weight: float,
         rates: Rates,
-        watch: Callable[[Piece], None] | None = None,
+        watch: Callable[[TensorShard], None] | None = None,
     ) -> Update:
         self._weights.require_values()
         self._model.train()
@@ -111,10 +112,10 @@ class ChunkedEngine:
         self._model.eval()
         return self._passes.measure(followed())
 
-    def pieces(self, updates: int | None = None) -> Iterator[Piece]:
+    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
         return itertools.chain(buffer_pieces(self._model), self._adam.pieces(updates))
 
-    def load(self, fill: Callable[[Piece], None], updates: int) -> None:
+    def load(self, fill: Callable[[TensorShard], None], updates: int) -> None:
         self._weights.outdate()
         self._weights.blank -= trained_parameters(self._model).keys()
         for piece in self.pieces(updates):
@@ -135,7 +136,7 @@ class ChunkedEngine:
         arguments, named = in_precision((arguments, named), DTYPES[self.precision])
         return self._model(*arguments, **named)
 
-    def _step(self, rates: Rates, watch: Callable[[Piece], None] | None) -> float:
+    def _step(self, rates: Rates, watch: Callable[[TensorShard], None] | None) -> float:
         """Returns the gradient's norm."""
         norm = self._gradients.norm() / rates.loss_scale
         for piece in self._gradients.pieces() if watch else ():

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from deepspeed_trainer.contracts import GRADIENT, Piece
+from deepspeed_trainer.contracts import GRADIENT, TensorShard
 from deepspeed_trainer.engines.chunked.exchange import Exchange
 from deepspeed_trainer.engines.chunked.kinds import MOST_OPEN, UNREDUCED, WORKING
 from deepspeed_trainer.engines.chunked.layout import Slot
@@ -44,7 +44,7 @@ class Gradients:
         self.reached = {name for name, count in zip(self._names, counts, strict=True) if count}
         return float(square**0.5)
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[TensorShard]:
         for chunk in sorted(self._squares):
             pieces = self._shards.pieces(Key(GRADIENT, chunk))
             yield from (piece for piece in pieces if piece.name in self.reached)

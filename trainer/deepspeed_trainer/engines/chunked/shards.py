@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from deepspeed_trainer.contracts import Piece
+from deepspeed_trainer.contracts import TensorShard
 from deepspeed_trainer.engines.chunked.kinds import Kinds
 from deepspeed_trainer.engines.chunked.layout import Part
 from deepspeed_trainer.engines.chunked.store import Store
@@ -26,7 +26,7 @@ class Shards:
         with self.store.hold(*keys, tier=tier, changing=changing, copy=copy) as buffers:
             yield [b.view(self.kinds.types[k.kind]) for k, b in zip(keys, buffers, strict=True)]
 
-    def pieces(self, key: Key, changing: bool = False) -> Iterator[Piece]:
+    def pieces(self, key: Key, changing: bool = False) -> Iterator[TensorShard]:
         with self.hold(key, tier=self.store.nearest_tier(key), changing=changing) as (shard,):
             for slot, start, span in self.parts[key.chunk]:
-                yield Piece(slot.name, key.kind, shard[span], tuple(slot.shape), start=start)
+                yield TensorShard(slot.name, key.kind, shard[span], tuple(slot.shape), start=start)

@@ -9,7 +9,7 @@ from deepspeed_trainer.contracts import Placement
 from deepspeed_trainer.engines.chunked.mover import Chunk, Mover
 from deepspeed_trainer.engines.chunked.tiers import DISK, Disk, Memory
 from deepspeed_trainer.engines.chunked.trace import Key, Trace, Use
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
 _AHEAD = 10  # times the largest chunk's bytes: two updates' worth. More would displace too much.
 

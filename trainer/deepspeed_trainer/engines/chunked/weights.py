@@ -8,8 +8,8 @@ import torch
 from deepspeed_trainer.contracts import GRADIENT, WEIGHT, FirstWeights
 from deepspeed_trainer.engines.chunked.exchange import Exchange
 from deepspeed_trainer.engines.chunked.kinds import GATHERED, WORKING
+from deepspeed_trainer.engines.chunked.proxy_tensor import StandIn, replace_parameters
 from deepspeed_trainer.engines.chunked.shards import Shards
-from deepspeed_trainer.engines.chunked.stand_ins import StandIn, replace_parameters
 from deepspeed_trainer.engines.chunked.trace import Key
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError

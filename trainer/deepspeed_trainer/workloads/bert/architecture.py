@@ -12,8 +12,8 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from deepspeed_trainer.config.bert import BertModel
-from deepspeed_trainer.workloads.data.sources import bad_data
-from deepspeed_trainer.workloads.pretrained import read_config
+from deepspeed_trainer.data.sources import bad_data
+from deepspeed_trainer.workloads.common.pretrained import read_config
 
 PRETRAINED = "bert.model.pretrained"
 

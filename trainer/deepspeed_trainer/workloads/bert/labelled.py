@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.contracts import Batch, Samples
+from deepspeed_trainer.data.fields import read_fields
+from deepspeed_trainer.data.labels import label_of, sorted_labels
+from deepspeed_trainer.data.sources import Source, bad_data
 from deepspeed_trainer.workloads.bert.masking import Row, batch_of
 from deepspeed_trainer.workloads.bert.model import Encoder
-from deepspeed_trainer.workloads.data.fields import read_fields
-from deepspeed_trainer.workloads.data.labels import label_of, sorted_labels
-from deepspeed_trainer.workloads.data.sources import Source, bad_data
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
 MOST_LABELS = 10_000
 _AT_ONCE = 4096

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from deepspeed_trainer.contracts import Batch, Samples
+from deepspeed_trainer.data.text.corpus import Corpus
 from deepspeed_trainer.workloads.bert.flops import Flops
-from deepspeed_trainer.workloads.text.corpus import Corpus
 
 Numbers = NDArray[np.integer]
 

@@ -11,13 +11,17 @@ import torch
 
 from deepspeed_trainer.config.bert import BERT_VOCABULARY, Bert
 from deepspeed_trainer.contracts import Context
-from deepspeed_trainer.workloads import chance, hub
+from deepspeed_trainer.data.sources import bad_data, bad_spec
+from deepspeed_trainer.data.text.tokenizers import load_tokenizer, vocabulary_digest
 from deepspeed_trainer.workloads.bert import architecture
 from deepspeed_trainer.workloads.bert.architecture import PRETRAINED
 from deepspeed_trainer.workloads.bert.flops import Flops, count_flops
-from deepspeed_trainer.workloads.data.sources import bad_data, bad_spec
-from deepspeed_trainer.workloads.pretrained import PretrainedWeights, model_digest, save_config
-from deepspeed_trainer.workloads.text.tokenizers import load_tokenizer, vocabulary_digest
+from deepspeed_trainer.workloads.common import hub, initialization
+from deepspeed_trainer.workloads.common.pretrained import (
+    PretrainedWeights,
+    model_digest,
+    save_config,
+)
 
 LABELS = "bert.labels"  # among the pins, as JSON
 FIELDS = "dsjob_fields"  # in a classifier's config: those that held its texts
@@ -101,7 +105,9 @@ class Encoder:
         if saved is None or (name.startswith("classifier.") and not self._has_same_labels):
             # With BERT's own deviation, a narrow model would long attend to all tokens alike.
             wider = math.sqrt(max(1, _BASE_WIDTH / self.config.hidden_size))
-            return chance.usual_weight(self._context.seed, name, shape, wider * chance.DEVIATION)
+            return initialization.usual_weight(
+                self._context.seed, name, shape, wider * initialization.DEVIATION
+            )
         return saved
 
     def describe(self, folder: Path, dtype: torch.dtype) -> None:

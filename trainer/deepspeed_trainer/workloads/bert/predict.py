@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.data.labels import likeliest
+from deepspeed_trainer.data.sources import bad_data
+from deepspeed_trainer.data.text.inputs import read_inputs
 from deepspeed_trainer.workloads.bert import architecture
 from deepspeed_trainer.workloads.bert.model import FIELDS
-from deepspeed_trainer.workloads.data.labels import likeliest
-from deepspeed_trainer.workloads.data.sources import bad_data
-from deepspeed_trainer.workloads.text.inputs import read_inputs
 
 OPTIONS = ("top",)
 

@@ -13,9 +13,9 @@ import h5py
 import numpy as np
 
 from deepspeed_trainer.contracts import Batch, Samples
+from deepspeed_trainer.data.sources import Source
 from deepspeed_trainer.workloads.bert.masking import Numbers, Row, batch_of
 from deepspeed_trainer.workloads.bert.model import Encoder
-from deepspeed_trainer.workloads.data.sources import Source
 
 SUFFIXES = (".hdf5", ".h5")
 

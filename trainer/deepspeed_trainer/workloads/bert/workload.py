@@ -11,17 +11,17 @@ import transformers
 
 from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.contracts import Context, Samples, Tensors, Workload
-from deepspeed_trainer.workloads.bert import labelled, masking, shards
-from deepspeed_trainer.workloads.bert.model import LABELS, Encoder
-from deepspeed_trainer.workloads.data import fields
-from deepspeed_trainer.workloads.data.sources import (
+from deepspeed_trainer.data import fields
+from deepspeed_trainer.data.sources import (
     bad_data,
     find_parts,
     find_sources,
     sampled_digest,
 )
-from deepspeed_trainer.workloads.losses import summed_cross_entropy
-from deepspeed_trainer.workloads.text import corpus, tokenizing
+from deepspeed_trainer.data.text import corpus, tokenizing
+from deepspeed_trainer.workloads.bert import labelled, masking, shards
+from deepspeed_trainer.workloads.bert.model import LABELS, Encoder
+from deepspeed_trainer.workloads.common.losses import summed_cross_entropy
 
 _TRAINING, _VALIDATION, _SHARDS = "bert.data", "bert.data.validationPath", "bert.data.shards"
 _SHARD_PROBES = 4  # there may be thousands of shards

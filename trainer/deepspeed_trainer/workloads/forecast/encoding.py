@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deepspeed_trainer.workloads.data.sources import Source
+from deepspeed_trainer.data.sources import Source
 from deepspeed_trainer.workloads.forecast.series import Columns
 
 MOST_CATEGORIES = 256

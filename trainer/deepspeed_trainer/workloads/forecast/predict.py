@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 
 from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.data.sources import find_one
+from deepspeed_trainer.data.tables import SUFFIXES, read_table
 from deepspeed_trainer.weights import WeightFiles
-from deepspeed_trainer.workloads.data.sources import find_one
-from deepspeed_trainer.workloads.data.tables import SUFFIXES, read_table
 from deepspeed_trainer.workloads.forecast import windows
 from deepspeed_trainer.workloads.forecast.model import Description, Forecaster
 from deepspeed_trainer.workloads.forecast.series import read_series

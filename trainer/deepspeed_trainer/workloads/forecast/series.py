@@ -8,9 +8,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from deepspeed_trainer.config.forecast import ForecastData
-from deepspeed_trainer.workloads.data import dates, numbers
-from deepspeed_trainer.workloads.data.labels import label_of
-from deepspeed_trainer.workloads.data.tables import Table, column_key
+from deepspeed_trainer.data import dates, numbers
+from deepspeed_trainer.data.labels import label_of
+from deepspeed_trainer.data.tables import Table, column_key
 
 _GAP = 1.5  # usual steps. Months differ by less, and so does a day on which the clocks change.
 _TIME_NAMES = ("date", "datetime", "timestamp", "time")  # for a spreadsheet's days, or Unix time

@@ -7,12 +7,12 @@ from pathlib import Path
 import pandas as pd
 
 from deepspeed_trainer.config.forecast import Forecast, ForecastData
-from deepspeed_trainer.workloads.data.sources import Source, bad_data, find_one
-from deepspeed_trainer.workloads.data.tables import SUFFIXES, read_table
+from deepspeed_trainer.data.sources import Source, bad_data, find_one
+from deepspeed_trainer.data.tables import SUFFIXES, read_table
 from deepspeed_trainer.workloads.forecast import encoding, windows
 from deepspeed_trainer.workloads.forecast.series import Series, choose_columns, read_series
 from deepspeed_trainer.workloads.forecast.windows import Windows
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
 _SETTINGS = {name: f"forecast.data.{name}" for name in ("decimal", "dateOrder")}
 _USUAL_FRACTION = 0.2

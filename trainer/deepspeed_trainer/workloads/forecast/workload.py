@@ -12,7 +12,7 @@ import torch
 
 from deepspeed_trainer.config.forecast import Forecast
 from deepspeed_trainer.contracts import Samples, Tensors, Workload
-from deepspeed_trainer.workloads import chance
+from deepspeed_trainer.workloads.common import initialization
 from deepspeed_trainer.workloads.forecast.encoding import Encoding
 from deepspeed_trainer.workloads.forecast.model import (
     ENCODINGS,
@@ -74,7 +74,7 @@ class ForecastWorkload(Workload):
         if name.startswith("head."):
             return torch.zeros(shape)
         width = shape[0] // 4  # of each gate
-        return chance.uniform_weight(self.context.seed, name, shape, 1 / math.sqrt(width))
+        return initialization.uniform_weight(self.context.seed, name, shape, 1 / math.sqrt(width))
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
         return self.summed_measures(model, tensors)["loss"]

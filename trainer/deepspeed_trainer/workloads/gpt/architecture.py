@@ -7,8 +7,8 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from deepspeed_trainer.workloads.data.sources import bad_data
-from deepspeed_trainer.workloads.pretrained import read_config
+from deepspeed_trainer.data.sources import bad_data
+from deepspeed_trainer.workloads.common.pretrained import read_config
 
 
 def llama(sizes: tuple[int, int, int], vocabulary: int, length: int, tokenizer: Any) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.contracts import Layer, Tensors
-from deepspeed_trainer.workloads.data.sources import bad_spec
+from deepspeed_trainer.data.sources import bad_spec
+from deepspeed_trainer.workloads.common.losses import summed_cross_entropy
 from deepspeed_trainer.workloads.gpt import packing
-from deepspeed_trainer.workloads.losses import summed_cross_entropy
 
 # Those that are an embedding, blocks with rotary positions, a norm and a head, and nothing else.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

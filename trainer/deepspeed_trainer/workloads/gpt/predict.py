@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from deepspeed_trainer.config.predicting import Request
-from deepspeed_trainer.workloads.text.inputs import read_inputs
+from deepspeed_trainer.data.text.inputs import read_inputs
 
 OPTIONS = ("tokens",)
 USUAL_TOKENS = 100

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from deepspeed_trainer.contracts import Batch, Samples, Work
+from deepspeed_trainer.data.text.corpus import Corpus
+from deepspeed_trainer.workloads.common.losses import NO_TARGET
 from deepspeed_trainer.workloads.gpt import packing
 from deepspeed_trainer.workloads.gpt.flops import Flops
-from deepspeed_trainer.workloads.losses import NO_TARGET
-from deepspeed_trainer.workloads.text.corpus import Corpus
 
 Row = tuple[NDArray[np.integer], NDArray[np.bool_] | None]  # tokens, and which of them are learnt
 

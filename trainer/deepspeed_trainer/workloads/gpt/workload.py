@@ -9,13 +9,14 @@ import transformers
 
 from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.contracts import Context, Layer, Samples, Tensors, Workload
+from deepspeed_trainer.data.sources import find_parts
+from deepspeed_trainer.data.text import corpus, tokenizing
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.weights import weight_files
-from deepspeed_trainer.workloads.data.sources import find_parts
-from deepspeed_trainer.workloads.gpt import layers, lora, packing, predict, samples
-from deepspeed_trainer.workloads.gpt.model import LanguageModel
-from deepspeed_trainer.workloads.losses import summed_cross_entropy
-from deepspeed_trainer.workloads.text import corpus, tokenizing
+from deepspeed_trainer.workloads.common import lora
+from deepspeed_trainer.workloads.common.language_model import LanguageModel
+from deepspeed_trainer.workloads.common.losses import summed_cross_entropy
+from deepspeed_trainer.workloads.gpt import layers, packing, predict, samples
 
 _TRAINING, _VALIDATION = "gpt.data", "gpt.data.validationPath"
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from deepspeed_trainer.config.vit import VitData
-from deepspeed_trainer.workloads.data.images import BrokenFile
+from deepspeed_trainer.data.images import BrokenFile
 
 SUFFIXES = (".npy", ".npz")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip's member: the lengths of its name and its extras

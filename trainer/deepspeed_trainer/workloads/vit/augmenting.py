@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from deepspeed_trainer.workloads.data.images import Size, centre_crop, random_crop
+from deepspeed_trainer.data.images import Size, centre_crop, random_crop
 
 _LEAST_AREA, _JITTER, _HUE_JITTER = 0.08, 0.4, 0.1
 

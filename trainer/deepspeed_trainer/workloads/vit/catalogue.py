@@ -15,12 +15,12 @@ import numpy as np
 import torch
 
 from deepspeed_trainer.config.vit import VitData
-from deepspeed_trainer.workloads.data import images
-from deepspeed_trainer.workloads.data.images import BrokenFile
-from deepspeed_trainer.workloads.data.labels import label_of, sorted_labels
-from deepspeed_trainer.workloads.data.sources import bad_data
+from deepspeed_trainer.data import images
+from deepspeed_trainer.data.images import BrokenFile
+from deepspeed_trainer.data.labels import label_of, sorted_labels
+from deepspeed_trainer.data.sources import bad_data
 from deepspeed_trainer.workloads.vit import arrays
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
 _SUFFIXES = (*images.SUFFIXES, *arrays.SUFFIXES)
 _PROBES = 64

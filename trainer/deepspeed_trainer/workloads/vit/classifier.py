@@ -12,7 +12,7 @@ from PIL import Image
 
 from deepspeed_trainer.config.vit import Vit
 from deepspeed_trainer.contracts import WHOLE, SequenceGroup, Share
-from deepspeed_trainer.workloads.data.images import Size, centre_crop
+from deepspeed_trainer.data.images import Size, centre_crop
 from deepspeed_trainer.workloads.vit import transformer
 from deepspeed_trainer.workloads.vit.patches import Patches, Values
 

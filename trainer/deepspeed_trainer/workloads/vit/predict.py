@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.data import images
+from deepspeed_trainer.data.labels import likeliest
+from deepspeed_trainer.data.sources import bad_data
 from deepspeed_trainer.weights import WeightFiles
-from deepspeed_trainer.workloads.data import images
-from deepspeed_trainer.workloads.data.labels import likeliest
-from deepspeed_trainer.workloads.data.sources import bad_data
 from deepspeed_trainer.workloads.vit import arrays
 from deepspeed_trainer.workloads.vit.catalogue import Store, visible_files
 from deepspeed_trainer.workloads.vit.classifier import Classifier, logits_of

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from deepspeed_trainer.contracts import Batch, Samples, Work
-from deepspeed_trainer.workloads import chance
-from deepspeed_trainer.workloads.data.images import BrokenFile
-from deepspeed_trainer.workloads.data.sources import bad_data
+from deepspeed_trainer.data.images import BrokenFile
+from deepspeed_trainer.data.sources import bad_data
+from deepspeed_trainer.workloads.common import initialization
 from deepspeed_trainer.workloads.vit.augmenting import augmented
 from deepspeed_trainer.workloads.vit.catalogue import Store
 from deepspeed_trainer.workloads.vit.classifier import Classifier
@@ -90,7 +90,7 @@ class Noise(Samples):
         """By blocks of tokens, so that a rank makes only its own, and any split gets the same."""
 
         def drawn(block: int, *shape: int) -> torch.Tensor:
-            draws = chance.generator(self._seed, f"noise {block}", device)
+            draws = initialization.generator(self._seed, f"noise {block}", device)
             return torch.randn(self._distinct, *shape, generator=draws, device=device)
 
         data, patches = self._classifier.options.data, self._classifier.patches

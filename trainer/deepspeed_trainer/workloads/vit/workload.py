@@ -11,9 +11,9 @@ import torch
 
 from deepspeed_trainer.config.vit import Augmentation, Vit
 from deepspeed_trainer.contracts import Samples, Tensors, Workload
-from deepspeed_trainer.workloads import chance
-from deepspeed_trainer.workloads.data.images import BrokenFile
-from deepspeed_trainer.workloads.data.sources import bad_data, bad_spec
+from deepspeed_trainer.data.images import BrokenFile
+from deepspeed_trainer.data.sources import bad_data, bad_spec
+from deepspeed_trainer.workloads.common import initialization
 from deepspeed_trainer.workloads.vit import arrays, catalogue, samples
 from deepspeed_trainer.workloads.vit.catalogue import Catalogue, Store
 from deepspeed_trainer.workloads.vit.classifier import Classifier, logits_of, scale_of
@@ -88,11 +88,11 @@ class VitWorkload(Workload):
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor:
         if name.endswith("class_token"):
             return torch.zeros(shape)
-        deviation = chance.DEVIATION
+        deviation = initialization.DEVIATION
         if len(shape) > 1 and not name.startswith(("head.", "classifier.", "embedding.positions.")):
             # An output as large as its input, whatever the width or the patch.
             deviation = 1 / math.sqrt(shape[1:].numel())
-        return chance.usual_weight(self.context.seed, name, shape, deviation)
+        return initialization.usual_weight(self.context.seed, name, shape, deviation)
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
         return self.summed_measures(model, tensors)["loss"]
@@ -109,7 +109,7 @@ class VitWorkload(Workload):
     ) -> None:
         self._classifier.write(folder)
         if self.options.model.mit:
-            from deepspeed_trainer.workloads.pretrained import save_config
+            from deepspeed_trainer.workloads.common.pretrained import save_config
 
             save_config(self._classifier.build(), folder, dtype)
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deepspeed_trainer.workloads.data.records import Record
-from deepspeed_trainer.workloads.text import conversations
-from deepspeed_trainer.workloads.text.conversations import BadRecord, Chat, Messages
+from deepspeed_trainer.data.records import Record
+from deepspeed_trainer.data.text import conversations
+from deepspeed_trainer.data.text.conversations import BadRecord, Chat, Messages
 from deepspeed_trainer.workloads.vlm.media import Medium
 
 MARKER = "<image>"

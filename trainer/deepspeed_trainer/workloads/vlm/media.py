@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from deepspeed_trainer.workloads.data.images import BrokenFile, random_crop, read_image
+from deepspeed_trainer.data.images import BrokenFile, random_crop, read_image
 from deepspeed_trainer.workloads.vlm.network import Design
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg")

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from deepspeed_trainer.config.predicting import Request
-from deepspeed_trainer.workloads.data import records
-from deepspeed_trainer.workloads.data.sources import bad_data, local_source
+from deepspeed_trainer.data import records
+from deepspeed_trainer.data.sources import bad_data, local_source
+from deepspeed_trainer.data.text.conversations import BadRecord
 from deepspeed_trainer.workloads.gpt.predict import USUAL_TOKENS
-from deepspeed_trainer.workloads.text.conversations import BadRecord
 from deepspeed_trainer.workloads.vlm import exports, store
 from deepspeed_trainer.workloads.vlm.dialogues import MARKER, Writer
 from deepspeed_trainer.workloads.vlm.media import VIDEO_SUFFIXES, pixels_of

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from deepspeed_trainer.contracts import Batch, Samples, Tensors
-from deepspeed_trainer.workloads.data.images import BrokenFile
-from deepspeed_trainer.workloads.data.sources import bad_data
+from deepspeed_trainer.data.images import BrokenFile
+from deepspeed_trainer.data.sources import bad_data
 from deepspeed_trainer.workloads.vlm.dialogues import SEEN
 from deepspeed_trainer.workloads.vlm.flops import Flops
 from deepspeed_trainer.workloads.vlm.media import pixels_of

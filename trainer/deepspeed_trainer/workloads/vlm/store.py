@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from deepspeed_trainer.config.vlm import VlmData
-from deepspeed_trainer.workloads.data.images import BrokenFile
-from deepspeed_trainer.workloads.data.records import Record, read_records
-from deepspeed_trainer.workloads.data.sources import Source, bad_data
-from deepspeed_trainer.workloads.text.conversations import BadRecord, Messages
-from deepspeed_trainer.workloads.text.corpus import INDEX
+from deepspeed_trainer.data.images import BrokenFile
+from deepspeed_trainer.data.records import Record, read_records
+from deepspeed_trainer.data.sources import Source, bad_data
+from deepspeed_trainer.data.text.conversations import BadRecord, Messages
+from deepspeed_trainer.data.text.corpus import INDEX
 from deepspeed_trainer.workloads.vlm.dialogues import Sample, Writer, read_dialogue
 from deepspeed_trainer.workloads.vlm.media import Medium, examine
-from dsjob_runtime import records
+from dsjob_runtime.rank import records
 
 _AT_ONCE = 256
 

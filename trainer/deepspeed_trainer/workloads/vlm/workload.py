@@ -10,17 +10,18 @@ import transformers
 
 from deepspeed_trainer.config.vlm import Vlm
 from deepspeed_trainer.contracts import Context, Layer, Samples, Tensors, Workload
-from deepspeed_trainer.workloads.data import records
-from deepspeed_trainer.workloads.data.sources import find_parts
-from deepspeed_trainer.workloads.gpt import layers, lora
-from deepspeed_trainer.workloads.gpt.model import LanguageModel
-from deepspeed_trainer.workloads.losses import summed_cross_entropy
-from deepspeed_trainer.workloads.text.corpus import is_cached
+from deepspeed_trainer.data import records
+from deepspeed_trainer.data.sources import find_parts
+from deepspeed_trainer.data.text.corpus import is_cached
+from deepspeed_trainer.workloads.common import lora
+from deepspeed_trainer.workloads.common.language_model import LanguageModel
+from deepspeed_trainer.workloads.common.losses import summed_cross_entropy
+from deepspeed_trainer.workloads.gpt import layers
 from deepspeed_trainer.workloads.vlm import dialogues, exports, store
 from deepspeed_trainer.workloads.vlm.flops import Flops, count_flops
 from deepspeed_trainer.workloads.vlm.network import VisionLanguageModel
 from deepspeed_trainer.workloads.vlm.samples import Dialogues
-from deepspeed_trainer.workloads.vlm.sight import Sight
+from deepspeed_trainer.workloads.vlm.vision_encoder import Sight
 
 _TRAINING, _VALIDATION = "vlm.data", "vlm.data.validationPath"
 _LANGUAGE = "language."

@@ -1,0 +1,280 @@
+"""The loop's parts that need no ranks."""
+
+import itertools
+import json
+import math
+import threading
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deepspeed_trainer.checkpoint import formats
+from deepspeed_trainer.checkpoint.run_directory import RunFolder
+from deepspeed_trainer.checkpoint.shards import ShardReader, pack, write_shards
+from deepspeed_trainer.config.optimizing import LossScale, Optimizer, Schedule
+from deepspeed_trainer.config.span import Interval, Span
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.contracts import WEIGHT, Batch, Block, Samples, TensorShard, Work
+from deepspeed_trainer.data.loader import ahead, micro_batches, total_work
+from deepspeed_trainer.data.sampling import SampleOrder
+from deepspeed_trainer.data.splits import hold_out
+from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates
+from deepspeed_trainer.metrics.history import History
+from deepspeed_trainer.training.budget import Budget, Length, Position
+from deepspeed_trainer.training.schedule import LearningRate
+from deepspeed_trainer.training.state import Scaler
+from dsjob_runtime.failures import JobError
+from dsjob_runtime.measuring.device import peak_flops
+from tests.helpers import example
+
+quick = settings(derandomize=True, max_examples=60, deadline=None)
+
+
+def lengths_of(samples):
+    return np.random.default_rng(0).integers(1, 500, samples)
+
+
+@quick
+@given(st.integers(1, 300), st.integers(1, 40), st.integers(1, 7), st.integers(0, 3), st.booleans())
+def test_an_epoch_takes_each_sample_once_on_any_number_of_ranks(
+    samples, batch, ranks, epoch, grouped
+):
+    order, taken = SampleOrder(samples, batch, 1, lengths_of(samples) if grouped else None), []
+    for step in range(epoch * order.steps_per_epoch + 1, (epoch + 1) * order.steps_per_epoch + 1):
+        shares = [index for rank in range(ranks) for index in order.share(step, rank, ranks)]
+        assert sorted(shares) == sorted(order.share(step))
+        assert len(shares) == order.size(step)
+        taken += shares
+    assert sorted(taken) == list(range(samples))
+
+
+def test_the_order_of_samples_is_fixed_for_good():
+    order = SampleOrder(1000, 4, seed=0)
+    assert order.share(1) == [407, 403, 530, 191]
+    assert order.share(1) != order.share(251) != SampleOrder(1000, 4, seed=1).share(251)
+    assert SampleOrder(1000, 4, seed=None).share(252) == [4, 5, 6, 7]
+    assert max(SampleOrder(10**12, 64, seed=0).share(10**9)) > 10**11
+
+
+def test_grouping_by_length_saves_padding_and_takes_the_longest_first():
+    lengths = lengths_of(4000)
+
+    def padding(order):
+        steps = [lengths[order.share(step)] for step in range(1, order.steps_per_epoch + 1)]
+        return sum((step.max() - step).sum() for step in steps)
+
+    grouped = SampleOrder(4000, 16, 0, lengths)
+    assert padding(grouped) < padding(SampleOrder(4000, 16, 0)) / 20
+    assert lengths[grouped.share(1)[0]] == lengths[grouped.share(251)[0]] == lengths.max()
+
+
+class Numbers(Samples):
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def batch(self, indices, epoch):
+        return Batch({"numbers": torch.tensor(indices)}, Work(len(indices), len(indices)))
+
+
+@quick
+@given(st.integers(2, 300), st.floats(0.001, 0.5))
+def test_holding_out_loses_and_shares_no_sample(count, fraction):
+    parts = [
+        part.batch(range(len(part)), 0).tensors["numbers"]
+        for part in hold_out(Numbers(count), fraction)
+    ]
+    assert sorted(torch.cat(parts).tolist()) == list(range(count))
+    assert len(parts[1]) == max(1, round(count * fraction))
+
+
+def test_a_rank_with_too_few_samples_pads_with_weightless_batches():
+    batches = micro_batches(Numbers(9), [5, 6, 7], size=2, count=3)
+    assert [batch.tensors["numbers"].tolist() for batch in batches] == [[5, 6], [7], [0, 1]]
+    assert total_work(batches)[:2] == (3, 3)
+
+
+def test_workers_make_batches_at_once_and_in_order():
+    together = threading.Barrier(3, timeout=10)
+
+    def make(number):
+        together.wait()
+        return 1 / (number - 7)
+
+    made = ahead(make, range(9), workers=3)
+    assert list(itertools.islice(made, 7)) == [1 / (n - 7) for n in range(7)]
+    with pytest.raises(ZeroDivisionError):  # at its own step, and no sooner
+        next(made)
+
+
+def test_spans():
+    budget = Budget(Span(steps=25, epochs=2, time="1h30m"), steps_per_epoch=10)
+    assert (budget.whole, budget.last_step) == (Length(20, 5400), 20)
+    assert budget.length(Interval(fraction=0.1, time="1m")) == Length(2, 60)
+    assert Budget(Span(time="1s"), 10).length(Interval(fraction=0.5)) == Length(math.inf, 0.5)
+
+
+def rates(schedule, stop=None, positions=None):
+    budget = Budget(Span.model_validate(stop or {"steps": 10}), steps_per_epoch=4)
+    rate = LearningRate(
+        Schedule.model_validate(schedule), Optimizer(lr=1.0, betas=[0.95, 0.999]), budget
+    )
+    return [rate.at(at) for at in positions or [Position(step) for step in range(1, 11)]]
+
+
+WARM = {"warmup": {"steps": 2}}
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ({}, [1] * 10),
+        ({"warmup": {"fraction": 0.4}}, [0.25, 0.5, 0.75] + [1] * 7),
+        ({"warmup": {"epochs": 1}, "warmupCurve": "quadratic"}, [1 / 16, 4 / 16, 9 / 16] + [1] * 7),
+        (
+            {"warmup": {"steps": 4}, "warmupCurve": "logarithmic"},
+            [0, 0.5, math.log(3, 4)] + [1] * 7,
+        ),
+        ({**WARM, "startLr": 0.2}, [0.6] + [1] * 9),
+        ({**WARM, "name": "linear"}, [0.5] + [n / 8 for n in range(8, -1, -1)]),
+        ({"name": "linear", "horizon": {"steps": 20}}, [1 - n / 20 for n in range(1, 11)]),
+        ({"name": "linear", "horizon": {"steps": 2}, "minLr": 0.2}, [0.6] + [0.2] * 9),
+        ({"name": "linear", "warmup": {"steps": 20}}, [n / 20 for n in range(1, 11)]),
+        (
+            {**WARM, "name": "cosine"},
+            [0.5] + [(1 + math.cos(math.pi * n / 8)) / 2 for n in range(9)],
+        ),
+        ({**WARM, "name": "exponential", "rate": 0.5}, [0.5] + [0.5 ** (n / 4) for n in range(9)]),
+        ({"name": "step", "rate": 0.5, "minLr": 0.3}, [1] * 4 + [0.5] * 4 + [0.3] * 2),
+    ],
+)
+def test_schedules_by_step(schedule, expected):
+    assert [rate.lr for rate in rates(schedule)] == pytest.approx(expected)
+
+
+def test_a_schedule_by_time_works_on_a_budget_of_minutes():
+    positions = [Position(1, seconds) for seconds in (0, 6, 12, 66, 120, 121)]
+    found = rates({"name": "linear", "warmup": {"fraction": 0.1}}, {"time": "2m"}, positions)
+    assert [rate.lr for rate in found] == pytest.approx([0, 0.5, 1, 0.5, 0, 0])
+
+
+def test_one_cycle_is_pytorchs():
+    """PyTorch puts the lowest rate on a step of its own, so its run is one step longer."""
+    optimizer = torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
+    theirs = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=11, pct_start=3 / 11)
+    for ours in rates({"name": "oneCycle", "peakMomentum": 0.85}):
+        optimizer.step()
+        theirs.step()
+        group = optimizer.param_groups[0]
+        assert (ours.lr, ours.momentum) == pytest.approx((group["lr"], group["betas"][0]))
+
+
+def test_groups_of_weights_have_their_own_rate_and_decay():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2), torch.nn.Linear(2, 2))
+    optimizer = build_optimizer(model, Optimizer(lrScales=[{"match": "2.*", "scale": 10}]))
+    set_rates(optimizer, rates({})[0])
+    found = {p: (g["lr"], g["weight_decay"]) for g in optimizer.param_groups for p in g["params"]}
+    assert [found[p] for p in model.parameters()] == [(1, 0.01), *[(1, 0)] * 3, (10, 0.01), (10, 0)]
+    with pytest.raises(JobError, match=r"lrScales\[0\]\.match: no trained weight"):
+        build_optimizer(model, Optimizer(lrScales=[{"match": "head*", "scale": 10}]))
+
+
+def test_the_loss_scale_falls_on_overflows_and_grows_after_a_window():
+    config, scaler, scales = LossScale(window=2, minimum=2), Scaler(8), []
+    for overflowed in "xxxx..x..":
+        scaler.update(overflowed == "x", config)
+        scales.append((scaler.scale, scaler.overflows_at_floor))
+    assert scales == [(8, 0), (4, 0), (2, 0), (2, 1), (2, 1), (4, 0), (4, 0), (4, 0), (8, 0)]
+
+
+@st.composite
+def layouts(draw):
+    """Ways to share a 4 by 6 tensor: blocks of it, each cut into stretches."""
+    dim, ways = draw(st.integers(0, 1)), draw(st.integers(1, 2))
+    size, parts = (4, 6)[dim] // ways, []
+    for block in [Block(dim, n * size, size) for n in range(ways)] if ways > 1 else [None]:
+        cuts = sorted({0, 24 // ways, *draw(st.lists(st.integers(1, 11), max_size=3))})
+        parts += [(block, start, end) for start, end in itertools.pairwise(cuts)]
+    return parts
+
+
+def pieces_of(whole, layout):
+    for block, start, end in layout:
+        values = (whole.narrow(*block) if block else whole).flatten()[start:end].clone()
+        yield TensorShard("w", WEIGHT, values, (4, 6), block, start)
+
+
+@quick
+@given(layouts(), layouts())
+def test_what_one_layout_saves_any_other_loads(tmp_path_factory, saving, loading):
+    folder, whole = tmp_path_factory.mktemp("pieces"), torch.arange(24.0).view(4, 6)
+    for rank, piece in enumerate(pieces_of(whole, saving)):
+        small = itertools.repeat(torch.empty(16, dtype=torch.uint8))  # so that pieces are cut
+        write_shards(pack([piece], small), folder, rank)
+    assert torch.equal(ShardReader(folder)["w"], whole)
+    pairs = zip(pieces_of(-whole, loading), pieces_of(whole, loading), strict=True)
+    for rank, (piece, expected) in enumerate(pairs):
+        ShardReader(folder, rank).fill(piece)
+        assert torch.equal(piece.values, expected.values)
+
+    next(folder.iterdir()).unlink()
+    with pytest.raises(KeyError):
+        ShardReader(folder)["w"]
+
+
+def train_config(**changes):
+    return Train.model_validate(example("tiny-gpt.yaml")["spec"]["train"] | changes)
+
+
+def test_a_folder_takes_only_the_same_run(tmp_path):
+    folder, data = RunFolder(tmp_path), {"gpt.data.path": "digest"}
+    folder.claim(train_config(seed=9), data, {})
+    folder.claim(train_config(), data, {})  # it has not taken a step, so there is nothing to lose
+    folder.metrics.write_text("{}\n")
+    folder.check_settings(train_config(stop={"time": "1h"}, microBatchSize=2, seed=0))
+    folder.claim(train_config(), data, {})
+    with pytest.raises(JobError, match=r"train\.globalBatchSize was 16 and is now 8"):
+        folder.check_settings(train_config(globalBatchSize=8))
+    with pytest.raises(JobError, match=r"the contents of train\.gpt\.data\.path differ"):
+        folder.claim(train_config(), {"gpt.data.path": "other"}, {})
+    folder.metrics.unlink()
+    (tmp_path / "run.json").write_text('{"of": "another tool"}')
+    with pytest.raises(JobError, match="holds files of another program"):
+        folder.check_settings(train_config())
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({"formatVersion": 2}))
+    with pytest.raises(JobError, match="has format 2"):
+        formats.read(tmp_path / "run.json")
+
+
+@pytest.mark.parametrize(("resumed", "kept"), [(0, 0), (1, 1), (5, 2)])
+def test_history_forgets_steps_past_the_checkpoint(tmp_path, resumed, kept):
+    lines = ['{"step": 1}\n', '{"step": 2}\n', '{"step": 3, "lo']
+    (tmp_path / "m").write_text("".join(lines))
+    History(tmp_path / "m", resumed)
+    assert (tmp_path / "m").read_text() == "".join(lines[:kept])
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "tflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", "bf16", 989),
+        ("NVIDIA H100 PCIe", "bf16", 756),
+        ("NVIDIA A100-SXM4-80GB", "bf16", 312),
+        ("NVIDIA L40S", "fp16", 362),
+        ("NVIDIA A100-SXM4-80GB", "fp32", None),
+        ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", "bf16", None),
+        ("NVIDIA A10G", "bf16", None),
+        ("NVIDIA GB200", "bf16", None),
+        ("cpu", "bf16", None),
+    ],
+)
+def test_a_peak_is_known_or_absent(name, precision, tflops):
+    assert peak_flops(name, precision) == (tflops and tflops * 1e12)

@@ -1,0 +1,227 @@
+"""The models of `gpt`: from sizes, from a folder of any family, and from the hub."""
+
+import http.server
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from deepspeed_trainer.checkpoint.export import export
+from deepspeed_trainer.checkpoint.shards import write_pieces
+from deepspeed_trainer.config.gpt import PRESETS
+from deepspeed_trainer.contracts import WEIGHT, TensorShard
+from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
+from deepspeed_trainer.weights import write_weights
+from deepspeed_trainer.workloads.gpt import architecture
+from dsjob_runtime.failures import JobError
+from tests.train_jobs import GPT, TEXT
+from tests.training import first_model, open_gpt
+
+TOKENS = torch.tensor([list(b"The value of")])
+SIZES = {"vocab_size": 260, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+WIDTHS = {"intermediate_size": 48, "num_key_value_heads": 2}
+FAMILIES = {
+    "llama": WIDTHS | {"tie_word_embeddings": True},
+    "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
+    "gpt_neox": {"intermediate_size": 48},
+    "qwen3": WIDTHS | {"head_dim": 16},
+    "gemma2": WIDTHS | {"head_dim": 8},
+    "mixtral": WIDTHS | {"num_local_experts": 4},  # its files have a weight for each expert
+    "qwen2_moe": WIDTHS
+    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+}
+
+
+@pytest.fixture
+def storage(tmp_path):
+    (tmp_path / "corpus.txt").write_text(TEXT)
+    return tmp_path
+
+
+def save_model(folder, family="llama", **changes):
+    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder, max_shard_size="60KB")
+    byte_tokenizer().save_pretrained(folder)
+    return model
+
+
+def pretrained(storage, **options):
+    return open_gpt(GPT["gpt"] | {"model": {"pretrained": "base"}} | options, storage)
+
+
+def exported(workload, model, storage):
+    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    write_pieces(
+        [TensorShard(n, WEIGHT, p.detach(), p.shape) for n, p in trained], storage / "pieces", 0
+    )
+    export(workload, storage / "pieces", storage / "frozen", storage / "model", 1, "fp32")
+    return transformers.AutoModelForCausalLM.from_pretrained(storage / "model")
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_of_any_family_is_loaded_trained_and_exported(storage, family, lora):
+    base = save_model(storage / "base", family)
+    workload = pretrained(storage, lora=lora)
+    model = first_model(workload).eval()
+    torch.testing.assert_close(model(TOKENS).logits, base(TOKENS).logits)
+
+    workload.summed_loss(model, workload.training_samples().batch([0, 1], 0).tensors).backward()
+    torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01).step()
+    assert not torch.allclose(model(TOKENS).logits, base(TOKENS).logits, atol=1e-3)
+    logits = exported(workload, model, storage)(TOKENS).logits
+    torch.testing.assert_close(logits, model(TOKENS).logits)
+
+
+def test_a_tower_for_images_is_kept_but_not_trained(storage):
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = transformers.Gemma3Config(text_config=SIZES | FAMILIES["gemma2"], vision_config=tower)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(storage / "base")
+    byte_tokenizer().save_pretrained(storage / "base")
+    model = first_model(workload := pretrained(storage))
+    workload.summed_loss(model, workload.training_samples().batch([0], 0).tensors).backward()
+    assert all(p.requires_grad == (p.grad is not None) for p in model.parameters())
+    torch.testing.assert_close(exported(workload, model, storage).state_dict(), model.state_dict())
+
+
+def test_older_files_load_too(storage):
+    base = save_model(storage / "base", "gpt2")
+    for file in (storage / "base").glob("model*"):
+        file.unlink()
+    torch.save(base.state_dict(), storage / "base" / "pytorch_model.bin")
+    torch.testing.assert_close(first_model(pretrained(storage)).state_dict(), base.state_dict())
+
+    write_weights(base.transformer.state_dict().items(), storage / "base", shard_bytes=50_000)
+    torch.testing.assert_close(first_model(pretrained(storage)).state_dict(), base.state_dict())
+
+
+@pytest.mark.parametrize("recomputes", [False, True], ids=["kept", "recomputed"])
+@pytest.mark.parametrize(
+    ("family", "lora", "tolerance"),
+    [
+        (None, None, 0.001),
+        ("qwen3", None, 0.001),
+        ("gpt2", None, 0.001),
+        ("gemma2", None, 0.001),
+        ("qwen3", {}, 0.02),  # the first block has less to do
+    ],
+)
+def test_flops_match_pytorchs_counter(storage, family, lora, tolerance, recomputes):
+    options = GPT["gpt"]
+    if family:
+        save_model(storage / "base", family, num_hidden_layers=6)
+        options = options | {"model": {"pretrained": "base"}, "lora": lora}
+    workload = open_gpt(options, storage, recomputes=recomputes)
+    model = first_model(workload).train()
+    model.set_attn_implementation("eager")  # the counter takes fused attention on a CPU for free
+
+    def counted(samples):
+        batch = workload.training_samples().batch(samples, 0)
+        with FlopCounterMode(display=False) as counter:
+            workload.summed_loss(model, batch.tensors).backward()
+        return batch.work, pytest.approx(counter.get_total_flops(), rel=tolerance)
+
+    work, counters = counted([0, 1, 2])
+    assert work.flops == counters
+    if recomputes:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    padded, counters = counted([0, 1, 155])  # the last sample is short
+    assert padded.hardware_flops == counters
+    assert padded.flops < work.flops
+
+
+def test_a_preset_has_the_size_that_its_name_says():
+    for name, sizes in PRESETS.items():
+        config = architecture.llama(sizes, 256, 8, byte_tokenizer())
+        block = 4 * config.hidden_size**2 + 3 * config.hidden_size * config.intermediate_size
+        said = float(name.removesuffix("-wide")[:-1]) * (1e6 if name.endswith("m") else 1e9)
+        assert config.num_hidden_layers * block == pytest.approx(said, rel=0.03), name
+
+
+def cut_short(folder):
+    file = next(folder.glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-9])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "words"),
+    [
+        (cut_short, {}, "pretrained: can't read .*safetensors"),
+        (lambda f: [file.unlink() for file in f.glob("model*")], {}, "can't load the weights"),
+        (lambda f: [file.unlink() for file in f.glob("tokenizer*")], {}, "tokenizer"),
+        (lambda f: (f / "config.json").unlink(), {}, "can't read the config"),
+        (lambda f: transformers.T5Config().save_pretrained(f), {}, "no causal language model"),
+        (lambda f: transformers.BertConfig().save_pretrained(f), {}, "no causal language model"),
+        (None, {"lora": {"targets": ["query"]}}, "has no layer 'query', only down_proj, gate_proj"),
+        (None, {"data": {"path": "corpus.txt", "sequenceLength": 9999}}, "has 2048 positions"),
+    ],
+)
+def test_a_model_that_cannot_be_used_is_refused(storage, spoil, options, words):
+    save_model(storage / "base")
+    if spoil:
+        spoil(storage / "base")
+    with pytest.raises(JobError, match=words):
+        pretrained(storage, **options)
+
+
+FETCH = """
+import pathlib, sys
+from deepspeed_trainer.contracts import Context
+from deepspeed_trainer.workloads.common.hub import fetch
+from dsjob_runtime.failures import JobError, PERMANENT
+names = ("us/401", "us/403", "us/404", "us/418", "./no folder", "us/200")
+for name, revision in [*((name, None) for name in names), ("us/404", "b" * 40)]:
+    try:
+        fetch("model", name, Context(0, pathlib.Path(), pathlib.Path()), revision, weights=True)
+    except JobError as error:
+        print(error.failure.reason, error.failure.reason in PERMANENT, error)
+"""
+
+
+def test_a_refused_token_fails_at_once_and_for_good(tmp_path):
+    asked = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            status = int(self.path.partition("/us/")[2][:3] or 404)
+            # For us/200 it is a mirror that names a commit, and lacks its files.
+            self.send_response(404 if "/us/200/tree/" in self.path else status)
+            if status == 404:
+                self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+            if "/us/200/revision/" in self.path:
+                self.wfile.write(b'{"id": "us/200", "sha": "%s"}' % (b"a" * 40))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_TOKEN": "hf_secret"}
+        done = subprocess.run(
+            [sys.executable, "-c", FETCH],
+            cwd=tmp_path,
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+        )
+        hub.shutdown()
+    assert [line.split()[:2] for line in done.stdout.splitlines() if " spec." in line] == [
+        *[["AccessDenied", "True"]] * 2,
+        ["InvalidData", "True"],
+        ["DownloadFailed", "False"],
+        *[["InvalidData", "True"]] * 3,
+    ], done.stderr
+    assert done.stdout.count("no such model") == 3
+    assert f"lacks the files of us/200 at commit {'a' * 40}" in done.stdout
+    assert sum("us/401" in path for path in asked) == 1
+    assert "hf_secret" not in done.stdout

@@ -1,0 +1,191 @@
+"""What makes a step quicker must leave its result as it was."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deepspeed_trainer.config.deepspeed.adopting import adopt
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.config.zero import bucket_size, fitting_stage, is_left_open
+from deepspeed_trainer.contracts import Batch, Work
+from deepspeed_trainer.data.loader import fair_share, pinned
+from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
+from deepspeed_trainer.engines.devices import take_device
+from deepspeed_trainer.workloads.common import losses
+from tests.train_jobs import CHAT, GPT, write_chat
+from tests.training import GPUS, counted_flops, first_model, open_gpt
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not GPUS, reason="no GPU"))]
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [0, 1, 10])
+def test_the_loss_by_rows_is_pytorchs(monkeypatch, device, dtype, rows):
+    monkeypatch.setattr(losses, "_LOGITS_AT_ONCE", 3 * 50)
+    logits = (5 * torch.randn(2, rows, 50)).to(device, dtype).requires_grad_()
+    targets = torch.randint(50, (2, rows), device=device)
+    targets[0, ::3] = losses.NO_TARGET
+    expected = torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"
+    )
+    loss = losses.summed_cross_entropy(logits, targets)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(0.3 * x, logits) for x in (loss, expected)))
+
+
+def chatting(storage, family, recomputes=False, **changes):
+    sizes = {"vocab_size": 260, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    config = transformers.AutoConfig.for_model(
+        family, **sizes, **heads, initializer_range=0.3, **changes
+    )
+    torch.manual_seed(0)
+    plain = transformers.AutoModelForCausalLM.from_config(config)
+    plain.save_pretrained(storage / "base")
+    byte_tokenizer().save_pretrained(storage / "base")
+    write_chat(storage)
+    options = {"model": {"pretrained": "base"}, "data": CHAT}
+    return open_gpt(options, storage, recomputes=recomputes), plain
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "changes", "packs"),
+    [
+        *((family, {}, True) for family in ("llama", "mistral", "qwen2", "qwen3")),
+        ("mistral", {"sliding_window": 8}, False),
+        ("gemma2", {}, False),
+    ],
+)
+def test_a_batch_of_conversations_learns_what_each_would_alone(
+    tmp_path, device, family, changes, packs
+):
+    workload, plain = chatting(tmp_path, family, **changes)
+    samples, indices, expected = workload.training_samples(), [3, 0, 6, 1], 0
+    for tokens, learnt in map(samples.row, indices):
+        tokens = torch.tensor(tokens.astype(np.int64), device=device)
+        logits = plain.to(device)(tokens[None, :-1]).logits[0]
+        each = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")
+        expected += each[torch.tensor(learnt[1:])].sum()
+    expected.backward()
+
+    batch, model = samples.batch(indices, 0), first_model(workload).to(device)
+    assert (batch.tensors["inputs"].numel() == batch.work.tokens) == packs
+    loss = workload.summed_loss(model, {name: t.to(device) for name, t in batch.tensors.items()})
+    loss.backward()
+    torch.testing.assert_close(loss, expected)
+    ours, theirs = ({n: p.grad for n, p in m.named_parameters()} for m in (model, plain))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_packed_flops_match_pytorchs_counter(tmp_path, recomputes):
+    workload, _ = chatting(tmp_path, "llama", recomputes)
+    samples = workload.training_samples()
+    batch, alone = samples.batch([3, 0, 6], 0), [samples.batch([n], 0) for n in (3, 0, 6)]
+    assert batch.work.hardware_flops == pytest.approx(counted_flops(workload, batch), rel=1e-3)
+    if not recomputes:
+        counted = sum(counted_flops(workload, one) for one in alone)
+        assert batch.work.flops == pytest.approx(counted, rel=1e-3)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=40), st.integers(1, 6))
+def test_fair_shares_have_each_sample_once_and_about_as_many_tokens(lengths, ranks):
+    indices, lengths = range(len(lengths)), np.array(lengths, np.uint32)
+    shares = [fair_share(indices, lengths, rank, ranks) for rank in range(ranks)]
+    assert sorted(index for share in shares for index in share) == list(indices)
+    assert max(map(len, shares)) == -(-len(indices) // ranks)
+    tokens = [int(lengths[share].sum()) for share in shares]
+    assert max(tokens) - min(tokens) <= lengths.max()
+
+
+@pytest.mark.parametrize(
+    ("changes", "ranks", "billions", "trained", "stage"),
+    [
+        ({}, 8, 1, 1, 2),
+        ({"precision": "fp32"}, 8, 1, 1, 0),
+        ({"precision": "fp32"}, 8, 2, 2, 2),
+        ({"microBatchSize": 4}, 8, 1, 1, 1),  # it sends once a step
+        ({"microBatchSize": 1}, 8, 1, 1, 2),  # so many must be summed in fp32
+        ({"microBatchSize": 4}, 8, 7, 7, 2),
+        ({}, 8, 20, 20, 3),
+        ({}, 8, 70, 0.1, 3),  # LoRA
+        ({}, 8, 20, 0.1, 2),
+        ({}, 1, 20, 20, 2),  # there is no one to share the weights with
+    ],
+)
+def test_the_default_stage_is_the_quickest_that_fits(changes, ranks, billions, trained, stage):
+    train = Train.model_validate(
+        {"gpt": GPT["gpt"], "stop": GPT["stop"], "globalBatchSize": 64, "precision": "bf16"}
+        | changes
+    )
+    assert is_left_open(train)
+    counts = billions * 1e9, trained * 1e9
+    assert fitting_stage(train, train.precision, ranks, *counts, 80 * GIB) == stage
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"parallel": {"zero": 2}},
+        {"parallel": {"tensor": 2}},
+        {"parallel": {"pipeline": 2}},
+        {"offload": {"optimizer": "cpu"}},
+        {"optimizer": {"name": "lamb"}},
+        {"engine": "torch"},
+    ],
+    ids=json.dumps,
+)
+def test_a_stage_that_is_named_or_needed_stays(changes):
+    assert not is_left_open(Train.model_validate(GPT | changes))
+
+
+def test_a_config_that_passes_settings_on_keeps_the_stage():
+    train = Train.model_validate(GPT)
+    assert is_left_open(adopt(train, {"gradient_clipping": 0.5}, 2).train)
+    assert adopt(train, {"data_types": {"grad_accum_dtype": "fp32"}}, 2).train.parallel.zero == 2
+
+
+def test_buckets_follow_the_models_size():
+    sizes = [bucket_size(trained) for trained in (1000, 10**7, 10**8, 10**10)]
+    assert sizes == [1024, 4_000_768, 25_000_960, 50_000_896]
+
+
+@pytest.mark.parametrize(("tuning", "keeps"), [({}, True), ({"MALLOC_ARENA_MAX": "2"}, False)])
+def test_freed_memory_is_kept_unless_malloc_is_tuned(tuning, keeps):
+    code = """
+import psutil
+from deepspeed_trainer.memory import keep_freed_memory
+keep_freed_memory()
+before = psutil.Process().memory_info().rss
+len(b"x" * (100 << 20))
+print(psutil.Process().memory_info().rss - before)"""
+    plain = {name: value for name, value in os.environ.items() if "MALLOC" not in name}
+    grown = int(subprocess.check_output([sys.executable, "-c", code], env=plain | tuning))
+    assert (grown > 50 << 20) == keeps
+
+
+@pytest.mark.skipif(not GPUS, reason="no GPU")
+def test_a_batch_for_a_gpu_is_pinned():
+    batch = pinned(Batch({"x": torch.arange(3)}, Work()), torch.device("cuda", 0))
+    assert batch.tensors["x"].is_pinned()
+
+
+@pytest.mark.parametrize(("override", "allowed"), [("1", True), ("0", False)])
+def test_cudnn_has_tf32_only_when_matrix_products_have_it(monkeypatch, override, allowed):
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", override)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    torch.backends.cudnn.allow_tf32 = not allowed
+    take_device(Train.model_validate(GPT))
+    assert torch.backends.cudnn.allow_tf32 == allowed

@@ -1,0 +1,1 @@
+"""Saving and loading checkpoints, the run directory, and exporting a model."""

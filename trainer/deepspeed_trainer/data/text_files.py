@@ -1,0 +1,55 @@
+"""Reading a text file however it was saved: gzipped, with a BOM, in UTF-16, with any line ends."""
+
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from deepspeed_trainer.data.sources import Source
+
+_BLOCK_CHARACTERS = 1 << 20
+_ENCODINGS = {  # UTF-32's mark begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second is how a byte that isn't UTF-8 is read
+
+
+def read_blocks(source: Source) -> Iterator[str]:
+    """The text in blocks that end with a line where they can, every line end as \\n."""
+    line = 1
+    with source.reading(), source.open() as raw, _decoded(raw) as file:
+        while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
+            if found := _NOT_TEXT.search(block):
+                line += block.count("\n", 0, found.start())
+                problem = f"byte 0x{ord(found[0]) & 0xFF:02x} is not UTF-8 text"
+                raise source.bad(f"{problem}. Save the file as UTF-8.", f"line {line}")
+            line += block.count("\n")
+            yield block
+
+
+def read_whole(source: Source, most: int) -> str:
+    """Of at most so many characters. What is not Unicode is Windows-1252, as Excel saves it."""
+    with source.reading(), source.open() as raw, _decoded(raw) as file:
+        text = file.read(most + 1)
+    if len(text) > most:
+        raise source.bad(f"it has more than {most >> 20:,} Mi characters")
+    if "\0" in text:
+        raise source.bad("it is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark")
+    if _NOT_TEXT.search(text):
+        return text.encode(errors="surrogateescape").decode("cp1252", "replace")
+    return text
+
+
+def _decoded(raw: Any) -> io.TextIOWrapper:
+    """By peeking, since a download can't seek."""
+    binary: Any = io.BufferedReader(raw, 1 << 20)
+    if binary.peek(2).startswith(b"\x1f\x8b"):
+        binary = gzip.GzipFile(fileobj=binary)
+    start = binary.peek(4)
+    marked = (encoding for mark, encoding in _ENCODINGS.items() if start.startswith(mark))
+    return io.TextIOWrapper(binary, next(marked, "utf-8-sig"), "surrogateescape")

@@ -1,0 +1,1 @@
+"""What a run records: metrics.jsonl, experiment trackers, histograms and profiles."""

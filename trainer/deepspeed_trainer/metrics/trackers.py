@@ -1,0 +1,118 @@
+"""TensorBoard and Weights & Biases. Rank 0 writes to them, and their faults never stop a run."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from deepspeed_trainer.checkpoint.run_directory import Identity
+from deepspeed_trainer.config.watching import Logging, Wandb
+from deepspeed_trainer.metrics.histograms import Histogram
+from dsjob_runtime.rank import records
+
+
+class _Tracker(Protocol):
+    def log(self, step: int, scalars: dict[str, float], shapes: dict[str, Histogram]) -> None: ...
+
+    def close(self, failed: bool) -> None: ...
+
+
+class Trackers:
+    def __init__(self, config: Logging, run: Identity, folder: Path, resumed_step: int) -> None:
+        self._open: dict[str, _Tracker] = {}
+        if config.tensorboard:
+            with self._guarded("TensorBoard"):
+                self._open["TensorBoard"] = _TensorBoard(folder, resumed_step)
+        if config.wandb:
+            with self._guarded("Weights & Biases"):
+                self._open["Weights & Biases"] = _Wandb(config.wandb, run, folder)
+
+    def log(self, step: int, scalars: dict[str, float], shapes: dict[str, Histogram]) -> None:
+        for name, tracker in list(self._open.items()):
+            with self._guarded(name):
+                tracker.log(step, scalars, shapes)
+
+    def close(self, failed: bool) -> None:
+        for name, tracker in list(self._open.items()):
+            with self._guarded(name):
+                tracker.close(failed)
+
+    @contextlib.contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._open.pop(name, None)
+            message = f"{name} failed, and training goes on without it: {error}"
+            records.send(records.Notice("TrackerFailed", message[:500], warning=True))
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # TensorBoard then hides what an earlier attempt wrote past the checkpoint.
+        self._writer = SummaryWriter(
+            folder / "tensorboard", purge_step=resumed_step + 1, flush_secs=10
+        )
+
+    def log(self, step: int, scalars: dict[str, float], shapes: dict[str, Histogram]) -> None:
+        for name, value in scalars.items():
+            self._writer.add_scalar(name, value, step)
+        for name, shape in shapes.items():
+            counts, edges = shape.counts, shape.edges
+            middles = (edges[1:] + edges[:-1]) / 2
+            self._writer.add_histogram_raw(
+                name,
+                min=edges[0],
+                max=edges[-1],
+                num=int(counts.sum()),
+                sum=counts @ middles,
+                sum_squares=counts @ middles**2,
+                bucket_limits=edges[1:].tolist(),
+                bucket_counts=counts.tolist(),
+                global_step=step,
+            )
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class _Wandb:
+    _BINS = 64
+
+    def __init__(self, config: Wandb, run: Identity, folder: Path) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        offline = config.offline or os.environ.get("WANDB_MODE") == "offline"
+        self._histogram = wandb.Histogram
+        self._run = wandb.init(
+            id=run.id,
+            resume=None if offline else "allow",
+            mode="offline" if offline else None,
+            project=config.project,
+            entity=config.entity,
+            name=config.name or folder.name,
+            dir=folder,
+            config=run.train,
+            allow_val_change=True,
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+        self._first_new_step = self._run.step
+
+    def log(self, step: int, scalars: dict[str, float], shapes: dict[str, Histogram]) -> None:
+        if step < self._first_new_step:  # an earlier attempt got past its checkpoint
+            return
+        even = {}
+        for name, shape in shapes.items():  # it takes few bins, and draws them all as wide
+            middles, span = (shape.edges[1:] + shape.edges[:-1]) / 2, shape.edges[[0, -1]]
+            bins = np.histogram(middles, self._BINS, tuple(span), weights=shape.counts)
+            even[name] = self._histogram(np_histogram=bins)
+        self._run.log({**scalars, **even}, step=step, commit=True)
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))

@@ -1,0 +1,1 @@
+"""The programs behind `dsjob check`, `estimate`, `export` and `predict`."""

@@ -1,0 +1,1 @@
+"""What a rank calls to report to its agent."""

@@ -1,0 +1,85 @@
+"""The connection between the launcher and an agent: TLS in which both prove the job's identity."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from pathlib import Path
+from typing import Any
+
+from dsjob_runtime.wire import codec
+from dsjob_runtime.wire.plan import IDENTITY_FILE
+from dsjob_runtime.wire.protocol import ToAgent, ToLauncher
+
+LINE_LIMIT = 4 << 20
+_BACKLOG_BYTES = 4 << 20
+_SILENCE_SECONDS = 30
+
+
+def tls_context(job_files: str, *, server: bool) -> ssl.SSLContext:
+    """Trust exactly one certificate, the job's own, which makes a host name check needless."""
+    identity = Path(job_files, IDENTITY_FILE)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_cert_chain(identity)
+    context.load_verify_locations(identity)
+    return context
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self.own_address: str = writer.get_extra_info("sockname")[0]
+        # The kernel notices a lost node for us, and is not fooled by a process that is only busy.
+        connection = writer.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENCE_SECONDS * 1000)
+
+    @property
+    def congested(self) -> bool:
+        return self._writer.is_closing() or (
+            self._writer.transport.get_write_buffer_size() > _BACKLOG_BYTES
+        )
+
+    def send(self, message: ToAgent | ToLauncher) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(codec.tagged(message))
+
+    async def receive(self, expected: Any) -> Any:
+        """The next message of the union `expected`, or None once the peer is gone or garbled."""
+        try:
+            return codec.untagged(expected, await self._reader.readuntil())
+        except (OSError, EOFError, ValueError, asyncio.LimitOverrunError):
+            return None
+
+    def close(self) -> None:
+        if not self._writer.is_closing():
+            self._writer.close()
+
+    async def flush_and_close(self) -> None:
+        self.close()
+        with contextlib.suppress(OSError, asyncio.TimeoutError):
+            await asyncio.wait_for(self._writer.wait_closed(), 2)
+
+
+async def connect(host: str, port: int, context: ssl.SSLContext) -> Channel:
+    """Only the first packet is hurried. It is lost if the Service still points at a launcher that
+    has gone, while DNS and a busy launcher's handshake are worth the wait."""
+    loop = asyncio.get_running_loop()
+    family, *_, address = (await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
+    connection = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    connection.setblocking(False)
+    try:
+        await asyncio.wait_for(loop.sock_connect(connection, address), 1)
+    except BaseException:
+        connection.close()
+        raise
+    streams = await asyncio.open_connection(
+        sock=connection, ssl=context, server_hostname="", limit=LINE_LIMIT
+    )
+    return Channel(*streams)

@@ -1,0 +1,74 @@
+"""The launcher's account of its generation: served while it runs, and left behind when it ends."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dsjob_runtime.failures import Failure
+from dsjob_runtime.rank.records import Notice, Result
+from dsjob_runtime.wire import codec
+
+State = Literal["starting", "running", "restarting", "succeeded", "failed", "interrupted"]
+
+# A termination message may have 4,096 bytes, but the kubelet shares 12,288 among a pod's
+# containers. This fits with the init container and two sidecars.
+LAST_REPORT_BYTES = 3000
+NOTICES_KEPT = 20
+CHRONICLE_FILE, CHRONICLE_VERSION = "dsjob-log.jsonl", 1  # see launcher/chronicle.py
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    total_steps: int | None = None
+    loss: float | None = None
+    tflops: float | None = None
+    samples_per_second: float | None = None
+    validation_loss: float | None = None
+    memory_bytes: int | None = None
+    kept_seconds: float | None = None
+    first_step: int | None = None
+    slow_rank: int | None = None
+    slow_ratio: float | None = None
+
+
+@dataclass
+class Report:
+    generation: int
+    state: State = "starting"
+    message: str = ""
+    attempts: int = 0
+    restarts: int = 0
+    restart_reasons: dict[str, int] = field(default_factory=dict)
+    retries_spent: int = 0
+    progress: Progress | None = None
+    unwatched: bool = False  # so earlier progress no longer tells where the job is
+    failure: Failure | None = None
+    result: Result | None = None
+    notices: list[Notice] = field(default_factory=list)  # the newest ones
+    notice_count: int = 0
+    stuck_workers: list[int] = field(default_factory=list)  # only a new pod can help these
+
+    def add(self, notice: Notice) -> None:
+        self.notices = [*self.notices, notice][-NOTICES_KEPT:]
+        self.notice_count += 1
+
+    def abridged(self, limit: int = LAST_REPORT_BYTES) -> str:
+        """As JSON of at most `limit` bytes. Old notices go first, then the start of the log."""
+        report = dataclasses.replace(self)
+        while len(text := codec.dumps(report)) > limit:
+            failure = report.failure
+            if len(report.notices) > 2 or (report.notices and not failure):
+                report.notices = report.notices[1:]
+            elif failure and len(failure.log_tail) > 400:
+                report.failure = dataclasses.replace(failure, log_tail=failure.log_tail[100:])
+            elif report.notices:
+                report.notices = report.notices[1:]
+            else:
+                report.message = report.message[: len(report.message) // 2]
+                report.failure = failure and dataclasses.replace(
+                    failure,
+                    message=failure.message[: len(failure.message) * 3 // 4],
+                    log_tail=failure.log_tail[100:],
+                )
+        return text
