@@ -1,4 +1,4 @@
-# The default image of a job: PyTorch, DeepSpeed with its ops prebuilt, MPICH and the trainer.
+# The default image of a job: PyTorch, DeepSpeed, MPICH and the trainer.
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
 
 FROM ${BASE_IMAGE} AS python
@@ -14,14 +14,15 @@ RUN python3 requirements.py trainer >/requirements.txt \
 # The slow part. It depends on the versions of torch and DeepSpeed and on nothing else of ours.
 FROM python AS deepspeed
 # For DEVICE=cpu, point PIP_EXTRA_INDEX_URL or PIP_FIND_LINKS at PyTorch's CPU wheels.
-ARG DEVICE=cuda PIP_CERT PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_CACHE_DIR=1
-ARG TORCH_CUDA_ARCH_LIST="7.5;8.0;8.6;9.0;10.0;12.0+PTX"
+ARG PIP_CERT PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_CACHE_DIR=1
 ENV PATH=/opt/dsjob/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
-RUN apt-get update && apt-get install -y --no-install-recommends g++ libaio-dev python3-dev python3-venv
+RUN apt-get update && apt-get install -y --no-install-recommends python3-venv
 COPY --from=requirements /pins.txt /
 RUN python3 -m venv /opt/dsjob && pip install -c /pins.txt --upgrade pip setuptools numpy torch
 COPY docker/build_deepspeed.py docker/install_deepspeed.sh /
-RUN sh /install_deepspeed.sh "$DEVICE"
+# OPS=none skips compiling DeepSpeed's ops. `train` jobs need them only for nvme offload.
+ARG DEVICE=cuda OPS=prebuilt TORCH_CUDA_ARCH_LIST="7.5;8.0;8.6;9.0;10.0;12.0+PTX"
+RUN sh /install_deepspeed.sh "$DEVICE" "$OPS"
 
 FROM deepspeed AS dependencies
 ARG PIP_CERT PIP_NO_CACHE_DIR=1

@@ -29,7 +29,7 @@ def main():
 
     print("==> Starting a cluster of two nodes", flush=True)
     cluster.up()
-    print("==> Building and loading the images (the first time, about ten minutes)", flush=True)
+    print("==> Building and loading the images (the first time, about five minutes)", flush=True)
     deployment = Deployment(cluster)
     images.provide(cluster, "trainer")
     print("==> Installing the chart", flush=True)

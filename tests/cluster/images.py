@@ -19,8 +19,11 @@ def tag(name):
 
 
 def provide(cluster, name):
-    """Build the image of that name and load it on every node. Returns its id."""
-    dockerfile = ROOT / "docker" / f"{name}.Dockerfile"
+    """Build the image of that name and load it on every node. Returns its id.
+
+    `trainer` has none of DeepSpeed's ops, and `trainer-full` has them prebuilt.
+    """
+    dockerfile = ROOT / "docker" / f"{name.removesuffix('-full')}.Dockerfile"
     if not dockerfile.exists():
         dockerfile = Path(__file__).parent / "images" / dockerfile.name
     build, save = _buildah() if not os.geteuid() and shutil.which("mmdebstrap") else _engine()
@@ -29,8 +32,10 @@ def provide(cluster, name):
         context, id_file, archive = ROOT, Path(scratch, "id"), Path(scratch, "image.tar")
         if name == "prometheus":
             context = Path(shutil.copy(find_tool(name), scratch)).parent
-        # With no compiler, any op that the image failed to prebuild shows.
-        settings = ("DEVICE=cpu", "COMPILER=", "PIP_EXTRA_INDEX_URL")
+        # With no compiler, a job fails if it needs an op that the image lacks.
+        settings = ["DEVICE=cpu", "COMPILER=", "PIP_EXTRA_INDEX_URL"]
+        if name == "trainer":
+            settings.append("OPS=none")
         arguments = [word for setting in settings for word in ("--build-arg", setting)]
         run(*build, *arguments, "--iidfile", id_file, "-f", dockerfile, "-t", tag(name), context)
         image_id = id_file.read_text().rpartition(":")[2]
@@ -59,11 +64,11 @@ def _buildah():
     build = [*_BUILDAH, "bud", "--layers", "--isolation", "chroot", "--pull-never"]
     build += ["--build-arg", f"BASE_IMAGE={_BASE}"]
     # The build trusts what this machine trusts, and sees its wheels, such as a CPU build of torch.
-    lent = {
+    host_paths = {
         "PIP_CERT": os.environ.get("PIP_CERT") or ssl.get_default_verify_paths().cafile,
         "PIP_FIND_LINKS": os.environ.get("PIP_FIND_LINKS"),
     }
-    for variable, source in lent.items():
+    for variable, source in host_paths.items():
         if source and Path(source).exists():
             target = f"/run/{variable.lower()}"
             build += ["--volume", f"{source}:{target}:ro", "--build-arg", f"{variable}={target}"]
