@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 CRD := crds/deepspeedjobs.yaml
 
-.PHONY: demo test test-here test-cluster lint generate cluster-demo cluster-down bench bench-gpu images
+.PHONY: demo test test-cluster test-all lint generate cluster-demo cluster-down bench bench-gpu images
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dsjob needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -17,20 +17,17 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/corpus.py >runs/corpus.txt
 	$(BIN)/dsjob run examples/demo.yaml --storage runs
 
-# For example: make test PYTEST_ARGS='tests/unit -k retry'
+# PYTEST_ARGS chooses other tests, slow ones too: make test PYTEST_ARGS='tests/local -k zero3'
 test: $(INSTALLED)
-ifdef PYTEST_ARGS
-	$(BIN)/pytest $(PYTEST_ARGS)
-else
-	@# Side by side, since the cluster's tests mostly wait.
-	$(MAKE) --jobs=2 --keep-going --output-sync test-here test-cluster
-endif
+	$(BIN)/pytest $(or $(PYTEST_ARGS),-m 'not slow' tests/unit tests/local)
 
-test-here:
-	$(BIN)/pytest tests/unit tests/local
+test-cluster: $(INSTALLED)
+	$(BIN)/pytest -m 'not slow' tests/cluster
 
-test-cluster:
-	$(BIN)/pytest tests/cluster
+# Two runs, so that the cluster is not up, and its images are not built, beside the other tests.
+test-all: $(INSTALLED)
+	@failed=0; $(BIN)/pytest tests/unit tests/local || failed=1; \
+	$(BIN)/pytest tests/cluster || failed=1; exit $$failed
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -70,6 +67,6 @@ bench: $(INSTALLED)
 # All that needs a GPU, and no cluster or root. A part that fails does not hold up the rest.
 bench-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no GPU")'
-	@failed=0; $(BIN)/pytest tests/unit/test_speed.py tests/local || failed=1; \
+	@failed=0; $(BIN)/pytest tests/unit/workloads/test_speed.py tests/local || failed=1; \
 	for part in utilization throughput largest; do $(BIN)/python -m benchmarks.$$part || failed=1; done; \
 	exit $$failed

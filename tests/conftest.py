@@ -4,7 +4,9 @@ import pytest
 
 from dsjob_runtime.rank import records
 
-pytest.register_assert_rewrite("tests.unit.operator.cases", "benchmarks.chaos")
+pytest.register_assert_rewrite(
+    "tests.unit.operator.cases", "tests.local.engine_checks", "tests.training", "benchmarks.chaos"
+)
 
 
 def pytest_runtest_setup():

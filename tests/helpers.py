@@ -38,11 +38,27 @@ def script(name, *arguments):
 
 
 def unavailable(reason):
+    """Skip the test, or fail it where everything must be able to run, as in CI."""
     (pytest.fail if os.environ.get("DSJOB_REQUIRE_CLUSTER") else pytest.skip)(reason)
 
 
-def eventually(check, seconds=60, what=None):
-    """Wait for `check()` to be true, and return its value. `what()` describes a failure."""
+def slow_except(quick, cases):
+    """Return `cases` as pytest parameters, each marked slow unless it is among the `quick`."""
+    assert set(quick) <= set(cases)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=[] if case in quick else [pytest.mark.slow],
+        )
+        for case in cases
+    ]
+
+
+def eventually(check, seconds=180, what=None):
+    """Wait for `check()` to be true, and return its value. `what()` describes a failure.
+
+    `seconds` only ends a hang, so it is far more than a busy machine needs.
+    """
     deadline, pause = time.monotonic() + seconds, 0.01
     while not (value := check()):
         if time.monotonic() > deadline:

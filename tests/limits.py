@@ -13,7 +13,7 @@ class NoCgroup(Exception):
 
 @contextlib.contextmanager
 def memory_limit(size):
-    """Gives the words that start a command in a new cgroup, below this process's own."""
+    """Yield a command prefix that runs a command in a new cgroup, below this process's own."""
     lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
     own = {controller: path for _, controller, path in lines}
     try:

@@ -77,15 +77,8 @@ class RunFiles:
 
     @property
     def seen(self):
-        """What tests/scripts/runs.py wrote down."""
+        """The outcome that tests/scripts/runs.py recorded."""
         return json.loads(self.folder.with_name(f"{self.folder.name}.json").read_text())
-
-
-def assert_ends_on_time(files, seconds):
-    """At most a step early and two late, however long the exports and validations between took."""
-    clock = files.each("clock")
-    assert clock[-3] < seconds < clock[-1] + max(files.each("seconds"))
-    assert files.result["seconds"] >= clock[-1]
 
 
 def close_to(expected, tolerance):

@@ -15,10 +15,18 @@ from tests.cluster.deployment import Deployment, Space
 from tests.cluster.jobs import VALUES
 from tests.helpers import eventually, unavailable
 
+BUILD_ORDER = ("trainer", "prometheus", "openmpi", "trainer-full", "plain")  # each after its base
+
+
+def images_of(test):
+    return [name for marker in test.iter_markers("images") for name in marker.args]
+
 
 def pytest_collection_modifyitems(items):
-    """Those that need a large image go last, so that the others run while it is built."""
-    items.sort(key=lambda test: "image" in test.fixturenames)
+    """Put the tests that need a large image last, so that the others run while it is built."""
+    items.sort(key=lambda test: bool(images_of(test)))
+    for test in filter(images_of, items):
+        test.add_marker(pytest.mark.timeout(2400))  # it may have to wait for a build
 
 
 @pytest.fixture(scope="session")
@@ -55,25 +63,23 @@ def deployment(cluster):
 
 @pytest.fixture(scope="session", autouse=True)
 def builds(request, deployment):
-    """Most tests here only wait, so the large images are built behind them, the slowest first."""
-    wanted = any("image" in test.fixturenames for test in request.session.items)
-    names = ["trainer", "openmpi", *filter(find_tool, ["prometheus"]), "plain"] if wanted else []
+    """Build the images that the selected tests need, in the background: most tests only wait."""
+    wanted = {name for test in request.session.items for name in images_of(test)}
+    if not find_tool("prometheus"):
+        wanted.discard("prometheus")
+    names = [name for name in BUILD_ORDER if name in wanted]
     with ThreadPoolExecutor(1) as builder:
         yield {name: builder.submit(images.provide, deployment.cluster, name) for name in names}
         builder.shutdown(cancel_futures=True)
 
 
-@pytest.fixture
-def image(builds):
-    """Gives an image's tag, once it is on the nodes."""
-
-    def provided(name):
+@pytest.fixture(autouse=True)
+def loaded_images(request, builds):
+    """Wait until the images of the test's `images` marker are on the nodes."""
+    for name in images_of(request.node):
         if name not in builds:
             unavailable(f"{name} is not on the PATH")
         builds[name].result()
-        return images.tag(name)
-
-    return provided
 
 
 @pytest.fixture

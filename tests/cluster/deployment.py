@@ -43,7 +43,7 @@ class Deployment:
         )
         wait_for_account(cluster, _FILES)
         cluster.apply(manifest("Pod", "files", spec=spec), flags=["-n", _FILES])
-        cluster.kubectl("-n", _FILES, "wait", "--for=condition=Ready", "pod/files")
+        cluster.kubectl("-n", _FILES, "wait", "--for=condition=Ready", "--timeout=3m", "pod/files")
 
     def install(self, chart=CHART, **values):
         """Install the chart, or upgrade it to these values, and wait until it alone leads."""
@@ -55,7 +55,7 @@ class Deployment:
         }
         flags = [f"--set-json={name}={json.dumps(value)}" for name, value in values.items()]
         self.cluster.helm("upgrade", "--install", "dsjob", chart, "-n", SYSTEM, *flags)
-        self.cluster.kubectl("-n", SYSTEM, "rollout", "status", "deployment/dsjob", "--timeout=2m")
+        self.cluster.kubectl("-n", SYSTEM, "rollout", "status", "deployment/dsjob", "--timeout=3m")
         eventually(lambda: self.leader() in self.replicas(), what=self.logs)
 
     def remove(self):
@@ -67,7 +67,7 @@ class Deployment:
         return [p["metadata"]["name"] for p in pods if "deletionTimestamp" not in p["metadata"]]
 
     def holder(self):
-        """Of the Lease: a pod's name and a mark of its process."""
+        """Return the Lease's holder: a pod's name and a suffix for its process."""
         leases = self.cluster.get("leases", "-n", SYSTEM)["items"]
         return leases[0]["spec"].get("holderIdentity", "") if leases else ""
 
@@ -128,6 +128,10 @@ class Space:
     def kubectl(self, *arguments, stdin=None):
         return self.cluster.kubectl("-n", self.name, *arguments, stdin=stdin)
 
+    def wait_for(self, condition, *what):
+        """Run `kubectl wait`, whose own limit of 30 s is too short for a busy machine."""
+        self.kubectl("wait", f"--for={condition}", "--timeout=180s", *what)
+
     def apply(self, *manifests):
         return self.cluster.apply(*manifests, flags=["-n", self.name])
 
@@ -154,7 +158,7 @@ class Space:
         return [pod["metadata"]["name"] for pod in self.pods(job, role)]
 
     def busy_pods(self, job):
-        """Those that a node or a quota still counts."""
+        """Return the names of the pods that a node or a quota still counts."""
         return [
             p["metadata"]["name"] for p in self.pods(job) if p["status"]["phase"] not in FINISHED
         ]
@@ -177,9 +181,11 @@ class Space:
     def read(self, path):
         return self.deployment.shell('cat "$1" 2>/dev/null || true', f"{self._folder}/{path}")
 
-    def wait(self, job, check=lambda status: True, seconds=90, **fields):
-        """The status, once it has these fields and passes the check. A job that ends without
-        doing so fails the test at once."""
+    def wait(self, job, check=lambda status: True, seconds=180, **fields):
+        """Return the status once it has these fields and passes the check.
+
+        A job that ends without doing so fails the test at once.
+        """
 
         def arrived():
             status = self.status(job)
@@ -191,8 +197,8 @@ class Space:
         return eventually(arrived, seconds, lambda: self.describe(job))
 
     def describe(self, job):
-        words = [json.dumps(self.status(job), indent=1), self.kubectl("get", "pods", "-o", "wide")]
+        parts = [json.dumps(self.status(job), indent=1), self.kubectl("get", "pods", "-o", "wide")]
         logs = ["logs", "--prefix", "--ignore-errors", "--tail=30", "-l", f"dsjob.io/job={job}"]
         with contextlib.suppress(CommandFailed):
-            words.append(self.kubectl(*logs))
-        return "\n".join([*words, self.deployment.logs()[-3000:]])
+            parts.append(self.kubectl(*logs))
+        return "\n".join([*parts, self.deployment.logs()[-3000:]])

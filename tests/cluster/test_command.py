@@ -1,4 +1,4 @@
-"""The verbs and the client, for a user who has only the role `edit` in one namespace."""
+"""The subcommands and the client, for a user who has only the role `edit` in one namespace."""
 
 import json
 import subprocess
@@ -63,7 +63,7 @@ def user(own_cluster, space, tmp_path):
     yield made
     space.kubectl("delete", "dsjob", "--all")  # which ends whatever follows one
     for process in made.started:
-        process.wait(60)
+        process.wait(180)
 
 
 def test_a_script_goes_from_a_folder_to_the_cluster_in_one_line(user, space):
@@ -82,14 +82,14 @@ def test_a_script_goes_from_a_folder_to_the_cluster_in_one_line(user, space):
     assert "server dry run" in user("submit", "--dry-run", *words, *command).stdout
     assert not space.items("dsjob,secrets")
 
-    said = "héllo a b; $HOME ['.gitignore', 'lib', 'train.py']"
-    assert f"[rank 0] {said}" in user("submit", "--follow", *words, *command).stdout
-    assert user("logs", "j", "--rank", 1).stdout == f"[rank 1] {said}\n"
+    printed = "héllo a b; $HOME ['.gitignore', 'lib', 'train.py']"
+    assert f"[rank 0] {printed}" in user("submit", "--follow", *words, *command).stdout
+    assert user("logs", "j", "--rank", 1).stdout == f"[rank 1] {printed}\n"
     assert "already exists" in user("submit", *words, *command, code=1).stderr
     user("delete", "j", "--dry-run")
     eventually(lambda: len(space.items("secrets")) == 1)  # the operator's own goes at the end
     assert "no job absent" in user("delete", "absent", "dsjob/j", code=1).stderr
-    eventually(lambda: not space.items("dsjob,secrets,pods"), 120)
+    eventually(lambda: not space.items("dsjob,secrets,pods"))
 
     space.kubectl("create", "quota", "none", "--hard=secrets=0")
     eventually(lambda: space.items("quota")[0]["status"].get("used"))
@@ -114,15 +114,15 @@ def test_a_job_is_followed_through_its_life(user, space):
     user("scale", "j", "--workers", 2, "--dry-run")  # so it goes on with one
     assert "spec.workers" in user("scale", "j", "--workers", 9999, code=1).stderr
     user("resume", "j")
-    eventually(lambda: followed().count("began") == 2, 90, followed)
+    eventually(lambda: followed().count("began") == 2, what=followed)
     user("scale", "j", "--workers", 2)
     of_rank_1, followed_1 = user.start("logs", "j", "-f", "--rank", "1")
-    eventually(lambda: "began" in followed_1(), 90, followed_1)
+    eventually(lambda: "began" in followed_1(), what=followed_1)
     space.wait("j", lambda status: status.get("progress"), phase="Running")
     space.write("j/finish")
     assert user("wait", "j").stdout == "j succeeded, loss 0.5, validation loss 0.25\n"
 
-    assert (follower.wait(60), of_rank_1.wait(60)) == (0, 0)
+    assert (follower.wait(180), of_rank_1.wait(180)) == (0, 0)
     assert [line for line in followed().splitlines() if line.startswith("[rank")] == [
         f"[rank 0] {word} rank 0 of {ranks} in attempt {attempt}"
         for attempt, ranks in enumerate((1, 1, 2), 1)
@@ -160,8 +160,10 @@ except JobFailed as error:
         ["a", "0.7"],
     ]
 
-    told = user("why", "c").stdout
-    assert all(words in told for words in ("ProgramError", "not 'oops'", "logs c --rank 0")), told
+    output = user("why", "c").stdout
+    assert all(words in output for words in ("ProgramError", "not 'oops'", "logs c --rank 0")), (
+        output
+    )
     plugin = [*user.shell, f"PATH={Path(DSJOB).parent}", find_tool("kubectl")]
     listed = yaml.safe_load(ended([*plugin, "dsjob", "list", "-o", "yaml"]).stdout)
     assert [item["metadata"]["name"] for item in listed["items"]] == ["a", "b", "c"]
@@ -177,14 +179,14 @@ def test_a_job_that_cannot_start_or_fails_says_why(user, space):
     )
     done = user("submit", "-", "--follow", job=small_job("j", ["absent"], workers=1), code=1)
     assert "j failed: CommandNotFound" in done.stderr
-    eventually(lambda: "big is Pending: No node" in followed(), 90, followed)
+    eventually(lambda: "big is Pending: No node" in followed(), what=followed)
     first, *others = json.loads(user("why", "big", "-o", "json").stdout)
     assert "Insufficient nvidia.com/gpu" in first["what"]
     assert "ask for fewer" in first["advice"]
     assert [finding["reason"] for finding in others] == ["NoStorage"]
     user("delete", "big")
     assert not space.pods("big")
-    assert follower.wait(60) == 1
+    assert follower.wait(180) == 1
 
 
 def test_the_cluster_refuses_what_only_validate_finds(space):

@@ -88,7 +88,7 @@ def test_the_cause_outlives_the_pods_and_a_finished_job_stays_finished(space):
         small_job("cleaned", command, runPolicy={"backoffLimit": 0, "cleanPodPolicy": "All"}),
     )
     space.wait("kept", phase="Failed")
-    space.kubectl("wait", "--for=condition=Failed", "dsjob/cleaned")
+    space.wait_for("condition=Failed", "dsjob/cleaned")
     eventually(lambda: not space.owned("cleaned"))
     assert space.status("cleaned")["lastFailure"]["logTail"] == "the disk is on fire"
 
@@ -123,7 +123,7 @@ def test_a_worker_killed_for_memory_is_named_and_kept(space):
 
 def test_suspend_and_resume(space):
     space.apply(small_job("j", TICKER, runPolicy={"suspend": True}))
-    space.kubectl("wait", "--for=condition=Suspended", "dsjob/j")
+    space.wait_for("condition=Suspended", "dsjob/j")
     assert not space.owned("j")
     space.patch("j", suspend=False)
     wait_for_attempt(space, "j", 1)
@@ -137,19 +137,20 @@ def test_suspend_and_resume(space):
     space.patch("j", suspend=False)
     assert wait_for_attempt(space, "j", 2)["restarts"] == 0
     space.kubectl("delete", "dsjob", "j")
-    eventually(lambda: not space.owned("j"), 90)
+    eventually(lambda: not space.owned("j"))
     assert "saved rank 1 attempt 2" in notes(space, "j")
 
 
 def test_the_deadline_and_the_time_to_live_fire_with_no_other_event(space):
-    policy = {"activeDeadlineSeconds": 12, "ttlSecondsAfterFinished": 8}
+    policy = {"activeDeadlineSeconds": 12}
     space.apply(small_job("j", TICKER, runPolicy=policy))
     status = space.wait("j", phase="Failed", reason="DeadlineExceeded")
+    space.patch("j", ttlSecondsAfterFinished=8)  # only now, so that the status can't be missed
     assert status["run"]["activeSeconds"] >= 12
     eventually(lambda: not space.items("dsjob"))
     lived = datetime.now(UTC) - datetime.fromisoformat(status["completionTime"])
     assert lived.total_seconds() >= 8
-    eventually(lambda: not space.owned("j"), 90)
+    eventually(lambda: not space.owned("j"))
 
 
 def test_only_our_container_is_judged_and_a_sidecar_holds_no_gpu_for_long(space):

@@ -184,6 +184,7 @@ def check_types(dashboards):
     run(tsc, *flags, "dashboards.ts", cwd=folder)
 
 
+@pytest.mark.slow
 def test_the_dashboards_fit_grafanas_schema_and_are_those_in_the_chart():
     check_types(DASHBOARDS)
     for right, wrong in (("gridPos", "gridPosition"), ('"multi", "sort"', '"many", "sort"')):

@@ -7,7 +7,7 @@ from tests.cluster.jobs import GATED, ONE_A_NODE, small_job
 from tests.helpers import eventually, script
 
 
-def test_each_obstacle_is_told_and_delays_no_other_job(space):
+def test_each_obstacle_is_reported_and_delays_no_other_job(space):
     from_secret = {"name": "A", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "a"}}}
     obstacles = {
         "gpus": ({"gpusPerWorker": 100}, "Unschedulable", "Insufficient nvidia.com/gpu"),
@@ -94,6 +94,6 @@ def test_pods_wait_for_a_late_peer_uncounted(space, late):
     space.wait("j", phase="Queued")
     eventually(lambda: len(space.pods("j")) == 3)
     early = "worker" if late == "launcherTemplate" else "launcher"
-    space.kubectl("wait", "--for=condition=Ready", "pods", "-l", f"dsjob.io/role={early}")
+    space.wait_for("condition=Ready", "pods", "-l", f"dsjob.io/role={early}")
     space.ungate(*space.pod_names("j", late.removesuffix("Template")))
     space.wait("j", phase="Running", restarts=0)

@@ -44,16 +44,26 @@ def test_the_crd_fits_client_side_apply(cluster, deployment):
     cluster.kubectl("apply", "--dry-run=server", "-f", ROOT / "crds")
 
 
-def figures(deployment):
+def scrape(deployment):
     where = f"/api/v1/namespaces/{SYSTEM}/pods/{deployment.leader()}:8080/proxy/metrics"
     families = text_string_to_metric_families(deployment.cluster.kubectl("get", "--raw", where))
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
+def lists_of_jobs(cluster):
+    """Count the operator's resyncs, as the API server's cluster-wide lists of jobs."""
+    labels = ('resource="deepspeedjobs"', 'scope="cluster"', 'verb="LIST"')
+    return sum(
+        float(line.split()[-1])
+        for line in cluster.kubectl("get", "--raw", "/metrics").splitlines()
+        if line.startswith("apiserver_request_total{") and all(label in line for label in labels)
+    )
+
+
 def test_it_has_metrics_and_json_logs_and_is_quiet_at_rest(space, deployment):
     space.apply(small_job("j", TICKER))
     space.wait("j", phase="Running", workers=2)
-    seen = figures(deployment)
+    seen = scrape(deployment)
     assert seen["dsjob_operator_leader",] == 1
     assert seen["dsjob_operator_jobs", "Running"] >= 1
     assert seen["dsjob_operator_job_start_seconds_count",] >= 1
@@ -65,11 +75,12 @@ def test_it_has_metrics_and_json_logs_and_is_quiet_at_rest(space, deployment):
     )
 
     (before,) = space.items("dsjob")
-    with pytest.raises(CommandFailed, match="timed out"):  # longer than a resync and a poll
-        space.kubectl("wait", "--for=condition=Failed", "dsjob/j", "--timeout=7s")
+    lists = lists_of_jobs(space.cluster)
+    eventually(lambda: lists_of_jobs(space.cluster) >= lists + 3)  # two resyncs, and a poll in them
     assert space.items("dsjob") == [before]
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_it_is_killed_cut_off_and_upgraded(
     space, restored, own_cluster, tmp_path
 ):
@@ -81,7 +92,7 @@ def test_training_goes_on_while_it_is_killed_cut_off_and_upgraded(
     def in_control(*command):
         return run(*own_cluster.script, "exec", *command)
 
-    # Killed: it has no chance to give up its Lease.
+    # Killed: it can't release its Lease.
     leader, holder = restored.leader(), restored.holder()
     found = in_control("pgrep", "-x", "dsjob").split()
     (pid,) = (p for p in found if f"HOSTNAME={leader}\0" in in_control("cat", f"/proc/{p}/environ"))
@@ -126,12 +137,13 @@ def restarts(cluster):
     return sum(pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods)
 
 
+@pytest.mark.slow
 def test_uninstalling_keeps_jobs_and_roles_alone_can_serve_them(space, restored, own_cluster):
     space.apply(small_job("j", TICKER))
     space.wait("j", phase="Running")
     pods = space.pod_names("j")
     own_cluster.helm("uninstall", "dsjob", "-n", SYSTEM)
-    own_cluster.kubectl("-n", SYSTEM, "wait", "--for=delete", "pods", "--all", "--timeout=60s")
+    own_cluster.kubectl("-n", SYSTEM, "wait", "--for=delete", "pods", "--all", "--timeout=180s")
     assert (space.status("j")["phase"], space.busy_pods("j")) == ("Running", pods)
 
     # Outside the cluster, against a kubeconfig, it reads reports through the API server.

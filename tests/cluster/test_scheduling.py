@@ -8,7 +8,8 @@ from tests.cluster.deployment import manifest
 from tests.cluster.jobs import GATED, small_job
 from tests.helpers import SAMPLES, eventually, python, script
 
-TIGHT = {"startDeadlineSeconds": 60, "activeDeadlineSeconds": 60}
+# Neither may run while a job is queued.
+DEADLINES = {"startDeadlineSeconds": 3600, "activeDeadlineSeconds": 3600}
 
 
 def test_two_jobs_that_each_hold_half_of_the_gpus_both_finish(space, gpus):
@@ -19,7 +20,7 @@ def test_two_jobs_that_each_hold_half_of_the_gpus_both_finish(space, gpus):
     workers = [space.pod_names(name, "worker") for name in names]
     for pod in (workers[0][0], workers[1][0]):
         space.ungate(pod)
-        space.kubectl("wait", "--for=condition=PodScheduled", f"pod/{pod}")
+        space.wait_for("condition=PodScheduled", f"pod/{pod}")
     space.ungate(workers[0][1], workers[1][1])
 
     def first_to_finish():
@@ -51,7 +52,7 @@ def test_a_pod_group_fits_the_real_crd(space, gpus, provider, file, group):
     scheduling |= {"queue": "team"} if provider == "volcano" else {}
     resources = {"requests": {"cpu": 0.25}, "limits": {"cpu": 1, "memory": "1Gi"}}
     fields = {"gpusPerWorker": 1, "resources": resources, "scheduling": scheduling}
-    space.apply(small_job("j", ["true"], runPolicy=TIGHT, **fields))
+    space.apply(small_job("j", ["true"], runPolicy=DEADLINES, **fields))
     assert group in space.wait("j", reason="SchedulerMissing")["message"]
 
     space.kubectl("apply", "--server-side", "-f", SAMPLES / "crds" / file)
@@ -82,7 +83,7 @@ def test_kueue_gets_a_new_group_after_a_preemption(space):
     # Kueue's webhook would add the gates.
     job = small_job("j", script("ticker.py"), workerTemplate=GATED, launcherTemplate=GATED)
     job["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "team"}
-    job["spec"]["runPolicy"] = {"backoffLimit": 0, **TIGHT}
+    job["spec"]["runPolicy"] = {"backoffLimit": 0, **DEADLINES}
     space.apply(job)
 
     def admit():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.cluster import images
 from tests.cluster.clusters import CommandFailed
 from tests.cluster.deployment import SYSTEM, Space, manifest
 from tests.cluster.jobs import small_job
@@ -25,7 +26,9 @@ def shown(log):
     return json.loads(log[log.index("{") :])
 
 
-def test_a_rank_gets_the_users_text_as_a_plain_pod_does(space, image):
+@pytest.mark.slow
+@pytest.mark.images("openmpi")
+def test_a_rank_gets_the_users_text_as_a_plain_pod_does(space):
     odd = "a b; `id` $HOME $(id) 'q' \"q\" \\ *\né"
     name = {"fieldRef": {"fieldPath": "metadata.namespace"}}
     container = {
@@ -40,7 +43,7 @@ def test_a_rank_gets_the_users_text_as_a_plain_pod_does(space, image):
         ],
         "envFrom": [{"configMapRef": {"name": "settings"}}],
         "workingDir": "/usr",
-        "image": image("openmpi"),
+        "image": images.tag("openmpi"),
     }
     confined = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     confined |= {
@@ -58,7 +61,7 @@ def test_a_rank_gets_the_users_text_as_a_plain_pod_does(space, image):
         small_job("j", output="$(A) $$ `id`", **container),
     )
     space.wait("j", phase="Succeeded")
-    space.kubectl("wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/plain")
+    space.wait_for("jsonpath={.status.phase}=Succeeded", "pod/plain")
     expected, seen = shown(space.kubectl("logs", "plain")), shown(space.logs("j", "worker")[1])
     assert (seen["argv"], seen["cwd"]) == (expected["argv"], "/usr")
     assert seen["argv"][2] == f"{space.name}-$"
@@ -115,9 +118,9 @@ def test_no_secret_reaches_a_status_an_event_or_a_log(space, deployment):
     )
     status = space.wait("j", phase="Failed")
     assert status["lastFailure"]["logTail"] == "*** *** ***"
-    told = json.dumps([status, space.events("j"), space.logs("j", None), deployment.logs()])
-    assert "s3cret" not in told
-    assert "PRIVATE KEY" not in told
+    output = json.dumps([status, space.events("j"), space.logs("j", None), deployment.logs()])
+    assert "s3cret" not in output
+    assert "PRIVATE KEY" not in output
 
 
 IMPOSTOR = """#!/usr/bin/python3
@@ -193,5 +196,5 @@ def test_who_may_do_what(space, who, allowed, denied):
             assert str(refusal).startswith("no")  # noqa: PT017
             return False
 
-    eventually(lambda: all(map(may, allowed)), 10)
+    eventually(lambda: all(map(may, allowed)))
     assert not any(map(may, denied))

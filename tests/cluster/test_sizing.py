@@ -1,4 +1,4 @@
-"""Resizing by hand and by the room that there is, and faults of memory."""
+"""Resizing by hand and by the cluster's free capacity, and faults of memory."""
 
 import re
 
@@ -8,7 +8,7 @@ from tests.cluster.clusters import CommandFailed
 from tests.cluster.jobs import small_job
 from tests.helpers import eventually, python, script
 
-# The ticker, which also tells the size of its world.
+# The ticker, which also reports its world size.
 TICKER = script("ticker.py")
 TICKER[2] = TICKER[2].replace(
     "attempt {os.environ['DSJOB_ATTEMPT']}", "of {os.environ['WORLD_SIZE']}"
@@ -22,7 +22,7 @@ def wait_for_size(space, job, ranks):
     def began():
         return sorted(space.read(f"{job}/notes").splitlines()[-ranks:]) == expected
 
-    eventually(began, 90, lambda: space.describe(job))
+    eventually(began, what=lambda: space.describe(job))
     return space.wait(job, phase="Running", workers=ranks)
 
 
@@ -45,7 +45,7 @@ def test_a_job_is_scaled_up_and_down_and_keeps_its_workers(space):
             space.kubectl("scale", "dsjob/j", f"--replicas={replicas}")
 
 
-def test_an_elastic_job_takes_the_room_that_there_is(space, gpus):
+def test_an_elastic_job_follows_the_free_capacity(space, gpus):
     space.apply(small_job("other", TICKER, workers=1, **WHOLE_NODE))
     wait_for_size(space, "other", 1)
     space.apply(small_job("j", TICKER, minWorkers=1, **WHOLE_NODE, runPolicy={"backoffLimit": 0}))
@@ -67,7 +67,7 @@ def test_an_elastic_job_takes_the_room_that_there_is(space, gpus):
         space.kubectl("uncordon", node)
 
 
-def test_a_rank_that_runs_out_of_memory_or_shared_memory_is_told_apart(space):
+def test_a_rank_that_runs_out_of_memory_or_shared_memory_gets_its_own_reason(space):
     limited = {"workers": 1, "resources": {"limits": {"memory": "200Mi"}}}
     fills = """
 import mmap, tempfile

@@ -6,15 +6,18 @@ import re
 import pytest
 
 from deepspeed_operator.controller.children.merging import merge
+from tests.cluster import images
 from tests.cluster.jobs import ONE_A_NODE, small_job
 from tests.cluster.prometheus import Prometheus
 from tests.helpers import CORPUS, ROOT, eventually, example, job, script
 from tests.train_jobs import TEXT, close_to, gpt, spirals
 
+OPEN_MPI = [pytest.mark.slow, pytest.mark.images("openmpi")]
 
-def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
-    image("trainer")
-    prometheus = Prometheus(space, image)
+
+@pytest.mark.images("trainer", "prometheus")
+def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space):
+    prometheus = Prometheus(space)
     space.write("corpus.txt", CORPUS)
 
     manifest = example("tiny-gpt.yaml")
@@ -24,8 +27,7 @@ def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
     header, row = map(str.split, space.kubectl("get", "dsjob").splitlines())
     assert header == ["NAME", "PHASE", "WORKERS", "STEP", "LOSS", "TFLOPS", "AGE"]
     assert row[:3] == ["tiny-gpt", "Running", "2"]
-    assert all(float(figure) > 0 for figure in row[3:6])
-    # Only a guard against a hang: the job shares its cores with the local tests.
+    assert all(float(value) > 0 for value in row[3:6])
     space.kubectl("wait", "--for=condition=Succeeded", "dsjob/tiny-gpt", "--timeout=600s")
 
     status = space.status("tiny-gpt")
@@ -62,7 +64,7 @@ def test_the_first_job_trains_on_two_nodes_and_prometheus_sees_it(space, image):
     assert highest("dsjob_mfu_ratio") == {}  # a CPU's peak is not known
 
     space.kubectl("delete", "dsjob", "tiny-gpt")
-    eventually(lambda: not space.owned("tiny-gpt"), 90)
+    eventually(lambda: not space.owned("tiny-gpt"))
 
 
 def test_idle_threads_sleep_unless_the_pod_has_a_cpu_limit(space):
@@ -76,7 +78,9 @@ def test_idle_threads_sleep_unless_the_pod_has_a_cpu_limit(space):
         assert expected in space.logs(name, "worker")[0]
 
 
-def test_a_script_is_watched_in_an_image_with_no_compiler_no_mpi_and_nothing_of_ours(space, image):
+@pytest.mark.slow
+@pytest.mark.images("trainer-full", "plain")
+def test_a_script_is_watched_in_an_image_with_no_compiler_no_mpi_and_nothing_of_ours(space):
     space.write("train.py", (ROOT / "examples" / "train.py").read_text())
     manifest = example("own-script.yaml")
     # Any user id will do, and the image need not be writable.
@@ -84,7 +88,7 @@ def test_a_script_is_watched_in_an_image_with_no_compiler_no_mpi_and_nothing_of_
     manifest["spec"]["workerTemplate"] = manifest["spec"]["launcherTemplate"] = {
         "spec": {"containers": [{"name": "main", "securityContext": security}]}
     }
-    manifest["spec"]["image"] = image("plain")
+    manifest["spec"]["image"] = images.tag("plain")
     space.apply(manifest)
     status = space.wait("own-script", phase="Succeeded", restarts=0, seconds=180)
     assert "NoMpi" in dict(space.events("own-script"))
@@ -96,9 +100,10 @@ def test_a_script_is_watched_in_an_image_with_no_compiler_no_mpi_and_nothing_of_
         assert float(re.search(r"final loss (\S+) with FusedAdam", log)[1]) < 1e-3
 
 
-def test_offload_to_disk_trains_and_resumes_in_the_image(space, image):
+@pytest.mark.slow
+@pytest.mark.images("trainer-full")
+def test_offload_to_disk_trains_and_resumes_in_the_image(space):
     """DeepSpeed's disk op takes minutes to compile, so this runs where it is prebuilt."""
-    image("trainer")
     space.write("corpus.txt", TEXT)
     # Wide enough that DeepSpeed really swaps: it keeps anything under 1 MB in memory.
     plain = gpt(gpt={"model": {"layers": 1, "hidden": 768}}, stop={"steps": 4}, globalBatchSize=6)
@@ -119,6 +124,7 @@ def test_offload_to_disk_trains_and_resumes_in_the_image(space, image):
     space.write("cases.json", json.dumps(cases))
     manifest = job(
         "disk",
+        image=images.tag("trainer-full"),
         ranksPerWorker=2,
         command=script("runs.py", "/storage/cases.json"),
         metrics={"hook": False},
@@ -147,8 +153,9 @@ def test_offload_to_disk_trains_and_resumes_in_the_image(space, image):
         assert losses(name) == close_to(losses("plain"), 1e-5)
 
 
-def test_an_early_stop_has_its_own_reason_in_the_status(space, image):
-    image("trainer")
+@pytest.mark.slow
+@pytest.mark.images("trainer")
+def test_an_early_stop_has_its_own_reason_in_the_status(space):
     space.write("spirals.py", (ROOT / "examples" / "spirals.py").read_text())
     train = spirals(engine="torch", earlyStop={"patience": 1, "minImprovement": 5})
     space.apply(job("plateau", train=train, storage={"claimName": "runs"}))
@@ -160,15 +167,15 @@ def test_an_early_stop_has_its_own_reason_in_the_status(space, image):
 @pytest.mark.parametrize(
     ("image_name", "folder", "version"),
     [
-        ("trainer", "/opt/dsjob/bin", "MPICH 5"),
-        ("openmpi", "/usr/bin", "Open MPI 4"),
-        ("openmpi", "/opt/openmpi5/bin", "Open MPI 5"),
+        pytest.param("trainer", "/opt/dsjob/bin", "MPICH 5", marks=pytest.mark.images("trainer")),
+        pytest.param("openmpi", "/usr/bin", "Open MPI 4", marks=OPEN_MPI),
+        pytest.param("openmpi", "/opt/openmpi5/bin", "Open MPI 5", marks=OPEN_MPI),
     ],
 )
-def test_mpi_spans_the_pods_and_a_failing_rank_is_named(space, image, image_name, folder, version):
+def test_mpi_spans_the_pods_and_a_failing_rank_is_named(space, image_name, folder, version):
     common = {
         "workers": 2,
-        "image": image(image_name),
+        "image": images.tag(image_name),
         "env": [{"name": "PATH", "value": f"{folder}:/usr/bin:/bin"}],
         "workerTemplate": ONE_A_NODE,
         "runPolicy": {"backoffLimit": 0},

@@ -2,15 +2,18 @@
 
 import json
 
+import pytest
+
 from benchmarks.chaos import FAULTS, Chaos
 from tests.helpers import eventually, job
 from tests.train_jobs import TEXT, close_to, gpt
 from tests.training import plain_pytorch
 
+pytestmark = [pytest.mark.slow, pytest.mark.images("trainer")]
 
-def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, image, tmp_path):
+
+def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, tmp_path):
     """The config gives the batch for each rank, and there are two of them at first."""
-    image("trainer")
     space.write("corpus.txt", TEXT)
     (tmp_path / "corpus.txt").write_text(TEXT)
     train = gpt(
@@ -25,9 +28,9 @@ def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, image, tm
     def lines():
         return list(map(json.loads, space.read("j/metrics.jsonl").split("\n")[:-1]))
 
-    eventually(lambda: len(lines()) > 3, 120, lambda: space.describe("j"))
+    eventually(lambda: len(lines()) > 3, what=lambda: space.describe("j"))
     space.kubectl("scale", "dsjob/j", "--replicas=1")
-    eventually(lambda: len(lines()[-1]["samples"]) == 1, 90, lambda: space.describe("j"))
+    eventually(lambda: len(lines()[-1]["samples"]) == 1, what=lambda: space.describe("j"))
     eventually(lambda: len(lines()) > 12)
     assert "done again" not in eventually(lambda: dict(space.events("j")).get("Resumed"))
     space.patch("j", activeDeadlineSeconds=1)
@@ -44,9 +47,8 @@ def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, image, tm
     assert int(saved[-1].split("-")[1]) == len(taken)  # the deadline lost none either
 
 
-def test_a_job_comes_through_every_fault_with_the_losses_of_an_undisturbed_one(space, image, gpus):
-    image("trainer")
-    chaos = Chaos(space, seed=1, steps=200)
+def test_a_job_comes_through_every_fault_with_the_losses_of_an_undisturbed_one(space, gpus):
+    chaos = Chaos(space, seed=1, steps=300, hang_seconds=20)
     for fault in FAULTS:
         chaos.suffer(fault)
     disturbed, calm = chaos.finish()

@@ -16,6 +16,8 @@ from tests.texts import write_shard
 from tests.train_jobs import close_to
 from tests.training import on_one_rank
 
+pytestmark = [pytest.mark.slow, pytest.mark.images("trainer")]
+
 SPREAD = {"workers": 2, "workerTemplate": ONE_A_NODE, "storage": {"claimName": "runs"}}
 SHORT = {
     "globalBatchSize": 5,
@@ -27,9 +29,8 @@ SIZES = {"layers": 2, "hidden": 16, "heads": 2}
 
 
 @pytest.fixture
-def files(space, image, tmp_path):
+def files(space, tmp_path):
     """The same here and on the claim."""
-    image("trainer")
     write_media(tmp_path)
     write_shard(tmp_path / "shards" / "train_shard_0.hdf5", 17)
     readings().to_csv(tmp_path / "table.csv")

@@ -1,5 +1,6 @@
-"""The chunked engine against the torch engine, with so little room that every step evicts."""
+"""The chunked engine against the torch engine, with so little memory that every step evicts."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -9,10 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from deepspeed_operator.controller.children.merging import merge
 from deepspeed_trainer.config.chunks import in_bytes
-from tests.helpers import ONE_THREAD, SCRIPTS, unavailable
+from tests.helpers import ONE_THREAD, SCRIPTS, slow_except, unavailable
 from tests.limits import NoCgroup, large_gpt, memory_limit
-from tests.local.runner import Runner
-from tests.local.test_engines import (
+from tests.local.engine_checks import (
     STEPS,
     TOLERANCES,
     UNSEEN,
@@ -21,6 +21,7 @@ from tests.local.test_engines import (
     short,
     with_resume,
 )
+from tests.local.runner import Runner
 from tests.train_jobs import RATE, close_to, gpt, spirals
 from tests.training import GPUS, plain_pytorch
 
@@ -28,12 +29,12 @@ TIGHT = {
     "engine": "chunked",
     "chunks": {"gpuMemory": "224Ki", "hostMemory": "224Ki", "path": "disk"},
 }
-WHOLE = {"microBatchSize": 16}  # so gradients take the place of 16-bit weights
+ONE_MICRO_BATCH = {"microBatchSize": 16}  # so gradients take the place of 16-bit weights
 VARIANTS = {
     "fp32": {},
     "bf16": {"precision": "bf16"},
     "fp16": {"precision": "fp16"},
-    "reuse-bf16": {"precision": "bf16"} | WHOLE,
+    "reuse-bf16": {"precision": "bf16"} | ONE_MICRO_BATCH,
     "recompute-fp32": {"activationCheckpointing": True, "chunks": {"offloadActivations": True}},
 }
 SAFE = {"initial": 128.0}  # or the engines might skip different steps
@@ -78,26 +79,29 @@ def brief(**chunks):
     return {"train": gpt(engine="chunked", chunks=chunks, stop={"steps": 2})}
 
 
-def on_each_size(names):
+def on_each_size(names, quick=()):
     pairs = [("1-cpu", name) for name in names if name in ON_ONE_RANK_TOO]
     pairs += [(size, name) for size in SIZES for name in names]
-    return pytest.mark.parametrize(("runs", "name"), pairs, indirect=["runs"])
+    cases = slow_except([("2-cpu", name) for name in quick], pairs)
+    return pytest.mark.parametrize(("runs", "name"), cases, indirect=["runs"])
 
 
 @pytest.fixture(scope="module")
-def started():
-    return {}
+def runners(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        by_size = {}
+        for size in ("1-cpu", *SIZES):
+            by_size[size] = stack.enter_context(Runner(tmp_path_factory.mktemp("chunked")))
+            define_cases(by_size[size], size)
+        yield by_size
 
 
 @pytest.fixture(params=SIZES)
-def runs(request, started, tmp_path_factory):
-    if request.param not in started:
-        started[request.param] = Runner(tmp_path_factory.mktemp("chunked"))
-        run_cases(started[request.param], request.param)
-    return started[request.param]
+def runs(request, runners):
+    return runners[request.param]
 
 
-def run_cases(runner, size):
+def define_cases(runner, size):
     ranks, runner.device = int(size[0]), size[2:]
     runner.size = {"workers": ranks, "gpusPerWorker": int(runner.device == "cuda")}
     (runner.storage / "unseen.txt").write_text(UNSEEN)
@@ -108,29 +112,26 @@ def run_cases(runner, size):
     for name, train in PAIRS.items():
         cases[name] = {"train": chunked(train)}
         cases[f"{name}-torch"] = {"train": train | {"engine": "torch"}}
-    cases["roomy"] = {"train": short(engine="chunked", **LOGGED)}
-    cases["no-room"] = brief(hostMemory="1Ki", path="disk")
+    cases["fits"] = {"train": short(engine="chunked", **LOGGED)}
+    cases["no-memory"] = brief(hostMemory="1Ki", path="disk")
     cases["no-disk"] = brief(gpuMemory="224Ki", hostMemory="224Ki")
     cases["small-disk"] = brief(gpuMemory="224Ki", hostMemory="224Ki", path="disk", diskSpace="1Ki")
     cases["bad-path"] = brief(path="corpus.txt/disk")
     cases["renormed"] = {"train": chunked(spirals(custom={"class": "wayward:Renormed"}))}
     cases["nameless"] = {"train": chunked(spirals(custom={"class": "wayward:Nameless"}))}
-    if size == "1-cpu":
-        cases = {n: c for n, c in cases.items() if n.startswith((*ON_ONE_RANK_TOO, "torch"))}
-    runner.cases = cases
-    runner.many(cases, **runner.size, env=ONE_THREAD)
+    runner.define(cases, **runner.size, env=ONE_THREAD)
     runner.reference = plain_pytorch(runner.storage, STEPS)
 
 
-def assert_evicts_within_its_budget(runs, name):
+def assert_evicts_within_its_budget(runs, name, moves=("host-disk", "disk-host")):
     given = in_bytes(runs.cases[name]["train"]["chunks"]["hostMemory"])
-    for figures in runs.files(name).each("chunks"):
-        assert figures["budgets"]["host"] <= given
-        assert all(size <= figures["budgets"][tier] for tier, size in figures["bytes"].items())
-        assert min(figures["moved"]["host-disk"], figures["moved"]["disk-host"]) > 0
+    for usage in runs.files(name).each("chunks"):
+        assert usage["budgets"]["host"] <= given
+        assert all(size <= usage["budgets"][tier] for tier, size in usage["bytes"].items())
+        assert min(usage["moved"][move] for move in moves) > 0
 
 
-@on_each_size(VARIANTS)
+@on_each_size(VARIANTS, quick=["fp32", "reuse-bf16"])
 def test_it_matches_pytorch_and_resumes_exactly(runs, name):
     files, precision = runs.files(name), name[-4:]
     assert_like_plain_pytorch(runs, name, precision)
@@ -140,6 +141,7 @@ def test_it_matches_pytorch_and_resumes_exactly(runs, name):
     assert not list((runs.storage / "disk").iterdir())
 
 
+@pytest.mark.slow
 def test_gradients_take_the_place_of_weights_where_none_are_summed(runs):
     reusing, summing = (runs.files(name).lines[-1]["chunks"] for name in ("reuse-bf16", "bf16"))
     layout = json.loads((runs.files("reuse-bf16").folder / "chunked.json").read_text())
@@ -147,7 +149,7 @@ def test_gradients_take_the_place_of_weights_where_none_are_summed(runs):
     assert reusing["bytes"]["disk"] < 16 * elements < summing["bytes"]["disk"]
 
 
-@on_each_size(PAIRS)
+@on_each_size(PAIRS, quick=["wayward-fp32"])
 def test_other_models_and_settings_match_the_torch_engine(runs, name):
     ours, theirs, tolerance = runs.files(name), runs.files(f"{name}-torch"), TOLERANCES[name[-4:]]
     assert len(ours.lines) == STEPS
@@ -160,13 +162,16 @@ def test_other_models_and_settings_match_the_torch_engine(runs, name):
     )
     if name == "overflow-fp16":
         assert ours.each("gradientNorm") == [None] * STEPS
-    elif name != "lora-fp32":  # which has little to write
+    elif name == "lora-fp32":  # frozen weights are read from the disk, and never written again
+        assert_evicts_within_its_budget(runs, name, moves=["disk-host"])
+    else:
         assert_evicts_within_its_budget(runs, name)
 
 
+@pytest.mark.slow
 def test_what_fits_stays_where_it_is_and_shows_its_histograms(runs):
-    assert_like_plain_pytorch(runs, "roomy")
-    assert [figures["moved"] for figures in runs.files("roomy").each("chunks")[2:]] == [{}] * 4
+    assert_like_plain_pytorch(runs, "fits")
+    assert [usage["moved"] for usage in runs.files("fits").each("chunks")[2:]] == [{}] * 4
 
     def sums(name):
         events = EventAccumulator(str(runs.files(name).folder / "tensorboard")).Reload()
@@ -174,16 +179,17 @@ def test_what_fits_stays_where_it_is_and_shows_its_histograms(runs):
         return {tag: events.Histograms(tag)[-1].histogram_value.sum_squares for tag in tags}
 
     assert any(tag.startswith("gradients/") for tag in sums("torch"))
-    assert sums("roomy") == pytest.approx(sums("torch"), rel=0.05)
+    assert sums("fits") == pytest.approx(sums("torch"), rel=0.05)
 
 
-def test_a_refusal_names_a_budget_that_works_and_other_ranks_resume(runs):
+@pytest.mark.slow
+def test_an_error_names_a_budget_that_works_and_other_ranks_resume(runs):
     def least(name, field):
         failure = runs.files(name).seen["failure"]
         assert (failure["reason"], runs.files(name).lines) == ("InvalidSpec", [])
         return int(re.search(rf"chunks\.{field} of at least (\d+)Ki", failure["message"])[1])
 
-    in_use, whole = least("no-room", "hostMemory"), least("no-disk", "hostMemory")
+    in_use, everything = least("no-memory", "hostMemory"), least("no-disk", "hostMemory")
     disk = least("small-disk", "diskSpace")
     if runs.device == "cuda":  # the rest needs three ranks
         return
@@ -191,10 +197,11 @@ def test_a_refusal_names_a_budget_that_works_and_other_ranks_resume(runs):
     runs.many(
         {
             "least": brief(hostMemory=f"{in_use}Ki", path="disk", diskSpace=f"{disk}Ki"),
-            "all-in-memory": brief(hostMemory=f"{whole}Ki"),
+            "all-in-memory": brief(hostMemory=f"{everything}Ki"),
             "less": brief(hostMemory=f"{in_use - 1}Ki", path="disk"),
         },
-        workers=2,
+        **runs.size,
+        env=ONE_THREAD,
     )
     runs.many({"three": three}, ranksPerWorker=3)
     for name in ("least", "all-in-memory"):
@@ -212,6 +219,7 @@ def test_what_it_cannot_do_is_named(runs):
     assert "the model changes 0.weight itself" in runs.files("renormed").seen["failure"]["message"]
 
 
+@pytest.mark.slow
 def test_under_a_real_limit_it_trains_four_times_that_where_zero_3_is_killed(run):
     limit = 640 << 20
     try:
@@ -219,7 +227,7 @@ def test_under_a_real_limit_it_trains_four_times_that_where_zero_3_is_killed(run
             run(large_gpt(53, 2, engine="chunked", chunks={"path": "disk"}), under=under)
             files = run.files()
             assert 16 * files.result["parameters"] >= 4 * limit
-            assert files.each("loss") == close_to([7, 7], 0.3)
+            losses = files.each("loss")
             exported = sum(f.stat().st_size for f in files.folder.glob("model/*.safetensors"))
             assert exported > 4 * files.result["parameters"]
             shutil.rmtree(files.folder)
@@ -227,3 +235,8 @@ def test_under_a_real_limit_it_trains_four_times_that_where_zero_3_is_killed(run
     except NoCgroup as error:
         unavailable(str(error))
     assert "HostOutOfMemory" in killed or "SIGKILL" in killed
+
+    shutil.rmtree(files.folder)
+    run(large_gpt(53, 2, engine="torch"))
+    assert losses == close_to(files.each("loss"), 1e-5)
+    shutil.rmtree(files.folder)  # several GB

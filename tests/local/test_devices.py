@@ -1,10 +1,10 @@
-"""Every workload under every engine on one rank, which takes a GPU if there is one."""
+"""Every workload under every engine on one rank with a resume, on a GPU if there is one."""
 
 import numpy as np
 import pytest
 import torch
 
-from tests.local.runner import Runner
+from tests.helpers import slow_except
 from tests.media import QFORMER, vlm, write_media
 from tests.tables import forecast, readings
 from tests.texts import write_shard, write_tokenizer
@@ -30,17 +30,19 @@ COMMON = {
     "schedule": {"name": "constant"},
     "stop": {"steps": 3},
 }
-WAYS = {
+ENGINES = {
     "torch": {"engine": "torch"},
     "chunked": {"engine": "chunked"},
     "deepspeed": {"parallel": {"zero": 3}},
     "auto": {"precision": "auto"},  # 16 bits on a GPU
 }
+CASES = [(workload, engine) for workload in WORKLOADS for engine in ENGINES]
+QUICK = [(workload, "deepspeed") for workload in WORKLOADS]
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    runner = Runner(storage := tmp_path_factory.mktemp("devices"))
+def runs(module_runner):
+    storage = module_runner.storage
     write_tokenizer(storage / "words")
     write_shard(storage / "shards" / "train_shard_0.hdf5", 17)
     np.savez(
@@ -48,20 +50,20 @@ def runs(tmp_path_factory):
     )
     write_media(storage)
     readings().to_csv(storage / "table.csv", index=False)
-    cases = {
-        f"{name}-{way}": {"train": {name: options} | COMMON | changes}
-        for name, options in WORKLOADS.items()
-        for way, changes in WAYS.items()
-    }
-    runner.many(cases, gpusPerWorker=min(GPUS, 1))
-    return runner
+    cases = {}
+    for workload, engine in CASES:
+        name, train = f"{workload}-{engine}", {workload: WORKLOADS[workload]} | COMMON
+        cases[f"{name}-half"] = {"train": train | ENGINES[engine], "stopAt": 2}
+        cases[name] = {"train": train | ENGINES[engine], "copy": f"{name}-half"}
+    module_runner.define(cases, gpusPerWorker=min(GPUS, 1))
+    return module_runner
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_it_has_the_losses_of_plain_pytorch_on_the_cpu(runs, name):
-    expected = on_one_rank({name: WORKLOADS[name]} | COMMON, runs.storage)
-    for way in WAYS:
-        files = runs.files(f"{name}-{way}")
-        tolerance = 1e-2 if GPUS and way == "auto" else 1e-5
-        assert files.each("loss") == close_to(expected.losses, tolerance), way
-        assert files.result["device"] == (torch.cuda.get_device_name() if GPUS else "cpu")
+@pytest.mark.parametrize(("workload", "engine"), slow_except(QUICK, CASES))
+def test_it_resumes_and_has_the_losses_of_plain_pytorch_on_the_cpu(runs, workload, engine):
+    files = runs.files(f"{workload}-{engine}")
+    expected = on_one_rank({workload: WORKLOADS[workload]} | COMMON, runs.storage)
+    tolerance = 1e-2 if GPUS and engine == "auto" else 1e-5
+    assert "Resumed" in files.seen["notices"]
+    assert files.each("loss") == close_to(expected.losses, tolerance)
+    assert files.result["device"] == (torch.cuda.get_device_name() if GPUS else "cpu")

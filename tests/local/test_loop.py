@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -12,9 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sampling import SampleOrder
-from tests.commands import DSJOB
-from tests.local.runner import Runner
-from tests.train_jobs import assert_ends_on_time, gpt, spirals
+from tests.train_jobs import RunFiles, gpt, spirals
 
 TRACKED = spirals(
     logging={
@@ -26,11 +23,12 @@ TRACKED = spirals(
     stop={"epochs": 1},
 )
 TIMED = spirals(
-    stop={"epochs": None, "time": "1.5s"},
+    stop={"epochs": None, "time": "4s"},
     schedule={"name": "linear", "warmup": {"fraction": 0.1}},
     validation={"every": {"fraction": 0.25}},
     export={"at": [0.5]},
 )
+CLOCK = {"secondsPerStep": 0.125, "secondsPerExport": 0.5}
 FULL = spirals(
     validation={
         "every": {"epochs": 1},
@@ -45,6 +43,7 @@ OVERFLOWING = spirals(
     precision="fp16", lossScale={"initial": 2.0**24, "window": 4}, stop={"steps": 30}
 )
 LORA = gpt(gpt={"lora": {}}, initFrom="base", stop={"steps": 4})
+AFTER_BASE = {"needs": ["base"]}
 CASES = {
     "full": {"train": FULL},
     "full-half": {"train": FULL, "stopAt": 30},
@@ -52,8 +51,8 @@ CASES = {
     "saving": {"train": FULL, "stopWhile": "saving"},
     "exporting-half": {"train": FULL | {"export": {"at": [0.25]}}, "stopWhile": "exporting"},
     "exporting": {"train": FULL | {"export": {"at": [0.25]}}, "copy": "exporting-half"},
-    "timed-half": {"train": TIMED, "stopAt": 5},
-    "timed": {"train": TIMED, "copy": "timed-half"},
+    "timed-half": {"train": TIMED, "stopAt": 5, **CLOCK},
+    "timed": {"train": TIMED, "copy": "timed-half", **CLOCK},
     "overflow": {"train": OVERFLOWING},
     "overflow-half": {"train": OVERFLOWING, "stopAt": 4},
     "overflow-resumed": {"train": OVERFLOWING, "copy": "overflow-half"},
@@ -96,22 +95,22 @@ CASES = {
     "base": {
         "train": gpt(stop={"steps": 8}, validation={"holdOut": 0.1}, logging={"samples": True})
     },
-    "from-run": {"train": gpt(initFrom="base", stop={"steps": 1})},
-    "from-export": {"train": gpt(initFrom="base/model", stop={"steps": 1})},
-    "from-other-size": {"train": gpt(initFrom="base", gpt={"model": {"hidden": 16}})},
+    "from-run": {"train": gpt(initFrom="base", stop={"steps": 1}), **AFTER_BASE},
+    "from-export": {"train": gpt(initFrom="base/model", stop={"steps": 1}), **AFTER_BASE},
+    "from-other-size": {"train": gpt(initFrom="base", gpt={"model": {"hidden": 16}}), **AFTER_BASE},
     "from-nothing": {"train": gpt(initFrom="nowhere")},
-    "lora": {"train": LORA | {"parallel": {"zero": 3}}},
-    "lora-half": {"train": LORA, "stopAt": 2},
+    "lora": {"train": LORA | {"parallel": {"zero": 3}}, **AFTER_BASE},
+    "lora-half": {"train": LORA, "stopAt": 2, **AFTER_BASE},
 }
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    runner = Runner(tmp_path_factory.mktemp("loop"))
-    source = (runner.storage / "spirals.py").read_text()
-    (runner.storage / "normed.py").write_text(source.replace("Dropout(0.1)", "BatchNorm1d(width)"))
-    runner.many(CASES, ranksPerWorker=2)
-    return runner
+def runs(module_runner):
+    source = (module_runner.storage / "spirals.py").read_text()
+    normed = source.replace("Dropout(0.1)", "BatchNorm1d(width)")
+    (module_runner.storage / "normed.py").write_text(normed)
+    module_runner.define(CASES, ranksPerWorker=2)
+    return module_runner
 
 
 def validated_steps(files):
@@ -128,6 +127,7 @@ def spirals_model(runs, folder):
     return model, workload.validation_samples()
 
 
+@pytest.mark.slow
 def test_a_custom_workload_learns_and_its_validation_is_exact(runs):
     files = runs.files("zero3")
     model, points = spirals_model(runs, files.folder / "model")
@@ -143,6 +143,7 @@ def test_a_custom_workload_learns_and_its_validation_is_exact(runs):
     assert "tflops" not in files.result  # it gave no FLOPs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 def test_buffers_work_in_16_bits_and_are_exported(runs, stage):
     files = runs.files(f"norm-{stage}")
@@ -182,9 +183,9 @@ def test_cadences_and_exports(runs):
 
 
 def test_a_resumed_run_with_dropout_is_the_unbroken_one(runs):
-    whole, resumed = runs.files("full"), runs.files("full-resumed")
-    for figure in ("step", "loss", "lr", "validation", "samples"):
-        assert resumed.each(figure) == whole.each(figure)
+    unbroken, resumed = runs.files("full"), runs.files("full-resumed")
+    for metric in ("step", "loss", "lr", "validation", "samples"):
+        assert resumed.each(metric) == unbroken.each(metric)
     marker = "exports/step-000000025/export.json"  # it was passed, so it is not written again
     before = runs.files("full-half").folder / marker
     assert (resumed.folder / marker).stat().st_mtime == before.stat().st_mtime
@@ -194,27 +195,25 @@ def test_a_stop_inside_a_save_or_an_export_loses_nothing(runs):
     for name, step in (("saving", 20), ("exporting-half", 25)):
         files = runs.files(name)
         assert (len(files.lines), files.checkpoints[-1].name[:14]) == (step, f"step-{step:09d}")
-    receipt = "exports/step-000000025/export.json"
-    assert not (runs.files("exporting-half").folder / receipt).exists()
-    assert (runs.files("exporting").folder / receipt).exists()
+    marker = "exports/step-000000025/export.json"
+    assert not (runs.files("exporting-half").folder / marker).exists()
+    assert (runs.files("exporting").folder / marker).exists()
 
 
 def test_one_clock_drives_the_schedule_and_the_end_across_a_resume(runs):
     files = runs.files("timed")
-    clock, rates = files.each("clock"), files.each("lr")
-    assert files.each("step") == list(range(1, len(clock) + 1))
-    assert clock == sorted(clock)
-    stopped = runs.files("timed-half").saved_state["position"]
-    last, first = files.lines[stopped["step"] - 1 : stopped["step"] + 1]
-    assert last["clock"] <= stopped["seconds"] < first["clock"]
-    assert first["clock"] - stopped["seconds"] < sum(first["phases"].values())  # so no downtime
-    assert_ends_on_time(files, 1.5)
-    assert (rates[0], rates[-1]) == (pytest.approx(0, abs=0.002), 0)
-    assert 0 < rates[-2] < max(rates) <= 0.02
+    assert runs.files("timed-half").saved_state["position"] == {"step": 5, "seconds": 0.625}
+    # The time between the attempts does not count, and the export after step 16 does.
+    expected = [0.125 * step + (0.5 if step > 16 else 0) for step in range(1, 29)]
+    assert files.each("clock") == expected
+    assert files.result["seconds"] == 4
+    assert validated_steps(files) == [8, 16, 20, 28]
     (export,) = (files.folder / "exports").iterdir()
-    step = json.loads((export / "export.json").read_text())["step"]
-    assert clock[step - 2] < 0.75 <= clock[min(step, len(clock) - 1)]
-    assert 2 <= len(validated_steps(files)) <= 5
+    assert json.loads((export / "export.json").read_text())["step"] == 16
+    # The first step's duration is not known in advance, and so its rate is that of time 0.
+    rates = files.each("lr")
+    assert rates[:3] == pytest.approx([0, 0, 0.02 * 0.375 / 0.4])
+    assert rates[-10:] == pytest.approx([0.02 * (4 - end) / 3.6 for end in expected[-10:]])
 
 
 def test_the_clock_is_read_after_an_export_which_is_no_part_of_the_next_step(runs):
@@ -224,12 +223,14 @@ def test_the_clock_is_read_after_an_export_which_is_no_part_of_the_next_step(run
 
 
 def test_overflows_are_skipped_and_the_loss_scale_survives_a_resume(runs):
-    whole, resumed = runs.files("overflow"), runs.files("overflow-resumed")
-    assert whole.each("lossScale")[:4] == [2**24, 2**24, 2**23, 2**22]
-    assert whole.each("gradientNorm")[:4] == [None] * 4  # so the checkpoint has no averages yet
-    assert whole.lines[-1]["loss"] < whole.lines[0]["loss"] - 0.2
-    for figure in ("loss", "lossScale", "gradientNorm"):
-        assert resumed.each(figure) == whole.each(figure)
+    unbroken, resumed = runs.files("overflow"), runs.files("overflow-resumed")
+    assert unbroken.each("lossScale")[:4] == [2**24, 2**24, 2**23, 2**22]
+    assert (
+        unbroken.each("gradientNorm")[:4] == [None] * 4
+    )  # so the checkpoint has no optimizer state yet
+    assert unbroken.lines[-1]["loss"] < unbroken.lines[0]["loss"] - 0.2
+    for metric in ("loss", "lossScale", "gradientNorm"):
+        assert resumed.each(metric) == unbroken.each(metric)
 
 
 def test_no_improvement_is_a_success_with_its_own_reason(runs):
@@ -239,7 +240,7 @@ def test_no_improvement_is_a_success_with_its_own_reason(runs):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason", "words"),
+    ("name", "reason", "message"),
     [
         ("too-high", "ValidationLossTooHigh", "at step 30, and train.earlyStop.validationLimit"),
         ("collapse", "LossScaleCollapsed", "By step 5, 3 steps had overflowed"),
@@ -250,10 +251,10 @@ def test_no_improvement_is_a_success_with_its_own_reason(runs):
         ("from-nothing", "InvalidData", "nowhere holds nothing"),
     ],
 )
-def test_each_failure_has_its_own_reason(runs, name, reason, words):
+def test_each_failure_has_its_own_reason(runs, name, reason, message):
     files = runs.files(name)
     assert files.seen["failure"]["reason"] == reason
-    assert words in files.seen["failure"]["message"]
+    assert message in files.seen["failure"]["message"]
     assert not (files.folder / "result.json").exists()
 
 
@@ -265,13 +266,14 @@ def test_held_out_samples_are_never_trained_on(runs):
     assert not taken & {math.ceil((n + 1) * 140 / 16) + n for n in range(16)}
 
 
+@pytest.mark.slow
 def test_tensorboard_has_one_run_with_histograms(runs):
     for name, last in (("tracked", 20), ("zero3", 100)):
         files = runs.files(name)
         events = EventAccumulator(str(files.folder / "tensorboard"), {"histograms": 0}).Reload()
         logged = {event.step: event.value for event in events.Scalars("train/loss")}
         assert len(logged) == len(events.Scalars("train/loss"))
-        assert set(range(5, last + 1, 5)) < logged.keys() or name == "zero3"
+        assert logged.keys() == {*range(5, last + 1, 5), *validated_steps(files)}
         assert logged == pytest.approx({step: files.lines[step - 1]["loss"] for step in logged})
         assert events.Scalars("validation/accuracy")[-1].step == last
 
@@ -286,6 +288,7 @@ def test_tensorboard_has_one_run_with_histograms(runs):
         assert norm == pytest.approx(files.lines[9]["gradientNorm"], rel=0.05)
 
 
+@pytest.mark.slow
 def test_wandb_has_one_writer_and_the_same_run_after_a_resume(runs):
     files = runs.files("tracked")
     assert "TrackerFailed" not in files.seen["notices"]
@@ -304,61 +307,73 @@ def test_init_from_takes_a_run_or_an_export_and_begins_anew(runs):
     assert first[1]["loss"] < first[0]["loss"] - 0.5
 
 
-def export(*arguments):
-    return subprocess.run([DSJOB, "export", *arguments], capture_output=True, text=True)
+def copy_run(runs, name, source="full-half", train=FULL):
+    """Copy a stopped run, for a test to damage before `runs.files(name)` resumes it."""
+    shutil.copytree(runs.files(source).folder, runs.storage / name)
+    runs.define({name: {"train": train}}, ranksPerWorker=2)
+    return RunFiles(runs.storage / name)
 
 
-def test_what_is_left_of_a_run_resumes_or_is_refused_and_never_starts_over_in_silence(runs):
-    def copy(name, source="full-half"):
-        shutil.copytree(runs.storage / source, runs.storage / name)
-        return runs.files(name)
+def flip_a_bit(checkpoint):
+    file = checkpoint / "rank-00001-0000.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
 
-    def flip_a_bit(checkpoint):
-        file = checkpoint / "rank-00001-0000.safetensors"
-        file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
 
-    flip_a_bit(copy("flipped").checkpoints[-1])
-    (copy("no-manifest").checkpoints[-1] / "manifest.json").write_text("")
-    for checkpoint in copy("all-damaged").checkpoints:
-        flip_a_bit(checkpoint)
-    shutil.rmtree(copy("deleted").folder / "checkpoints")
-    shutil.rmtree(copy("unsaved").folder / "checkpoints")
-    (runs.storage / "unsaved" / ".dsjob-saved").unlink()
-    copy("longer")
-    copy("lora-resumed", "lora-half")
-    adapter = json.loads(
-        (runs.files("lora").folder / "model/adapter/adapter_config.json").read_text()
-    )
+def empty_the_manifest(checkpoint):
+    (checkpoint / "manifest.json").write_text("")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [(flip_a_bit, "wrong checksum"), (empty_the_manifest, "manifest.json is damaged")],
+)
+def test_a_damaged_checkpoint_is_skipped_for_the_one_before(runs, damage, message):
+    damage(copy_run(runs, damage.__name__).checkpoints[-1])
+    files = runs.files(damage.__name__)
+    assert message in files.seen["notices"]["DamagedCheckpoint"]
+    assert files.seen["notices"]["Resumed"] == "Resumed from step 20; 10 step(s) are done again."
+    assert files.each("loss") == runs.files("full").each("loss")
+
+
+def test_a_run_that_never_saved_starts_over_with_a_notice(runs):
+    folder = copy_run(runs, "unsaved").folder
+    shutil.rmtree(folder / "checkpoints")
+    (folder / ".dsjob-saved").unlink()
+    files = runs.files("unsaved")
+    assert "30 step(s) are done again" in files.seen["notices"]["StartedOver"]
+    assert files.each("loss") == runs.files("full").each("loss")
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, shutil.rmtree])
+def test_a_run_that_lost_all_its_checkpoints_is_refused(runs, damage):
+    name = f"all-{damage.__name__}"
+    for checkpoint in copy_run(runs, name).checkpoints:
+        damage(checkpoint)
+    assert "no whole checkpoint" in runs.files(name).seen["failure"]["message"]
+    assert runs.files(name).lines == runs.files("full-half").lines
+
+
+def test_a_longer_budget_warns_that_the_schedule_follows_it(runs):
+    copy_run(runs, "longer", train=FULL | {"stop": {"epochs": 6}})
+    assert "ScheduleStretched" in runs.files("longer").seen["notices"]
+
+
+@pytest.mark.slow
+def test_a_lora_run_resumes_and_exports_after_its_base_run_is_gone(runs):
+    unbroken, target = runs.files("lora"), runs.storage / "exported"
+    adapter = json.loads((unbroken.folder / "model/adapter/adapter_config.json").read_text())
     assert adapter["base_model_name_or_path"] == "base"
+    copy_run(runs, "lora-resumed", "lora-half", LORA)
     (runs.storage / "base").rename(runs.storage / "gone")
     try:
-        names = ("flipped", "no-manifest", "all-damaged", "deleted", "unsaved")
-        cases = {name: {"train": FULL} for name in names} | {"lora-resumed": {"train": LORA}}
-        runs.many(cases | {"longer": {"train": FULL | {"stop": {"epochs": 6}}}}, ranksPerWorker=2)
-        exported = export(runs.files("lora").checkpoints[-1], runs.storage / "exported")
+        resumed = runs.files("lora-resumed")
+        printed = runs.dsjob("export", unbroken.checkpoints[-1], target)
     finally:
         (runs.storage / "gone").rename(runs.storage / "base")
 
-    for name, words in (("flipped", "wrong checksum"), ("no-manifest", "manifest.json is damaged")):
-        notices = runs.files(name).seen["notices"]
-        assert words in notices["DamagedCheckpoint"]
-        assert notices["Resumed"] == "Resumed from step 20; 10 step(s) are done again."
-    assert "30 step(s) are done again" in runs.files("unsaved").seen["notices"]["StartedOver"]
-    for name in ("flipped", "no-manifest", "unsaved"):
-        assert runs.files(name).each("loss") == runs.files("full").each("loss")
-    for name in ("all-damaged", "deleted"):
-        assert "no whole checkpoint" in runs.files(name).seen["failure"]["message"]
-        assert runs.files(name).lines == runs.files("full-half").lines
-    assert "ScheduleStretched" in runs.files("longer").seen["notices"]
-
-    # Its frozen weights came from a run that is gone.
-    whole = runs.files("lora")
-    assert runs.files("lora-resumed").each("loss") == pytest.approx(whole.each("loss"), abs=1e-5)
-    assert exported.stdout.startswith("Wrote the model of step 4"), exported.stderr
+    assert resumed.each("loss") == pytest.approx(unbroken.each("loss"), abs=1e-5)
+    assert printed.startswith("Wrote the model of step 4")
     for file in ("model.safetensors", "adapter/adapter_model.safetensors", "config.json"):
-        assert (runs.storage / "exported" / file).read_bytes() == (
-            whole.folder / "model" / file
-        ).read_bytes()
-    assert "is not empty" in " ".join(
-        export(whole.folder, whole.folder).stderr.replace("│", "").split()
-    )
+        assert (target / file).read_bytes() == (unbroken.folder / "model" / file).read_bytes()
+    error = runs.dsjob("export", unbroken.folder, unbroken.folder, code=2)
+    assert "is not empty" in " ".join(error.replace("│", "").split())

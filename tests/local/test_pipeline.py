@@ -1,4 +1,4 @@
-"""Pipelines of `gpt` and `vlm` against the model in one piece, and across resumes."""
+"""Pipelines of `gpt` and `vlm` against the model on one rank, and across resumes."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
 from deepspeed_trainer.workloads.vlm import exports
-from tests.local.runner import Runner
+from tests.helpers import slow_except
 from tests.media import COLOURS, QFORMER, vlm, write_media
 from tests.train_jobs import CHAT, close_to, write_chat
 from tests.training import GPUS, assert_like_one_rank, on_one_rank, open_workload, predictions
@@ -27,57 +27,57 @@ TIED = {
     "model": {"pretrained": "qwen"},
     "data": {"path": "corpus.txt", "sequenceLength": 400, "validationPath": "corpus.txt"},
 }
-WATCHED = {"tensorboard": True, "histograms": {"steps": 2}}
+HISTOGRAMS = {"tensorboard": True, "histograms": {"steps": 2}}
 
 
-def seeing(zero, pipeline=2, changes=None, **more):
+def vlm_job(zero, pipeline=2, changes=None, **more):
     options = vlm(data={"validationPath": "media/records.json"}, **changes or {})
     return COMMON | {"vlm": options, "parallel": {"pipeline": pipeline, "zero": zero}, **more}
 
 
-def writing(zero, pipeline=2, **more):
+def gpt_job(zero, pipeline=2, **more):
     return COMMON | {"gpt": TIED, "parallel": {"pipeline": pipeline, "zero": zero}, **more}
 
 
-def chatting(zero, **parallel):
+def chat_job(zero, **parallel):
     """Its samples are packed."""
     options = TIED | {"data": CHAT | {"validationPath": CHAT["path"]}}
     return COMMON | {"gpt": options, "parallel": {"zero": zero, **parallel}}
 
 
 TWO = {
-    "packed": chatting(1, pipeline=2),
-    "packed-zero3": chatting(3) | {"activationCheckpointing": True},
-    "packed-chunked": chatting(None) | {"engine": "chunked"},
-    "packed-tensor": chatting(2, tensor=2),
-    "whole": seeing(0, changes={"freeze": []}, activationCheckpointing=True),
-    "frozen": seeing(1, changes=FROZEN),
-    "lora": seeing(
+    "packed": chat_job(1, pipeline=2),
+    "packed-zero3": chat_job(3) | {"activationCheckpointing": True},
+    "packed-chunked": chat_job(None) | {"engine": "chunked"},
+    "packed-tensor": chat_job(2, tensor=2),
+    "unfrozen": vlm_job(0, changes={"freeze": []}, activationCheckpointing=True),
+    "frozen": vlm_job(1, changes=FROZEN),
+    "lora": vlm_job(
         1, changes={"lora": {}, "freeze": ["vision", "connector"]}, activationCheckpointing=True
     ),
-    "tied-0": writing(0),
-    "tied-1": writing(1),
-    "zero2": seeing(2, 1),
-    "zero3": seeing(3, 1, {"freeze": [], "connector": QFORMER}, activationCheckpointing=True),
-    "torch": seeing(0, 1, FROZEN, engine="torch"),
+    "tied-0": gpt_job(0),
+    "tied-1": gpt_job(1),
+    "zero2": vlm_job(2, 1),
+    "zero3": vlm_job(3, 1, {"freeze": [], "connector": QFORMER}, activationCheckpointing=True),
+    "torch": vlm_job(0, 1, FROZEN, engine="torch"),
 }
 FOUR = {
-    "packed-zero2": chatting(2),
-    "packed-ring": chatting(2),
-    "whole-2x2": seeing(1, changes={"freeze": []}),
-    "frozen-2x2": seeing(0, changes=FROZEN),
-    "tied-2x2": writing(1),
-    "frozen-4": seeing(1, 4, FROZEN),
+    "packed-zero2": chat_job(2),
+    "packed-ring": chat_job(2),
+    "unfrozen-2x2": vlm_job(1, changes={"freeze": []}),
+    "frozen-2x2": vlm_job(0, changes=FROZEN),
+    "tied-2x2": gpt_job(1),
+    "frozen-4": vlm_job(1, 4, FROZEN),
 }
-NARROW = {
-    f"{precision}-{zero}": writing(zero, precision=precision)
+HALF_PRECISION = {
+    f"{precision}-{zero}": gpt_job(zero, precision=precision)
     for precision in ("bf16", "fp16")
     for zero in (0, 1)
 }
-NARROW["bf16-many"] = writing(
-    1, precision="bf16", globalBatchSize=8, microBatchSize=1, logging=WATCHED
+HALF_PRECISION["bf16-many"] = gpt_job(
+    1, precision="bf16", globalBatchSize=8, microBatchSize=1, logging=HISTOGRAMS
 )
-RESUMED = {"2-to-4": writing(0, 4), "2-to-none": writing(3, 1)}
+RESUMED = {"2-to-4": gpt_job(0, 4), "2-to-none": gpt_job(3, 1)}
 COLOURED = {
     "vlm": vlm(data={"path": "media/colours.jsonl"}, language={"layers": 1, "hidden": 32}),
     "globalBatchSize": 3,
@@ -88,8 +88,8 @@ COLOURED = {
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    runner = Runner(storage := tmp_path_factory.mktemp("pipeline"))
+def runs(module_runner):
+    runner, storage = module_runner, module_runner.storage
     write_media(storage)
     write_chat(storage)
     asked = '{{"image": "{0}.png", "instruction": "<image>?", "output": "{0}"}}\n'
@@ -102,28 +102,30 @@ def runs(tmp_path_factory):
     transformers.Qwen2ForCausalLM(config).save_pretrained(storage / "qwen")
     byte_tokenizer().save_pretrained(storage / "qwen")
 
-    overflowing = writing(0, precision="fp16", lossScale={"initial": 2.0**40})
+    overflowing = gpt_job(0, precision="fp16", lossScale={"initial": 2.0**40})
     others = {
         "colours": COLOURED,
-        "second": seeing(1, changes=FROZEN | {"freeze": ["vision"]}, initFrom="frozen/model"),
+        "second": vlm_job(1, changes=FROZEN | {"freeze": ["vision"]}, initFrom="frozen/model"),
     }
     others |= {"overflow-0": overflowing, "overflow-1": overflowing | {"parallel": {"pipeline": 2}}}
-    cases = {name: {"train": train} for name, train in (TWO | NARROW | others).items()}
+    cases = {name: {"train": train} for name, train in (TWO | HALF_PRECISION | others).items()}
     for name in ("tied-1", "bf16-many"):
         cases[f"{name}-half"] = cases[name] | {"stopAt": 2}
         cases[f"{name}-resumed"] = cases[name] | {"copy": f"{name}-half"}
-    cases["packed-tensor"] = cases.pop("packed-tensor")  # last, as DeepSpeed keeps its groups
-    runner.many(cases, **{"gpusPerWorker": 2} if GPUS == 2 else {"ranksPerWorker": 2})
+    cases["second"]["needs"] = ["frozen"]
+    runner.define(cases, **{"gpusPerWorker": 2} if GPUS == 2 else {"ranksPerWorker": 2})
     cases = {name: {"train": train} for name, train in FOUR.items()}
     # As many CPU ranks reduce, and overlapped as on GPUs.
     ring = {"reduce_scatter": False, "overlap_comm": True, "reduce_bucket_size": 2048}
     cases["packed-ring"]["deepspeed"] = {"zero_optimization": ring}
     cases |= {name: {"train": train, "copy": "tied-1-half"} for name, train in RESUMED.items()}
-    runner.many(cases, ranksPerWorker=4)
+    runner.define(cases, ranksPerWorker=4)
     return runner
 
 
-@pytest.mark.parametrize("name", TWO | FOUR | RESUMED)
+@pytest.mark.parametrize(
+    "name", slow_except(["tied-1", "unfrozen", "packed"], TWO | FOUR | RESUMED)
+)
 def test_it_trains_validates_and_exports_the_unpipelined_model(runs, name):
     train, files = (TWO | FOUR | RESUMED)[name], runs.files(name)
     assert_like_one_rank(files, reference := on_one_rank(train, runs.storage))
@@ -144,14 +146,16 @@ def test_it_trains_validates_and_exports_the_unpipelined_model(runs, name):
     assert files.lines[0]["samplesPerSecond"] * files.lines[0]["seconds"] == pytest.approx(5)
 
 
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HALF_PRECISION)
 def test_16_bits_differ_by_rounding(runs, name):
-    files, exact = runs.files(name), on_one_rank(NARROW[name], runs.storage)
+    files, exact = runs.files(name), on_one_rank(HALF_PRECISION[name], runs.storage)
     tolerance = 1e-2 if "bf16" in name else 2e-3
     assert files.each("loss") == close_to(exact.losses, tolerance)
     assert files.each("gradientNorm") == pytest.approx(exact.norms, rel=10 * tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero", [0, 1])
 def test_an_overflow_is_skipped_by_every_stage(runs, zero):
     files = runs.files(f"overflow-{zero}")
@@ -163,7 +167,7 @@ def test_an_overflow_is_skipped_by_every_stage(runs, zero):
     torch.testing.assert_close(last, first, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["tied-1", "bf16-many"])
+@pytest.mark.parametrize("name", slow_except(["tied-1"], ["tied-1", "bf16-many"]))
 def test_a_resume_is_exact(runs, name):
     tolerance = 1e-3 * (GPUS == 2)  # a GPU's sums vary
     assert runs.files(f"{name}-resumed").each("loss") == close_to(
@@ -171,6 +175,7 @@ def test_a_resume_is_exact(runs, name):
     )
 
 
+@pytest.mark.slow
 def test_the_second_stage_starts_from_the_firsts_export(runs):
     first, second = (runs.files(name) for name in ("frozen", "second"))
     assert "PartialInit" not in second.seen["notices"]
@@ -181,6 +186,7 @@ def test_the_second_stage_starts_from_the_firsts_export(runs):
     assert second.result["trainedParameters"] > first.result["trainedParameters"]
 
 
+@pytest.mark.slow
 def test_predict_answers_about_images(runs):
     model, media = runs.files("colours").folder, runs.storage / "media"
     assert [row["answer"] for row in predictions(model, media / "colours.jsonl")] == list(COLOURS)

@@ -19,6 +19,8 @@ from tests.helpers import eventually, unavailable
 from tests.train_jobs import GPT, TEXT
 from tests.training import open_gpt
 
+pytestmark = pytest.mark.slow
+
 HOST = "127.0.0.1"
 
 
@@ -63,7 +65,7 @@ def bucket(ports, tmp_path, monkeypatch):
                 system.mkdir("data")
                 return True
 
-        eventually(is_up, 60, (tmp_path / "log").read_text)
+        eventually(is_up, what=(tmp_path / "log").read_text)
         yield system
     finally:
         server.kill()
@@ -95,14 +97,14 @@ def test_files_folders_and_globs_come_from_a_bucket(bucket, tmp_path, monkeypatc
         digest("s3://data/set/a.txt", "s3://data/set/*/*.gz", "s3://data/**/*.parquet") == expected
     )
 
-    def refusal(path):
+    def error(path):
         with pytest.raises(JobError) as raised:
             digest(path)
         assert raised.value.failure.reason == "InvalidData"
         return str(raised.value)
 
-    assert "paths[0]: s3://data/bad.jsonl, line 2: not valid JSON" in refusal("s3://data/bad.jsonl")
-    assert "No such file" in refusal("s3://data/absent.txt")
+    assert "paths[0]: s3://data/bad.jsonl, line 2: not valid JSON" in error("s3://data/bad.jsonl")
+    assert "No such file" in error("s3://data/absent.txt")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     s3fs.S3FileSystem.clear_instance_cache()
-    assert "can't read s3://data/set/a.txt: The request signature" in refusal("s3://data/set/a.txt")
+    assert "can't read s3://data/set/a.txt: The request signature" in error("s3://data/set/a.txt")

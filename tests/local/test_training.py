@@ -2,22 +2,20 @@
 
 import json
 import os
-import random
 import shutil
 import signal
 import subprocess
-import time
 
 import huggingface_hub
 import peft
-import psutil
 import pytest
 import torch
 import transformers
 
+from deepspeed_operator.controller.children.merging import merge
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.workloads.common import hub
-from tests.helpers import ROOT, eventually, example, job
+from tests.helpers import ROOT, SCRIPTS, eventually, example, job
 from tests.train_jobs import RATE, close_to, gpt, spirals
 from tests.training import GPUS, plain_pytorch
 
@@ -28,6 +26,7 @@ def assert_same_as_plain_pytorch(run, steps):
     assert files.each("loss") == close_to(reference.losses, 1e-5)
 
 
+@pytest.mark.slow
 def test_three_ranks_that_do_not_divide_the_batch_match_plain_pytorch(run):
     """In a terminal, so that the progress bar and the summary are seen too."""
     train = gpt(gpt={"sample": {"prompt": "[bold]", "tokens": 3}}, optimizer={"lr": None})
@@ -41,7 +40,7 @@ def test_three_ranks_that_do_not_divide_the_batch_match_plain_pytorch(run):
     assert (result["steps"], result["ranks"]) == (12, 3)
     assert result["sample"].startswith("[bold]")
     summary = f"12 steps, loss {run.files().lines[-1]['loss']:.4f}"
-    for words in (
+    for text in (
         "step 12/12",
         "━",
         summary,
@@ -49,7 +48,7 @@ def test_three_ranks_that_do_not_divide_the_batch_match_plain_pytorch(run):
         "    [bold]",
         "no effect in spec.deepspeed",
     ):
-        assert words in shown
+        assert text in shown
 
 
 def test_two_ranks_match_plain_pytorch_and_only_the_same_run_resumes(run):
@@ -72,6 +71,7 @@ def served_commit(name):
     return huggingface_hub.get_hf_file_metadata(url).commit_hash
 
 
+@pytest.mark.slow
 def test_a_hub_name_without_a_revision_is_pinned_to_the_commit_that_it_fetched(tmp_path):
     name, context = "distilbert/distilgpt2", Context(0, tmp_path, tmp_path)
     folder = hub.fetch("tokenizer", name, context)
@@ -80,13 +80,14 @@ def test_a_hub_name_without_a_revision_is_pinned_to_the_commit_that_it_fetched(t
     assert not list(folder.glob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_chat_model_interrupted_once_gives_the_answers_that_it_was_taught(run):
     manifest, files = example("fine-tune.yaml"), run.files("fine-tune")
     base_model = manifest["spec"]["train"]["gpt"]["model"]
     base_model["revision"] = served_commit(base_model["pretrained"])
     shutil.copy(ROOT / "examples" / "facts.jsonl", run.storage)
     process = run.start(manifest)
-    eventually(lambda: len(files.lines) > 3 or process.poll() is not None, 200)
+    eventually(lambda: len(files.lines) > 3 or process.poll() is not None, 400)
     process.send_signal(signal.SIGINT)
     run.finish(process, 130)
     (checkpoint,) = files.checkpoints
@@ -122,42 +123,16 @@ def test_a_chat_model_interrupted_once_gives_the_answers_that_it_was_taught(run)
 
 
 def test_a_run_killed_at_random_and_inside_saves_ends_as_an_unbroken_one(run):
+    shutil.copy(SCRIPTS / "killed.py", run.storage)
     options = {"options": {"width": 600}}  # so that a save takes a while
     train = spirals(
         custom=options, stop={"epochs": 3}, checkpoint={"every": {"steps": 1}, "keep": 1}
     )
-    rules = [{"action": "RetryUncounted", "reasons": ["ProgramError"]}]
-    process = run.start(job(workers=2, train=train, runPolicy={"failureRules": rules}))
-    files, chance = run.files(), random.Random(4)
-
-    def ranks():
-        children = psutil.Process(process.pid).children(recursive=True)
-        return [p for p in children if any("libmpi" in part.path for part in p.memory_maps())]
-
-    def saving():
-        folders = files.folder.glob("checkpoints/*")
-        return max(folders, key=lambda path: path.name) not in files.checkpoints
-
-    for inside_a_save in (True, False, True, False):
-        reached = len(files.lines) + 2
-        while len(files.lines) < reached:
-            assert process.poll() is None, run.finish(process)
-            time.sleep(0.005)
-        victims = ranks()
-        time.sleep(chance.random() / 10)
-        while True:
-            for rank in victims:
-                rank.suspend()
-            if saving() or not inside_a_save:
-                break
-            for rank in victims:
-                rank.resume()
-            time.sleep(0.002)
-        for rank in victims:
-            rank.kill()
-        assert files.checkpoints
-    output = run.finish(process)
-    assert output.count("Resumed from step") == 4
+    killed = merge(train, {"custom": {"class": "killed:Killed"}})
+    output = run(job(workers=2, train=killed, runPolicy={"backoffLimit": 5}))
+    files = run.files()
+    assert (output.count("] killed inside a save"), output.count("] killed at random")) == (3, 2)
+    assert output.count("Resumed from step") == 5
     assert "Passing over" not in output
     assert len(list(files.folder.glob("checkpoints/*"))) == 1
 
@@ -165,6 +140,7 @@ def test_a_run_killed_at_random_and_inside_saves_ends_as_an_unbroken_one(run):
     assert files.each("loss") == run.files("unbroken").each("loss")
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_no_checkpoint(run):
     (run.storage / "small").mkdir()
     mount = 'mount -t tmpfs -o size=4m none "$0" && exec "$@"'
@@ -172,7 +148,7 @@ def test_a_full_disk_costs_no_checkpoint(run):
     if subprocess.run([*under, "true"]).returncode:
         pytest.skip("this user can't mount a small file system")
     case = {"train": gpt(checkpoint={"every": {"steps": 4}, "keep": 1}), "output": "small/run"}
-    run.many({"filled": case | {"fillAt": 6}, "freed": case}, under, ranksPerWorker=2)
+    run.many({"filled": case | {"fillAt": 6}, "freed": case}, under=under, ranksPerWorker=2)
 
     filled = run.files("filled")
     assert filled.seen["failure"]["reason"] == "StorageFull"
@@ -181,6 +157,7 @@ def test_a_full_disk_costs_no_checkpoint(run):
     assert run.files("freed").each("loss") == close_to(plain_pytorch(run.storage, 12).losses, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++")
 def test_compiling_changes_no_loss(run, tmp_path):
     tiny = spirals(stop={"steps": 3}, validation={"limit": 100}, custom={"class": "plain:Spirals"})

@@ -9,9 +9,10 @@ import pytest
 import transformers
 
 from tests.helpers import ROOT, example
-from tests.local.runner import Runner
 from tests.train_jobs import close_to
 from tests.training import GPUS, assert_like_one_rank, on_one_rank, open_workload, predictions
+
+pytestmark = pytest.mark.slow
 
 MODEL = {"layers": 2, "hidden": 16, "heads": 4, "patch": 2}
 # With a class token 2D has an odd number of tokens, and 3D without one.
@@ -61,10 +62,10 @@ MIT = {
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    runner, chance = Runner(tmp_path_factory.mktemp("vit")), np.random.default_rng(0)
+def runs(module_runner):
+    runner, rng = module_runner, np.random.default_rng(0)
     for name, shape in (("images", (4, 5, 2)), ("volumes", (6, 2, 6))):
-        np.savez(runner.storage / name, chance.normal(size=(17, *shape)), np.arange(17) % 8)
+        np.savez(runner.storage / name, rng.normal(size=(17, *shape)), np.arange(17) % 8)
     subprocess.run(
         [sys.executable, ROOT / "examples/digits.py", runner.storage / "digits"], check=True
     )
@@ -74,7 +75,7 @@ def runs(tmp_path_factory):
         "bf16": TWO["noise"] | {"precision": "bf16"},
     }
     size = {"gpusPerWorker": 2} if GPUS == 2 else {"ranksPerWorker": 2}
-    runner.many({name: {"train": train} for name, train in (TWO | others).items()}, **size)
+    runner.define({name: {"train": train} for name, train in (TWO | others).items()}, **size)
     cases = {name: {"train": train} for name, train in FOUR.items()}
     grouped = cases["groups"] | {"deepspeed": GATHER_ALL}
     cases |= {
@@ -82,7 +83,7 @@ def runs(tmp_path_factory):
         "half": grouped | {"stopAt": 2},
         "resumed": grouped | {"copy": "half"},
     }
-    runner.many(cases, ranksPerWorker=4)
+    runner.define(cases, ranksPerWorker=4)
     return runner
 
 
@@ -97,7 +98,7 @@ def test_16_bits_differ_by_rounding(runs):
     assert runs.files("bf16").each("loss") == close_to(runs.files("noise").each("loss"), 1e-2)
 
 
-def test_measures_samples_and_flops_are_counted_once(runs):
+def test_metrics_samples_and_flops_are_counted_once(runs):
     files, train = runs.files("validated"), FOUR["validated"]
     workload = open_workload("vit", train["vit"], runs.storage)
     batch = workload.validation_samples().batch(range(17), 0)
@@ -110,9 +111,9 @@ def test_measures_samples_and_flops_are_counted_once(runs):
     assert files.result["stepSeconds"] == np.median(files.each("seconds")[1:])
     assert files.result["peakMemoryBytes"] >= 0.99 * line["memoryBytes"]["host_resident"]
 
-    said = [row["label"] for row in predictions(files.folder, runs.storage / "volumes.npz")]
-    hits = sum(label == str(number % 8) for number, label in enumerate(said))
-    assert (len(said), hits) == (17, sums["accuracy"].item())
+    predicted = [row["label"] for row in predictions(files.folder, runs.storage / "volumes.npz")]
+    hits = sum(label == str(number % 8) for number, label in enumerate(predicted))
+    assert (len(predicted), hits) == (17, sums["accuracy"].item())
 
 
 def test_only_a_steps_first_gather_leaves_the_shard_group_and_it_resumes(runs):

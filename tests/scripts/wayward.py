@@ -1,4 +1,4 @@
-"""Workloads that make life hard for an engine."""
+"""Workloads that use their parameters in ways that are hard for an engine."""
 
 import torch
 from spirals import Spirals
@@ -17,10 +17,10 @@ class Wayward(torch.nn.Module):
         self.last = torch.nn.Linear(width, arms)
 
     def forward(self, points):
-        chance = torch.Generator().manual_seed(int(points[0, 0].half().item() * 1000) % 1000)
+        rng = torch.Generator().manual_seed(int(points[0, 0].half().item() * 1000) % 1000)
         # Detached, it is still needed after the gradient of its chunk is complete.
         state = self.first(points) @ self.blocks[6].weight.detach()
-        for number in torch.randperm(len(self.blocks), generator=chance).tolist():
+        for number in torch.randperm(len(self.blocks), generator=rng).tolist():
             state = state + self.blocks[number](state).tanh()
         state = state + self.attention(*[state[None]] * 3)[0][0]
         three = torch.stack([self.blocks[number].bias for number in (0, 3, 6)])

@@ -14,15 +14,17 @@ from tests.cluster.prometheus import Prometheus
 from tests.helpers import CORPUS, eventually, job, script
 from tests.train_jobs import gpt
 
+pytestmark = [pytest.mark.slow, pytest.mark.images("trainer", "prometheus")]
 
-def lend_nvml(space, scratch):
+
+def install_fake_nvml(space, scratch):
     run("cc", "-shared", "-fPIC", "-o", scratch / "nvml.so", Path(__file__).with_name("nvml.c"))
     space.write("libnvidia-ml.so.1", (scratch / "nvml.so").read_bytes())
     return {"name": "LD_LIBRARY_PATH", "value": "/storage"}
 
 
 def empty_parts(prometheus, dashboard, **chosen):
-    """The variables and the panels' lines that have nothing to show."""
+    """Yield the variables and the panels' queries that have no data."""
     values = chosen | {"__rate_interval": "10s", "__range": "10m"}
 
     def filled(query):
@@ -30,7 +32,7 @@ def empty_parts(prometheus, dashboard, **chosen):
 
     for variable in dashboard["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
-        offered = prometheus.ask(f"label/{label}/values", **{"match[]": filled(series)})
+        offered = prometheus.get(f"label/{label}/values", **{"match[]": filled(series)})
         if not any(re.fullmatch(chosen[variable["name"]], value) for value in offered):
             yield variable["name"]
     for panel in dashboard["panels"]:
@@ -48,12 +50,11 @@ def wait_for_data(prometheus, dashboard, chosen):
     def empty():
         return list(empty_parts(prometheus, dashboard, **chosen))
 
-    eventually(lambda: not empty(), 90, empty)
+    eventually(lambda: not empty(), what=empty)
 
 
-def test_every_panel_has_data_and_the_metrics_pass_promtool(space, image, gpus, tmp_path):
-    image("trainer")
-    prometheus = Prometheus(space, image)
+def test_every_panel_has_data_and_the_metrics_pass_promtool(space, gpus, tmp_path):
+    prometheus = Prometheus(space)
     space.write("corpus.txt", CORPUS)
     train = gpt(
         precision="fp16",
@@ -67,7 +68,7 @@ def test_every_panel_has_data_and_the_metrics_pass_promtool(space, image, gpus, 
             train=train,
             storage={"claimName": "runs"},
             resources={"requests": {"memory": "100Mi"}, "limits": {"memory": "3Gi"}},
-            env=[lend_nvml(space, tmp_path)],
+            env=[install_fake_nvml(space, tmp_path)],
             metrics={"peakTflops": 0.1},
         ),
         small_job("script", script("reporter.py"), gpusPerWorker=1, metrics={"lingerSeconds": 60}),
@@ -104,7 +105,7 @@ def test_every_panel_has_data_and_the_metrics_pass_promtool(space, image, gpus, 
         assert "dsjob_goodput_ratio{" in page or "dsjob_tflops{" in page
         run(find_tool("promtool"), "check", "metrics", stdin=page)
 
-    # The very last step is scraped from the workers, and outlasts them in the operator's figures.
+    # The very last step is scraped from the workers, and outlasts them in the operator's metrics.
     space.write("script/finish")
     last = space.wait("script", phase="Succeeded")["progress"]["step"]
     eventually(lambda: not space.busy_pods("script"), 30)
