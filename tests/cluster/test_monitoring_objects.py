@@ -92,7 +92,7 @@ def test_each_alert_fires_when_it_should_and_has_its_advice(tmp_path):
     run(find_tool("promtool"), "test", "rules", tmp_path / "tests.yaml")
 
     assert {f"Dsjob{name}" for name, _, summary in CASES if summary} == rules.keys()
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs/tasks/monitoring.md").read_text()
     assert [name for name in rules if f"| `{name}` |" not in manual] == []
 
 
