@@ -46,11 +46,14 @@ RECORDS = [
 
 
 def vlm(**changes):
+    """Return the settings of a tiny `vlm` job, with `changes` merged in."""
     return merge(TINY, changes)
 
 
 def write_media(storage, records=RECORDS):
-    (folder := storage / "media").mkdir(exist_ok=True)
+    """Write the records, three solid-colour images and a fading video to `storage`/media."""
+    folder = storage / "media"
+    folder.mkdir(exist_ok=True)
     for colour in COLOURS:
         Image.new("RGB", (20, 12), colour).save(folder / f"{colour}.png")
     with av.open(folder / "fading.mp4", "w") as video:

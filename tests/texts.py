@@ -1,4 +1,4 @@
-"""Data for small encoders: small tokenizers, shards, and labelled texts."""
+"""Test data for small encoders: tokenizers, HDF5 shards and labelled texts."""
 
 import collections
 import random
@@ -23,33 +23,36 @@ def write_tokenizer(folder, pieces=COMMON):
 
 
 def write_shard(path, rows, first=0, **changes):
-    """Each row has its own number, from `first`, as its second token. Returns the tables."""
-    chance, length = np.random.default_rng(first), 12
-    lengths = chance.integers(6, length + 1, rows)
+    """Write a shard and return its datasets. A row's second token is 5 + `first` + its index."""
+    rng = np.random.default_rng(first)
+    length = 12
+    lengths = rng.integers(6, length + 1, rows)
     mask = np.arange(length) < lengths[:, None]
-    tokens = chance.integers(5, 200, (rows, length)) * mask
+    tokens = rng.integers(5, 200, (rows, length)) * mask
     tokens[:, 1] = 5 + first + np.arange(rows)
-    places = np.array([[2, 4, 0, 0], [3, 0, 0, 0], [2, 3, 5, 0]])[np.arange(rows) % 3]
-    tables = {
+    positions = np.array([[2, 4, 0, 0], [3, 0, 0, 0], [2, 3, 5, 0]])[np.arange(rows) % 3]
+    datasets = {
         "input_ids": tokens.astype("i4"),
         "input_mask": mask.astype("i1"),
         "segment_ids": (mask & (np.arange(length) > 4)).astype("i1"),
-        "masked_lm_positions": places.astype("i4"),
-        "masked_lm_ids": (chance.integers(5, 200, places.shape) * (places > 0)).astype("i4"),
+        "masked_lm_positions": positions.astype("i4"),
+        "masked_lm_ids": (rng.integers(5, 200, positions.shape) * (positions > 0)).astype("i4"),
         "next_sentence_labels": np.zeros(rows, "i1"),
     } | changes
     path.parent.mkdir(exist_ok=True)
     with h5py.File(path, "w") as file:
-        for key, values in tables.items():
+        for key, values in datasets.items():
             if values is not None:
                 file.create_dataset(key, data=values, compression="gzip")
-    return tables
+    return datasets
 
 
 def labelled(count, seed):
-    """The label says whether the text has the word `not`."""
-    chance, others = random.Random(seed), [word for word in COMMON[:40] if word != "not"]
+    """Yield records whose label is whether the text has the word `not`."""
+    rng = random.Random(seed)
+    others = [word for word in COMMON[:40] if word != "not"]
     for _ in range(count):
-        words, label = chance.choices(others, k=chance.randint(3, 8)), chance.choice(["no", "yes"])
-        words[chance.randrange(len(words))] = "not" if label == "yes" else "the"
+        words = rng.choices(others, k=rng.randint(3, 8))
+        label = rng.choice(["no", "yes"])
+        words[rng.randrange(len(words))] = "not" if label == "yes" else "the"
         yield {"text": " ".join(words), "label": label}

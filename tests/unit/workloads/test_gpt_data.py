@@ -1,7 +1,8 @@
-"""From users' files to the tokens of `gpt`."""
+"""The `gpt` workload: from data files to tokens."""
 
 import gzip
 import io
+import itertools
 import json
 import re
 
@@ -12,14 +13,14 @@ import transformers
 
 from deepspeed_trainer.data import records, text_files
 from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
-from deepspeed_trainer.workloads.gpt.samples import NO_TARGET
+from deepspeed_trainer.workloads.common.losses import NO_TARGET
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import records as agent
 from tests.helpers import CORPUS
 from tests.train_jobs import GPT
 from tests.training import open_gpt
 
-TEXT = "Größe — 大きさ 🙂\n" + CORPUS[:3000] + "\n"
+TEXT = "Größe — 大きさ 🙂\n" + CORPUS[:3000].rstrip("\n") + "\n"
 DOCUMENTS = [{"text": line + "\n", "id": [n]} for n, line in enumerate(TEXT.split("\n")[:-1])]
 LINES = "".join(json.dumps(document, ensure_ascii=False) + "\n" for document in DOCUMENTS)
 CHATML = (
@@ -44,7 +45,7 @@ def notices(monkeypatch):
 
 
 @pytest.fixture
-def opened(tmp_path):
+def open_data(tmp_path):
     storage = tmp_path / "runs [1]"
 
     def open_files(files, tokenizer=None, **data):
@@ -56,10 +57,10 @@ def opened(tmp_path):
         if not data.keys() & {"path", "paths", "synthetic"}:
             data["path"] = next(iter(files))
         if tokenizer:
-            words = byte_tokenizer()
+            created = byte_tokenizer()
             special = ["<|im_start|>", "<|im_end|>"]
-            words.add_special_tokens({"eos_token": "</s>", "extra_special_tokens": special})
-            words.save_pretrained(storage / tokenizer)
+            created.add_special_tokens({"eos_token": "</s>", "extra_special_tokens": special})
+            created.save_pretrained(storage / tokenizer)
         options = {"data": {"sequenceLength": 32, **data}, "tokenizer": tokenizer}
         return open_gpt(GPT["gpt"] | options, storage)
 
@@ -68,7 +69,7 @@ def opened(tmp_path):
 
 
 def stream(workload):
-    """All its tokens, after checking that each target is the next input."""
+    """Return all the tokens, after checking that each target is the next input."""
     samples = workload.training_samples()
     batch = samples.batch(range(len(samples)), 0)
     inputs, targets = batch.tensors["inputs"].flatten(), batch.tensors["targets"].flatten()
@@ -78,12 +79,12 @@ def stream(workload):
     return tokens
 
 
-SAVED = {
+FORMATS = {
     "a.txt": TEXT,
     "bom and crlf.TXT": "\ufeff" + TEXT.replace("\n", "\r\n"),
     "utf-16": TEXT.encode("utf-16"),
     "utf-32": TEXT.encode("utf-32"),
-    "no last line end [2].txt": TEXT[:-1] if TEXT[-2] != "\n" else TEXT,
+    "no last line end [2].txt": TEXT[:-1],
     "a.gz": gzip.compress(TEXT.encode("utf-8-sig")),
     "a.jsonl": LINES,
     "joined.JSONL": "\ufeff" + LINES.replace("}\n", "}\r\n\r\n \n\ufeff"),
@@ -96,39 +97,39 @@ SAVED = {
 
 
 @pytest.mark.parametrize("block", [7, 1 << 20])
-@pytest.mark.parametrize("name", SAVED)
-def test_the_tokens_are_the_same_however_the_text_was_saved(opened, monkeypatch, name, block):
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_tokens_are_the_same_however_the_text_was_saved(open_data, monkeypatch, name, block):
     monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", block)
-    assert bytes(stream(opened({name: SAVED[name]}))) == TEXT.encode()
+    assert bytes(stream(open_data({name: FORMATS[name]}))) == TEXT.encode()
 
 
-def test_folders_globs_and_several_sources(opened, notices):
+def test_folders_globs_and_several_sources(open_data, notices):
     files = {
         "d/b/2.jsonl": jsonl({"text": "two"}),
         "d/a.txt": "one",
         "d/c.parquet": parquet([{"text": "3"}]),
     }
     files |= {"d/README.md": "no", "d/._a.txt": b"\0", "d/_temporary/x.txt": "no", "e.txt": "four"}
-    assert bytes(stream(opened(files, path="d"))) == b"one\ntwo\n3\n"
+    assert bytes(stream(open_data(files, path="d"))) == b"one\ntwo\n3\n"
     assert re.search(r"1 file\(s\) .*README", notices[0].message)
-    assert bytes(stream(opened({}, paths=["e.txt", "d/**/*.jsonl"]))) == b"four\ntwo\n"
+    assert bytes(stream(open_data({}, paths=["e.txt", "d/**/*.jsonl"]))) == b"four\ntwo\n"
 
 
-def test_documents_end_with_the_end_token_and_a_change_is_tokenized_again(opened, capsys):
+def test_documents_end_with_eos_and_a_changed_file_invalidates_the_cache(open_data, capsys):
     rows = {"a.jsonl": jsonl({"body": "a"}, {"body": ""}, {"body": "b"})}
-    first = opened(rows, "words", textField="body")
+    first = open_data(rows, "words", textField="body")
     assert stream(first) == [97, 256, 98, 256]
     capsys.readouterr()
-    opened({}, "words", path="a.jsonl", textField="body")
+    open_data({}, "words", path="a.jsonl", textField="body")
     assert capsys.readouterr().out == ""
-    changed = opened({"a.jsonl": jsonl({"body": "c"})}, "words", textField="body")
+    changed = open_data({"a.jsonl": jsonl({"body": "c"})}, "words", textField="body")
     assert stream(changed) == [99, 256]
     assert changed.data_fingerprints() != first.data_fingerprints()
 
 
-def test_synthetic_tokens_depend_on_their_index_alone(opened):
-    opened.storage.mkdir()
-    samples = opened({}, synthetic={"vocabulary": 1000}).training_samples()
+def test_synthetic_tokens_depend_on_their_index_alone(open_data):
+    open_data.storage.mkdir()
+    samples = open_data({}, synthetic={"vocabulary": 1000}).training_samples()
     one, other = (
         samples.batch(indices, 0).tensors["inputs"] for indices in ([5, 999_999], [999_999])
     )
@@ -136,17 +137,13 @@ def test_synthetic_tokens_depend_on_their_index_alone(opened):
     assert 256 < one.max() < 1000
 
 
-def turns(*said):
-    roles = ("user", "assistant") * len(said)
-    return {
-        "messages": [
-            {"role": role, "content": words} for role, words in zip(roles, said, strict=False)
-        ]
-    }
+def turns(*contents):
+    roles = itertools.cycle(["user", "assistant"])
+    return {"messages": [{"role": next(roles), "content": content} for content in contents]}
 
 
-def learnt(workload):
-    """Each conversation, with what is learnt of it in brackets."""
+def trained_spans(workload):
+    """Decode each conversation, with the tokens that are trained on in brackets."""
     samples, texts = workload.training_samples(), []
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.context.storage / "words")
     batch = samples.batch(range(len(samples)), 0)
@@ -155,18 +152,18 @@ def learnt(workload):
         [batch.tensors["chosen"]], batch.tensors["targets"]
     )
     for inputs, targets, length in zip(row[rows], answers[rows], samples.lengths(), strict=True):
-        words = [tokenizer.decode(inputs[0])]
+        parts = [tokenizer.decode(inputs[0])]
         for at, target in enumerate(targets[:length].tolist(), 1):
-            words.append(
+            parts.append(
                 tokenizer.decode(inputs[at])
                 if target == NO_TARGET
                 else f"[{tokenizer.decode(target)}]"
             )
-        texts.append("".join(words).replace("][", ""))
+        texts.append("".join(parts).replace("][", ""))
     return texts
 
 
-SHAPES = {
+CONVERSATION_FORMATS = {
     "messages": turns("Hi\n\nyou", "Yes"),
     "parts": turns([{"type": "text", "text": "Hi\n\n"}, {"type": "text", "text": "you"}], "Yes"),
     "ShareGPT": {
@@ -179,18 +176,18 @@ SHAPES = {
 
 @pytest.mark.parametrize(
     "files",
-    [{"a.jsonl": jsonl(row)} for row in SHAPES.values()]
-    + [{"a.parquet": parquet([SHAPES["ShareGPT"]])}],
-    ids=[*SHAPES, "Parquet"],
+    [{"a.jsonl": jsonl(row)} for row in CONVERSATION_FORMATS.values()]
+    + [{"a.parquet": parquet([CONVERSATION_FORMATS["ShareGPT"]])}],
+    ids=[*CONVERSATION_FORMATS, "Parquet"],
 )
-def test_each_shape_of_conversation_reads_the_same(opened, files):
-    workload = opened(files, "words", chatTemplate=CHATML, sequenceLength=99)
-    assert learnt(workload) == [
+def test_every_conversation_format_reads_the_same(open_data, files):
+    workload = open_data(files, "words", chatTemplate=CHATML, sequenceLength=99)
+    assert trained_spans(workload) == [
         "<|im_start|>user\nHi\n\nyou<|im_end|>\n<|im_start|>assistant\n[Yes<|im_end|>]"
     ]
 
 
-EACH = (
+QA_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'user' %}Q:{{ m.content }} A:"
     "{% else %}ANSWER{% endif %}{% endfor %}"
 )
@@ -203,7 +200,7 @@ EACH = (
         ("{{ m.content | trim }} </s>", "Q:A A:[A </s>]Q:b A:[A: </s>]"),
         ("{{ m.content }}{{ '\n' }}", "Q:A A:[A\n]Q:b A:[ A: \n]"),
         ("{{ m.content }}</a></s>.", "Q:A A:[A</a></s>].Q:b A:[ A: </a></s>]"),
-        # As Qwen3's does, this one writes the last turn in another way than it writes the others.
+        # Like Qwen3's, this template renders the last turn differently from the others.
         (
             "{{ '<think>' if loop.index == 4 }}{{ m.content }}</s>",
             "Q:A A:[A</s>]Q:b A:[<think> A: </s>]",
@@ -211,13 +208,15 @@ EACH = (
         ("{% generation %}>{{ m.content }}{% endgeneration %}</s>", "Q:A A:[>A]</s>Q:b A:[> A: ]"),
     ],
 )
-def test_only_answers_are_learnt_whatever_the_template(opened, answer, expected):
+def test_only_answers_are_trained_on_with_any_template(open_data, answer, expected):
     files = {"a.jsonl": jsonl(turns("A", "A", "b", " A: ", "unanswered"))}
-    template = EACH.replace("ANSWER", answer)
-    assert learnt(opened(files, "words", chatTemplate=template, sequenceLength=99)) == [expected]
+    template = QA_TEMPLATE.replace("ANSWER", answer)
+    assert trained_spans(open_data(files, "words", chatTemplate=template, sequenceLength=99)) == [
+        expected
+    ]
 
 
-def test_history_weights_and_tools_are_read(opened):
+def test_history_weights_and_tools_are_read(open_data):
     call = {"function": {"name": "f", "arguments": '{"a": 1}'}}
     calling = turns("a", None) | {"tools": '[{"name": "f"}]'}
     calling["messages"][1]["tool_calls"] = [call]
@@ -225,27 +224,27 @@ def test_history_weights_and_tools_are_read(opened):
     unweighted["messages"][1]["weight"] = 0
     rows = [{"instruction": "c", "output": "d", "history": [["a", "b"]]}, unweighted, calling]
     answer = "{{ m.tool_calls[0].function.arguments | tojson if m.tool_calls else m.content }}</s>"
-    template = "{{ tools[0].name if tools }}" + EACH.replace("ANSWER", answer)
-    assert learnt(opened({"a.jsonl": jsonl(*rows)}, "words", chatTemplate=template)) == [
+    template = "{{ tools[0].name if tools }}" + QA_TEMPLATE.replace("ANSWER", answer)
+    assert trained_spans(open_data({"a.jsonl": jsonl(*rows)}, "words", chatTemplate=template)) == [
         "Q:a A:[b</s>]Q:c A:[d</s>]",
         "Q:a A:b</s>Q:c A:[d</s>]",
         'fQ:a A:[{"a": 1}</s>]',
     ]
 
 
-def test_long_conversations_are_cut_or_left_out_and_counted(opened, notices):
+def test_long_conversations_are_truncated_or_dropped_and_counted(open_data, notices):
     files = {"a.jsonl": jsonl(turns("a", "b"), turns("a", "b" * 20), turns("a" * 20, "b"))}
-    template = EACH.replace("ANSWER", "{{ m.content }}</s>")
-    workload = opened(files, "words", chatTemplate=template, sequenceLength=9)
-    assert learnt(workload) == ["Q:a A:[b</s>]", "Q:a A:[bbbb]"]
-    assert re.search("Of 3 .* 1 are cut .* 1 are left out", notices[0].message)
+    template = QA_TEMPLATE.replace("ANSWER", "{{ m.content }}</s>")
+    workload = open_data(files, "words", chatTemplate=template, sequenceLength=9)
+    assert trained_spans(workload) == ["Q:a A:[b</s>]", "Q:a A:[bbbb]"]
+    assert re.search("Of 3 .* 1 are truncated .* 1 are dropped", notices[0].message)
 
 
 GOOD = jsonl(turns("a", "b"))
 
 
 @pytest.mark.parametrize(
-    ("name", "contents", "words"),
+    ("name", "contents", "message"),
     [
         ("other", None, "can't read .*other: No such file"),
         ("*.txt", None, r"\*\.txt matches no file"),
@@ -270,10 +269,10 @@ GOOD = jsonl(turns("a", "b"))
         ("a.json", '[{"text": "a"},\n', "line 2: not valid JSON: the list has no closing"),
         ("a.jsonl", '{"text": "a"}\n"b"\n', "line 2: a record must be a JSON object"),
         ("a.jsonl", '{"body": "a"}', "line 1: there is no `text`, only 'body'. gpt.data.textField"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "an unpaired surrogate"),
         ("a.jsonl", '{"a":' * 9999, "nested too deeply"),
         ("a.jsonl", '{"text": "' + "a" * (4 << 20), "line 1: the record is longer than"),
-        ("a.jsonl", GOOD + '{"text": "a"}', "line 2: this is text, but what came before is conv"),
+        ("a.jsonl", GOOD + '{"text": "a"}', "line 2: this is text, but the earlier records are"),
         ("a.jsonl", GOOD + jsonl(turns("a")), "line 2: the conversation has no answer"),
         ("a.jsonl", jsonl(turns("a", 7)), r"in messages\[1\], `content` must be text, not int"),
         ("a.jsonl", GOOD.replace('"user"', '"usr"'), "has the role 'usr'"),
@@ -282,24 +281,24 @@ GOOD = jsonl(turns("a", "b"))
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_bad_data_is_named_with_its_place(opened, monkeypatch, name, contents, words):
-    monkeypatch.setattr(records, "LONGEST_RECORD", 1 << 20)
-    with pytest.raises(JobError, match=rf"spec\.train\.gpt\.data(\.path)?: .*{words}") as raised:
-        opened(
+def test_bad_data_is_reported_with_its_location(open_data, monkeypatch, name, contents, message):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1 << 20)
+    with pytest.raises(JobError, match=rf"spec\.train\.gpt\.data(\.path)?: .*{message}") as raised:
+        open_data(
             {} if contents is None else {name: contents}, "words", path=name, chatTemplate=CHATML
         )
     assert raised.value.failure.reason == "InvalidData"
 
 
 @pytest.mark.parametrize(
-    ("template", "words"),
+    ("template", "message"),
     [
         (None, "chatTemplate: the data is conversations, and the tokenizer has no chat template"),
         ("{{ raise_exception('no') }}", "line 1: the chat template fails: no"),
         ("{% for %}", "line 1: the chat template fails"),
-        ("{{ messages[0].content }}", "leaves out the assistant's turn"),
+        ("{{ messages[0].content }}", "omits the assistant's turn"),
     ],
 )
-def test_a_bad_template_is_named(opened, template, words):
-    with pytest.raises(JobError, match=words):
-        opened({"a.jsonl": GOOD}, chatTemplate=template)
+def test_a_bad_template_is_reported(open_data, template, message):
+    with pytest.raises(JobError, match=message):
+        open_data({"a.jsonl": GOOD}, chatTemplate=template)

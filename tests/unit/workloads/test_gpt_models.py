@@ -1,4 +1,4 @@
-"""The models of `gpt`: from sizes, from a folder of any family, and from the hub."""
+"""The `gpt` workload's models: new, from a folder of any family, and from the hub."""
 
 import http.server
 import os
@@ -17,11 +17,12 @@ from deepspeed_trainer.config.gpt import PRESETS
 from deepspeed_trainer.contracts import WEIGHT, TensorShard
 from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
 from deepspeed_trainer.weights import write_weights
-from deepspeed_trainer.workloads.gpt import architecture
+from deepspeed_trainer.workloads.common.causal_lm import architecture
 from dsjob_runtime.failures import JobError
 from tests.train_jobs import GPT, TEXT
 from tests.training import first_model, open_gpt
 
+SLOW = pytest.mark.slow
 TOKENS = torch.tensor([list(b"The value of")])
 SIZES = {"vocab_size": 260, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 WIDTHS = {"intermediate_size": 48, "num_key_value_heads": 2}
@@ -65,7 +66,13 @@ def exported(workload, model, storage):
 
 
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        family if family in ("llama", "gpt2", "mixtral") else pytest.param(family, marks=SLOW)
+        for family in FAMILIES
+    ],
+)
 def test_a_model_of_any_family_is_loaded_trained_and_exported(storage, family, lora):
     base = save_model(storage / "base", family)
     workload = pretrained(storage, lora=lora)
@@ -79,7 +86,7 @@ def test_a_model_of_any_family_is_loaded_trained_and_exported(storage, family, l
     torch.testing.assert_close(logits, model(TOKENS).logits)
 
 
-def test_a_tower_for_images_is_kept_but_not_trained(storage):
+def test_a_vision_tower_is_exported_but_frozen(storage):
     tower = {
         "hidden_size": 16,
         "intermediate_size": 16,
@@ -95,7 +102,7 @@ def test_a_tower_for_images_is_kept_but_not_trained(storage):
     torch.testing.assert_close(exported(workload, model, storage).state_dict(), model.state_dict())
 
 
-def test_older_files_load_too(storage):
+def test_bin_files_and_headless_checkpoints_load(storage):
     base = save_model(storage / "base", "gpt2")
     for file in (storage / "base").glob("model*"):
         file.unlink()
@@ -106,15 +113,15 @@ def test_older_files_load_too(storage):
     torch.testing.assert_close(first_model(pretrained(storage)).state_dict(), base.state_dict())
 
 
-@pytest.mark.parametrize("recomputes", [False, True], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("recomputes", [False, True], ids=["stored", "recomputed"])
 @pytest.mark.parametrize(
     ("family", "lora", "tolerance"),
     [
         (None, None, 0.001),
-        ("qwen3", None, 0.001),
+        pytest.param("qwen3", None, 0.001, marks=SLOW),
         ("gpt2", None, 0.001),
-        ("gemma2", None, 0.001),
-        ("qwen3", {}, 0.02),  # the first block has less to do
+        pytest.param("gemma2", None, 0.001, marks=SLOW),
+        ("qwen3", {}, 0.02),  # the first block needs no input gradient
     ],
 )
 def test_flops_match_pytorchs_counter(storage, family, lora, tolerance, recomputes):
@@ -124,7 +131,7 @@ def test_flops_match_pytorchs_counter(storage, family, lora, tolerance, recomput
         options = options | {"model": {"pretrained": "base"}, "lora": lora}
     workload = open_gpt(options, storage, recomputes=recomputes)
     model = first_model(workload).train()
-    model.set_attn_implementation("eager")  # the counter takes fused attention on a CPU for free
+    model.set_attn_implementation("eager")  # the counter ignores fused attention on a CPU
 
     def counted(samples):
         batch = workload.training_samples().batch(samples, 0)
@@ -132,46 +139,50 @@ def test_flops_match_pytorchs_counter(storage, family, lora, tolerance, recomput
             workload.summed_loss(model, batch.tensors).backward()
         return batch.work, pytest.approx(counter.get_total_flops(), rel=tolerance)
 
-    work, counters = counted([0, 1, 2])
-    assert work.flops == counters
+    work, expected = counted([0, 1, 2])
+    assert work.flops == expected
     if recomputes:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    padded, counters = counted([0, 1, 155])  # the last sample is short
-    assert padded.hardware_flops == counters
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    padded, expected = counted([0, 1, 155])  # the last sample is short
+    assert padded.hardware_flops == expected
     assert padded.flops < work.flops
 
 
-def test_a_preset_has_the_size_that_its_name_says():
+def test_each_preset_has_its_nominal_size():
     for name, sizes in PRESETS.items():
-        config = architecture.llama(sizes, 256, 8, byte_tokenizer())
+        config = architecture.llama_config(sizes, 256, 8, byte_tokenizer())
         block = 4 * config.hidden_size**2 + 3 * config.hidden_size * config.intermediate_size
-        said = float(name.removesuffix("-wide")[:-1]) * (1e6 if name.endswith("m") else 1e9)
-        assert config.num_hidden_layers * block == pytest.approx(said, rel=0.03), name
+        nominal = float(name.removesuffix("-wide")[:-1]) * (1e6 if name.endswith("m") else 1e9)
+        assert config.num_hidden_layers * block == pytest.approx(nominal, rel=0.03), name
 
 
-def cut_short(folder):
+def truncate_weights(folder):
     file = next(folder.glob("*.safetensors"))
     file.write_bytes(file.read_bytes()[:-9])
 
 
 @pytest.mark.parametrize(
-    ("spoil", "options", "words"),
+    ("corrupt", "options", "message"),
     [
-        (cut_short, {}, "pretrained: can't read .*safetensors"),
+        (truncate_weights, {}, "pretrained: can't read .*safetensors"),
         (lambda f: [file.unlink() for file in f.glob("model*")], {}, "can't load the weights"),
-        (lambda f: [file.unlink() for file in f.glob("tokenizer*")], {}, "tokenizer"),
+        (
+            lambda f: [file.unlink() for file in f.glob("tokenizer*")],
+            {},
+            "(has no|can't load a) tokenizer",
+        ),
         (lambda f: (f / "config.json").unlink(), {}, "can't read the config"),
-        (lambda f: transformers.T5Config().save_pretrained(f), {}, "no causal language model"),
-        (lambda f: transformers.BertConfig().save_pretrained(f), {}, "no causal language model"),
+        (lambda f: transformers.T5Config().save_pretrained(f), {}, "not a causal language model"),
+        (lambda f: transformers.BertConfig().save_pretrained(f), {}, "not a causal language model"),
         (None, {"lora": {"targets": ["query"]}}, "has no layer 'query', only down_proj, gate_proj"),
         (None, {"data": {"path": "corpus.txt", "sequenceLength": 9999}}, "has 2048 positions"),
     ],
 )
-def test_a_model_that_cannot_be_used_is_refused(storage, spoil, options, words):
+def test_an_unusable_model_is_rejected(storage, corrupt, options, message):
     save_model(storage / "base")
-    if spoil:
-        spoil(storage / "base")
-    with pytest.raises(JobError, match=words):
+    if corrupt:
+        corrupt(storage / "base")
+    with pytest.raises(JobError, match=message):
         pretrained(storage, **options)
 
 
@@ -189,14 +200,14 @@ for name, revision in [*((name, None) for name in names), ("us/404", "b" * 40)]:
 """
 
 
-def test_a_refused_token_fails_at_once_and_for_good(tmp_path):
-    asked = []
+def test_hub_errors_are_classified_and_a_rejected_token_is_not_retried(tmp_path):
+    requests = []
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            asked.append(self.path)
+            requests.append(self.path)
             status = int(self.path.partition("/us/")[2][:3] or 404)
-            # For us/200 it is a mirror that names a commit, and lacks its files.
+            # For us/200, act as a mirror that resolves a commit but lacks its files.
             self.send_response(404 if "/us/200/tree/" in self.path else status)
             if status == 404:
                 self.send_header("X-Error-Code", "RepoNotFound")
@@ -223,5 +234,5 @@ def test_a_refused_token_fails_at_once_and_for_good(tmp_path):
     ], done.stderr
     assert done.stdout.count("no such model") == 3
     assert f"lacks the files of us/200 at commit {'a' * 40}" in done.stdout
-    assert sum("us/401" in path for path in asked) == 1
+    assert sum("us/401" in path for path in requests) == 1
     assert "hf_secret" not in done.stdout

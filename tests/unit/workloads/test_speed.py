@@ -1,4 +1,4 @@
-"""What makes a step quicker must leave its result as it was."""
+"""Optimizations must not change a step's result."""
 
 import json
 import os
@@ -30,8 +30,8 @@ GIB = 1 << 30
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rows", [0, 1, 10])
-def test_the_loss_by_rows_is_pytorchs(monkeypatch, device, dtype, rows):
-    monkeypatch.setattr(losses, "_LOGITS_AT_ONCE", 3 * 50)
+def test_chunked_cross_entropy_matches_pytorch(monkeypatch, device, dtype, rows):
+    monkeypatch.setattr(losses, "_LOGITS_PER_CHUNK", 3 * 50)
     logits = (5 * torch.randn(2, rows, 50)).to(device, dtype).requires_grad_()
     targets = torch.randint(50, (2, rows), device=device)
     targets[0, ::3] = losses.NO_TARGET
@@ -43,7 +43,7 @@ def test_the_loss_by_rows_is_pytorchs(monkeypatch, device, dtype, rows):
     torch.testing.assert_close(*(torch.autograd.grad(0.3 * x, logits) for x in (loss, expected)))
 
 
-def chatting(storage, family, recomputes=False, **changes):
+def open_chat(storage, family, recomputes=False, **changes):
     sizes = {"vocab_size": 260, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
     config = transformers.AutoConfig.for_model(
@@ -67,16 +67,16 @@ def chatting(storage, family, recomputes=False, **changes):
         ("gemma2", {}, False),
     ],
 )
-def test_a_batch_of_conversations_learns_what_each_would_alone(
+def test_a_batch_of_conversations_matches_unbatched_loss_and_gradients(
     tmp_path, device, family, changes, packs
 ):
-    workload, plain = chatting(tmp_path, family, **changes)
+    workload, plain = open_chat(tmp_path, family, **changes)
     samples, indices, expected = workload.training_samples(), [3, 0, 6, 1], 0
-    for tokens, learnt in map(samples.row, indices):
+    for tokens, loss_mask in map(samples.row, indices):
         tokens = torch.tensor(tokens.astype(np.int64), device=device)
         logits = plain.to(device)(tokens[None, :-1]).logits[0]
-        each = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")
-        expected += each[torch.tensor(learnt[1:])].sum()
+        token_losses = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")
+        expected += token_losses[torch.tensor(loss_mask[1:])].sum()
     expected.backward()
 
     batch, model = samples.batch(indices, 0), first_model(workload).to(device)
@@ -84,24 +84,26 @@ def test_a_batch_of_conversations_learns_what_each_would_alone(
     loss = workload.summed_loss(model, {name: t.to(device) for name, t in batch.tensors.items()})
     loss.backward()
     torch.testing.assert_close(loss, expected)
-    ours, theirs = ({n: p.grad for n, p in m.named_parameters()} for m in (model, plain))
-    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    actual_grads, expected_grads = (
+        {n: p.grad for n, p in m.named_parameters()} for m in (model, plain)
+    )
+    torch.testing.assert_close(actual_grads, expected_grads, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_packed_flops_match_pytorchs_counter(tmp_path, recomputes):
-    workload, _ = chatting(tmp_path, "llama", recomputes)
+    workload, _ = open_chat(tmp_path, "llama", recomputes)
     samples = workload.training_samples()
     batch, alone = samples.batch([3, 0, 6], 0), [samples.batch([n], 0) for n in (3, 0, 6)]
     assert batch.work.hardware_flops == pytest.approx(counted_flops(workload, batch), rel=1e-3)
-    if not recomputes:
-        counted = sum(counted_flops(workload, one) for one in alone)
-        assert batch.work.flops == pytest.approx(counted, rel=1e-3)
+    plain, _ = open_chat(tmp_path, "llama")  # model FLOPs exclude recomputation
+    counted = sum(counted_flops(plain, one) for one in alone)
+    assert batch.work.flops == pytest.approx(counted, rel=1e-3)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.integers(1, 500), min_size=1, max_size=40), st.integers(1, 6))
-def test_fair_shares_have_each_sample_once_and_about_as_many_tokens(lengths, ranks):
+def test_ranks_get_each_sample_once_and_balanced_token_counts(lengths, ranks):
     indices, lengths = range(len(lengths)), np.array(lengths, np.uint32)
     shares = [fair_share(indices, lengths, rank, ranks) for rank in range(ranks)]
     assert sorted(index for share in shares for index in share) == list(indices)
@@ -116,16 +118,16 @@ def test_fair_shares_have_each_sample_once_and_about_as_many_tokens(lengths, ran
         ({}, 8, 1, 1, 2),
         ({"precision": "fp32"}, 8, 1, 1, 0),
         ({"precision": "fp32"}, 8, 2, 2, 2),
-        ({"microBatchSize": 4}, 8, 1, 1, 1),  # it sends once a step
-        ({"microBatchSize": 1}, 8, 1, 1, 2),  # so many must be summed in fp32
+        ({"microBatchSize": 4}, 8, 1, 1, 1),  # gradients are reduced once per step
+        ({"microBatchSize": 1}, 8, 1, 1, 2),  # this many micro-batches must accumulate in fp32
         ({"microBatchSize": 4}, 8, 7, 7, 2),
         ({}, 8, 20, 20, 3),
         ({}, 8, 70, 0.1, 3),  # LoRA
         ({}, 8, 20, 0.1, 2),
-        ({}, 1, 20, 20, 2),  # there is no one to share the weights with
+        ({}, 1, 20, 20, 2),  # no other rank to shard the weights over
     ],
 )
-def test_the_default_stage_is_the_quickest_that_fits(changes, ranks, billions, trained, stage):
+def test_the_default_zero_stage_is_the_fastest_that_fits(changes, ranks, billions, trained, stage):
     train = Train.model_validate(
         {"gpt": GPT["gpt"], "stop": GPT["stop"], "globalBatchSize": 64, "precision": "bf16"}
         | changes
@@ -147,11 +149,11 @@ def test_the_default_stage_is_the_quickest_that_fits(changes, ranks, billions, t
     ],
     ids=json.dumps,
 )
-def test_a_stage_that_is_named_or_needed_stays(changes):
+def test_an_explicit_or_required_zero_stage_is_kept(changes):
     assert not is_left_open(Train.model_validate(GPT | changes))
 
 
-def test_a_config_that_passes_settings_on_keeps_the_stage():
+def test_a_config_with_passthrough_settings_keeps_the_zero_stage():
     train = Train.model_validate(GPT)
     assert is_left_open(adopt(train, {"gradient_clipping": 0.5}, 2).train)
     assert adopt(train, {"data_types": {"grad_accum_dtype": "fp32"}}, 2).train.parallel.zero == 2
@@ -162,7 +164,10 @@ def test_buckets_follow_the_models_size():
     assert sizes == [1024, 4_000_768, 25_000_960, 50_000_896]
 
 
-@pytest.mark.parametrize(("tuning", "keeps"), [({}, True), ({"MALLOC_ARENA_MAX": "2"}, False)])
+@pytest.mark.parametrize(
+    ("tuning", "keeps"),
+    [({}, True), pytest.param({"MALLOC_ARENA_MAX": "2"}, False, marks=pytest.mark.slow)],
+)
 def test_freed_memory_is_kept_unless_malloc_is_tuned(tuning, keeps):
     code = """
 import psutil
@@ -183,7 +188,7 @@ def test_a_batch_for_a_gpu_is_pinned():
 
 
 @pytest.mark.parametrize(("override", "allowed"), [("1", True), ("0", False)])
-def test_cudnn_has_tf32_only_when_matrix_products_have_it(monkeypatch, override, allowed):
+def test_cudnn_uses_tf32_only_when_matmul_does(monkeypatch, override, allowed):
     monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", override)
     monkeypatch.setenv("LOCAL_RANK", "0")
     torch.backends.cudnn.allow_tf32 = not allowed

@@ -1,4 +1,4 @@
-"""The vision models, their patches, and folders and arrays as people have them."""
+"""The `vit` workload: its models, patches, image folders and arrays."""
 
 import itertools
 
@@ -28,11 +28,11 @@ VOLUMES = np.random.default_rng(1).normal(5, 2, (6, 4, 8, 5)).astype("f4")
 LABELS = np.array([10, 2, 2, 10, 1, 1])
 
 
-def opened(folder, data, model=SMALL, **more):
+def open_vit(folder, data, model=SMALL, **more):
     return open_workload("vit", {"model": model, "data": {"size": [12, 8]} | data}, folder, **more)
 
 
-def everything(samples, epoch=0):
+def all_tensors(samples, epoch=0):
     return samples.batch(range(len(samples)), epoch).tensors
 
 
@@ -50,12 +50,12 @@ def save_classes(root, count=4, classes=("cat", "dog")):
     st.sampled_from(["classToken", "mean"]),
     st.integers(1, 7),
 )
-def test_the_ranks_patches_are_the_whole_samples_each_once(size, patch, channels, pooling, ranks):
+def test_the_ranks_together_hold_each_patch_once(size, patch, channels, pooling, ranks):
     model, data = SMALL | {"patch": patch, "pooling": pooling}, {"size": size, "channels": channels}
     options = Vit.model_validate({"model": model, "data": data | {"path": "-"}})
     sample = 1 + np.arange(np.prod(size) * channels).reshape(*size, channels)
     rows = np.concatenate(
-        [Patches(options, Share(n, ranks)).cut(sample, 0, 1) for n in range(ranks)]
+        [Patches(options, Share(n, ranks)).patchify(sample, 0, 1) for n in range(ranks)]
     )
 
     padded = np.pad(sample, [*((0, -side % patch) for side in size), (0, 0)])
@@ -74,8 +74,8 @@ def test_positions_stay_distinct_at_a_million_tokens_in_16_bits():
 
 
 @pytest.mark.parametrize("pooling", ["classToken", "mean"])
-def test_the_model_is_pytorchs_own_encoder(tmp_path, pooling):
-    workload = opened(tmp_path, {"synthetic": {}}, SMALL | {"pooling": pooling})
+def test_the_model_matches_pytorchs_transformer_encoder(tmp_path, pooling):
+    workload = open_vit(tmp_path, {"synthetic": {}}, SMALL | {"pooling": pooling})
     model, rows = first_model(workload).eval(), torch.randn(3, 6 + (pooling != "mean"), 48)
     for weight in model.parameters():
         weight.data.normal_(0, 0.3)
@@ -97,20 +97,21 @@ def test_the_model_is_pytorchs_own_encoder(tmp_path, pooling):
 
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("size", [[40, 32], [8, 12, 16]])
-def test_flops_are_those_that_pytorch_counts(tmp_path, size, recomputes):
-    workload = opened(tmp_path, {"synthetic": {}, "size": size}, recomputes=recomputes)
+def test_flops_match_pytorchs_counter(tmp_path, size, recomputes):
+    workload = open_vit(tmp_path, {"synthetic": {}, "size": size}, recomputes=recomputes)
     batch = workload.training_samples().batch(range(3), 0)
     patches = workload._classifier.patches
     batch.tensors["inputs"] = torch.empty(
         len(batch.tensors.pop("chosen")), patches.tokens, patches.width
     )
     assert batch.work.hardware_flops == counted_flops(workload, batch)
-    assert recomputes or batch.work.flops == pytest.approx(batch.work.hardware_flops, rel=0.02)
+    plain = open_vit(tmp_path, {"synthetic": {}, "size": size})  # model FLOPs exclude recomputation
+    assert batch.work.flops == pytest.approx(counted_flops(plain, batch), rel=0.02)
 
 
-def test_the_sizes_are_the_published_ones(tmp_path):
+def test_presets_match_the_published_sizes(tmp_path):
     def weights(model):
-        workload = opened(tmp_path, {"synthetic": {"classes": 1000}, "size": [224, 224]}, model)
+        workload = open_vit(tmp_path, {"synthetic": {"classes": 1000}, "size": [224, 224]}, model)
         with torch.device("meta"):
             count = sum(p.numel() for p in workload.build_model().parameters())
         return count, workload.training_samples().batch([0], 0).work.flops
@@ -141,7 +142,7 @@ def test_images_of_any_mode_are_read_as_they_are_shown(tmp_path):
         assert np.array_equal(read_image(tmp_path / name), expected), name
 
 
-def test_an_ordinary_folder_just_works_and_a_broken_image_is_named(tmp_path, told):
+def test_an_image_folder_loads_and_a_broken_image_is_reported(tmp_path, told):
     save_classes(root := tmp_path / "pets")
     (root / "dog" / "old").mkdir()
     (root / ".ipynb_checkpoints").mkdir()
@@ -149,46 +150,46 @@ def test_an_ordinary_folder_just_works_and_a_broken_image_is_named(tmp_path, tol
     Image.fromarray(PIXELS).convert("P").save(root / "cat/palette.gif")
     for stray in ("README.txt", "cat/Thumbs.db", "cat/._0.png", ".ipynb_checkpoints/0.png"):
         (root / stray).write_text("no image")
-    workload = opened(tmp_path, {"path": "pets"})
-    assert everything(workload.training_samples())["labels"].tolist() == [0] * 5 + [1] * 5
+    workload = open_vit(tmp_path, {"path": "pets"})
+    assert all_tensors(workload.training_samples())["labels"].tolist() == [0] * 5 + [1] * 5
     assert "2 file(s)" in told["FilesPassedOver"]
 
     Image.fromarray(PIXELS).resize((300, 300)).save(cut := root / "dog/cut.jpg")
     cut.write_bytes(cut.read_bytes()[:2000])
     with pytest.raises(JobError, match=r"dog/cut\.jpg: image file is truncated.* 1 of 11"):
-        opened(tmp_path, {"path": "pets"})
-    skipping = opened(tmp_path, {"path": "pets", "broken": "skip"})
+        open_vit(tmp_path, {"path": "pets"})
+    skipping = open_vit(tmp_path, {"path": "pets", "broken": "skip"})
     assert skipping.data_fingerprints() == workload.data_fingerprints()
     assert "cut.jpg" in told["BrokenFiles"]
 
 
-def test_fractions_and_the_validation_set_keep_to_the_first_classes(tmp_path):
+def test_fractions_select_the_first_classes_in_both_splits(tmp_path):
     for part in ("train", "test"):
         save_classes(tmp_path / part, 10, "abcd")
     data = {"path": "train", "validationPath": "test", "classFraction": 0.5, "imageFraction": 0.3}
-    workload = opened(tmp_path, data)
-    assert everything(workload.training_samples())["labels"].tolist() == [0] * 3 + [1] * 3
-    assert everything(workload.validation_samples())["labels"].tolist() == [0] * 10 + [1] * 10
+    workload = open_vit(tmp_path, data)
+    assert all_tensors(workload.training_samples())["labels"].tolist() == [0] * 3 + [1] * 3
+    assert all_tensors(workload.validation_samples())["labels"].tolist() == [0] * 10 + [1] * 10
     save_classes(tmp_path / "test", 1, "z")
-    with pytest.raises(JobError, match="no sample to train on has the class 'z'"):
-        opened(tmp_path, data)
+    with pytest.raises(JobError, match="no training sample has the class 'z'"):
+        open_vit(tmp_path, data)
 
 
-@pytest.mark.parametrize("channels", [1, 3])
-def test_augmentation_follows_the_epoch_and_spares_held_out_images(tmp_path, channels):
+@pytest.mark.parametrize("channels", [pytest.param(1, marks=pytest.mark.slow), 3])
+def test_augmentation_depends_on_the_epoch_and_skips_held_out_images(tmp_path, channels):
     save_classes(tmp_path / "pets", 10)
     data = {"path": "pets", "channels": channels}
-    plain = opened(tmp_path, data | {"augment": []}).training_samples()
-    for ways in (None, ["crop"], ["flip"], ["color"], ["autoAugment"]):
-        samples = opened(tmp_path, data | {"augment": ways}).training_samples()
-        epochs = [everything(samples, epoch)["inputs"] for epoch in (0, *range(8))]
+    plain = open_vit(tmp_path, data | {"augment": []}).training_samples()
+    for augmentations in (None, ["crop"], ["flip"], ["color"], ["autoAugment"]):
+        samples = open_vit(tmp_path, data | {"augment": augmentations}).training_samples()
+        epochs = [all_tensors(samples, epoch)["inputs"] for epoch in (0, *range(8))]
         assert torch.equal(*epochs[:2])
         assert not torch.equal(*epochs[1:3])
-        held = (everything(hold_out(part, 0.5)[1])["inputs"] for part in (samples, plain))
+        held = (all_tensors(hold_out(part, 0.5)[1])["inputs"] for part in (samples, plain))
         assert torch.equal(*held)
 
 
-def test_arrays_are_the_same_however_they_are_stored_and_are_mapped_where_they_can_be(tmp_path):
+def test_every_array_format_reads_the_same_and_is_memory_mapped_if_possible(tmp_path):
     np.save(tmp_path / "x.npy", VOLUMES)
     np.save(tmp_path / "y.npy", LABELS)
     np.savez(tmp_path / "plain.npz", labels=LABELS[:, None], volumes=VOLUMES[:, None])
@@ -201,21 +202,21 @@ def test_arrays_are_the_same_however_they_are_stored_and_are_mapped_where_they_c
         ({"path": "small.npz"}, False),
         ({"path": "many.npz#b"}, True),
     ):
-        samples = opened(tmp_path, data | {"size": [4, 8, 5]}).training_samples()
-        assert isinstance(samples.store.stack, np.memmap) == mapped
-        results.append(everything(samples))
+        samples = open_vit(tmp_path, data | {"size": [4, 8, 5]}).training_samples()
+        assert isinstance(samples.reader.stack, np.memmap) == mapped
+        results.append(all_tensors(samples))
     torch.testing.assert_close(results, [results[0]] * 4)
     assert results[0]["labels"].tolist() == [2, 1, 1, 2, 0, 0]
     assert results[0]["inputs"].square().sum() == pytest.approx(VOLUMES.size)
 
     np.savez(tmp_path / "pickled.npz", x=np.array([[{}, {}]]), y=[1])
-    for data, words in (
+    for data, message in (
         (
             {"path": "many.npz"},
-            r"has the arrays a, b, y. Name that of the samples as many.npz#NAME",
+            r"has the arrays a, b, y. Select the samples as many.npz#NAME",
         ),
-        ({"path": "x.npy"}, "Name its labels in vit.data.labels"),
-        ({"path": "x.npy", "labels": "x.npy"}, "its labels the shape"),
+        ({"path": "x.npy"}, "Set its labels in vit.data.labels"),
+        ({"path": "x.npy", "labels": "x.npy"}, "but labels of shape"),
         (
             {"path": "plain.npz", "size": [8, 5]},
             r"the shape \[1, 4, 8, 5\], but vit.data.size is \[8, 5\]",
@@ -223,8 +224,8 @@ def test_arrays_are_the_same_however_they_are_stored_and_are_mapped_where_they_c
         ({"path": "pickled.npz"}, "Object arrays cannot be loaded"),
         ({"path": "none.npz"}, "No such file"),
     ):
-        with pytest.raises(JobError, match=words):
-            opened(tmp_path, {"size": [4, 8, 5]} | data)
+        with pytest.raises(JobError, match=message):
+            open_vit(tmp_path, {"size": [4, 8, 5]} | data)
 
 
 def train(**changes):
@@ -233,7 +234,7 @@ def train(**changes):
 
 
 @pytest.mark.parametrize(
-    ("changes", "ranks", "words"),
+    ("changes", "ranks", "message"),
     [
         ({"parallel": {"sequence": 8}}, 8, "must divide the model's 12 heads, as 6 and 12 do"),
         ({"parallel": {"sequence": 3}}, 8, "must divide the job's 8 rank(s), as 2 and 4 do"),
@@ -248,8 +249,8 @@ def train(**changes):
         ),
     ],
 )
-def test_sizes_that_cannot_work_are_refused_with_the_nearest_that_can(changes, ranks, words):
-    assert [problem for _, problem in conflicts(train(**changes), ranks)] == [words]
+def test_invalid_parallel_sizes_are_rejected_with_the_nearest_valid_ones(changes, ranks, message):
+    assert [problem for _, problem in conflicts(train(**changes), ranks)] == [message]
 
 
 def test_a_config_for_mics_becomes_shard_groups():

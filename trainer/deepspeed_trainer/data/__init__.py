@@ -1,1 +1,1 @@
-"""Reading users' data files, for any workload."""
+"""Data for any workload: file readers, tokenization, sample order, splits and loading."""

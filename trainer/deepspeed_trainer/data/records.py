@@ -1,4 +1,4 @@
-"""Records from JSON Lines, a JSON list or Parquet, without holding the file in memory."""
+"""Stream records from JSON Lines, a JSON list or Parquet."""
 
 import json
 import re
@@ -9,24 +9,26 @@ from deepspeed_trainer.data.sources import Source
 from deepspeed_trainer.data.text_files import read_blocks
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-LONGEST_RECORD = 64 << 20  # characters
+MAX_RECORD_CHARACTERS = 64 << 20  # characters
 
 Record = dict[str, Any]
 
-# Files that were joined may have a byte-order mark at the start of any line.
-_BETWEEN = re.compile(r"[\s\ufeff]*")
-_BETWEEN_IN_LIST = re.compile(r"[\s,]*")
+# Concatenated files may have a byte-order mark at the start of any line.
+_SEPARATOR = re.compile(r"[\s\ufeff]*")
+_LIST_SEPARATOR = re.compile(r"[\s,]*")
 
 
 def read_records(source: Source) -> Iterator[tuple[str, Record]]:
-    """Each with its place in the file, in words."""
-    for place, record in _parquet(source) if source.suffix == ".parquet" else _json(source):
+    """Yield each record with its location in the file, such as "line 3"."""
+    for location, record in (
+        _read_parquet(source) if source.suffix == ".parquet" else _read_json(source)
+    ):
         if not isinstance(record, dict):
-            raise source.bad("a record must be a JSON object, {...}", place)
-        yield place, record
+            raise source.error("a record must be a JSON object, {...}", location)
+        yield location, record
 
 
-def _parquet(source: Source) -> Iterator[tuple[str, Any]]:
+def _read_parquet(source: Source) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
     with source.reading(), source.open() as file:
@@ -35,37 +37,48 @@ def _parquet(source: Source) -> Iterator[tuple[str, Any]]:
             yield f"row {number}", record
 
 
-def _json(source: Source) -> Iterator[tuple[str, Any]]:
-    """Objects one after another, on one line each or not, and perhaps inside one list."""
+def _read_json(source: Source) -> Iterator[tuple[str, Any]]:
+    """Yield consecutive JSON values, which may span lines and may be inside one list."""
     blocks, decoder = read_blocks(source), json.JSONDecoder()
-    text, at, line = "", 0, 1
-    in_list, ended = False, False
+    text = ""
+    position = 0
+    line = 1
+    in_list = ended = False
     while True:
-        start = (_BETWEEN_IN_LIST if in_list else _BETWEEN).match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
-        if text[at : at + 1] == ("]" if in_list else "["):
-            in_list, at = not in_list, at + 1
+        separator = (_LIST_SEPARATOR if in_list else _SEPARATOR).match(text, position)
+        assert separator
+        line += separator[0].count("\n")
+        position = separator.end()
+        if text[position : position + 1] == ("]" if in_list else "["):
+            in_list = not in_list
+            position += 1
             continue
         try:
-            record, end = decoder.raw_decode(text, at)
+            record, end = decoder.raw_decode(text, position)
         except RecursionError as error:
-            raise source.bad("the record is nested too deeply", f"line {line}") from error
+            raise source.error("the record is nested too deeply", f"line {line}") from error
         except json.JSONDecodeError as error:
-            # JSON has no token with a line end in it, so an error before one is no lack of text.
+            # No JSON token spans lines, so only an error in the last line can be a short read.
             if not ended and "\n" not in text[error.pos :].rstrip():
-                if len(text) - at > LONGEST_RECORD:
-                    problem = f"the record is longer than {LONGEST_RECORD >> 20} Mi characters"
-                    raise source.bad(problem, f"line {line}") from error
+                if len(text) - position > MAX_RECORD_CHARACTERS:
+                    problem = (
+                        f"the record is longer than {MAX_RECORD_CHARACTERS >> 20} Mi characters"
+                    )
+                    raise source.error(problem, f"line {line}") from error
                 block = next(blocks, "")
-                text, at, ended = text[at:] + block, 0, not block
+                text, position = text[position:] + block, 0
+                ended = not block
                 continue
-            if at == len(text) and not in_list:
+            if position == len(text) and not in_list:
                 return
             problem = (
-                "the list has no closing ]" if at == len(text) else error.msg.removesuffix(" at")
+                "the list has no closing ]"
+                if position == len(text)
+                else error.msg.removesuffix(" at")
             )
-            stop = line + text.count("\n", at, error.pos)
+            stop = line + text.count("\n", position, error.pos)
             where = f", in line {stop}" if stop > line else ""
-            raise source.bad(f"not valid JSON: {problem}{where}", f"line {line}") from error
+            raise source.error(f"not valid JSON: {problem}{where}", f"line {line}") from error
         yield f"line {line}", record
-        line, at = line + text.count("\n", at, end), end
+        line += text.count("\n", position, end)
+        position = end

@@ -1,4 +1,4 @@
-"""From a path, folder, glob or URL to files."""
+"""Resolve a path, folder, glob or URL to data files."""
 
 import contextlib
 import glob
@@ -23,110 +23,131 @@ _PROBE_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class Source:
-    field: str  # the setting that names it, under `train`; none for a command's argument
+    """One data file, local or remote."""
+
+    field: str  # the spec field under `train` that names it; empty for a command-line argument
     name: str  # for messages
-    system: Any
+    filesystem: Any
     path: str
 
     @property
     def suffix(self) -> str:
-        """In lower case, and without any .gz."""
+        """The file extension, in lower case and without any .gz."""
         return os.path.splitext(self.name.lower().removesuffix(".gz"))[1]
 
     def stamp(self) -> list[str]:
-        """It changes when the contents do."""
+        """Return metadata that changes when the contents do, for use in a cache key."""
         with self.reading():
-            facts = self.system.info(self.path)
+            info = self.filesystem.info(self.path)
         keys = ("size", "mtime", "ETag", "etag", "LastModified", "generation")
-        return [self.name, *(str(facts[key]) for key in keys if key in facts)]
+        return [self.name, *(str(info[key]) for key in keys if key in info)]
 
     def size(self) -> int | None:
         with self.reading():
-            size: int | None = self.system.size(self.path)
+            size: int | None = self.filesystem.size(self.path)
         return size
 
     def open(self) -> BinaryIO:
-        file: BinaryIO = self.system.open(self.path, "rb")
+        file: BinaryIO = self.filesystem.open(self.path, "rb")
         return file
 
-    def bad(self, problem: str, place: str | None = None) -> JobError:
-        return bad_data(self.field, f"{self.name}{f', {place}' if place else ''}: {problem}")
+    def error(self, problem: str, location: str | None = None) -> JobError:
+        """Return an InvalidData error that names this file and a location in it."""
+        where = f"{self.name}, {location}" if location else self.name
+        return bad_data(self.field, f"{where}: {problem}")
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        with _reading(self.field, self.name):
+        """Turn I/O errors raised in the context into JobErrors that name this file."""
+        with _translate_errors(self.field, self.name):
             yield
 
 
 def bad_data(field: str, problem: str) -> JobError:
+    """Return an InvalidData error for a field under `spec.train`, or for none if it is empty."""
     return JobError(failures.INVALID_DATA, f"spec.train.{field}: {problem}" if field else problem)
 
 
 def bad_spec(field: str, problem: str) -> JobError:
+    """Return an InvalidSpec error for a field under `spec.train`."""
     return JobError(failures.INVALID_SPEC, f"spec.train.{field}: {problem}")
 
 
-def find_parts(
+def find_splits(
     field: str, data: Any, storage: Path, suffixes: tuple[str, ...]
 ) -> dict[str, list[Source]]:
-    """The files in a workload's `path` or `paths` under `field`, then those in its validationPath
-    under that one's name."""
+    """Return a workload's training and validation files.
+
+    The key `field` has the files of `data.path` or `data.paths`, and the key
+    `{field}.validationPath` has those of `data.validation_path`. Unset ones are omitted.
+    """
     paths = {f"{field}.paths[{number}]": path for number, path in enumerate(data.paths or ())}
     validation = f"{field}.validationPath"
-    parts = {
+    splits = {
         field: {f"{field}.path": data.path} if data.path else paths,
         validation: {validation: data.validation_path} if data.validation_path else {},
     }
     return {
-        name: [s for f, path in given.items() for s in find_sources(f, path, storage, suffixes)]
-        for name, given in parts.items()
-        if given
+        split: [
+            source
+            for path_field, path in split_paths.items()
+            for source in find_sources(path_field, path, storage, suffixes)
+        ]
+        for split, split_paths in splits.items()
+        if split_paths
     }
 
 
-def find_one(field: str, given: str, storage: Path, suffixes: tuple[str, ...]) -> Source:
-    first, *others = find_sources(field, given, storage, suffixes)
+def find_one(field: str, location: str, storage: Path, suffixes: tuple[str, ...]) -> Source:
+    """Like `find_sources`, but require exactly one file."""
+    first, *others = find_sources(field, location, storage, suffixes)
     if others:
         raise bad_data(field, f"it must be one file, but is {first.name} and {len(others)} more")
     return first
 
 
 def find_sources(
-    field: str, given: str, storage: Path, suffixes: tuple[str, ...], quietly: bool = False
+    field: str, location: str, storage: Path, suffixes: tuple[str, ...], quiet: bool = False
 ) -> list[Source]:
-    """In the order of their names. Of a folder, the files with those suffixes at any depth."""
-    is_url = bool(_URL.match(given))
-    shown = _without_secrets(given) if is_url else str(storage / given)
-    with _reading(field, shown):
+    """Return the matching files, sorted by name.
+
+    A folder is searched recursively for files with the given suffixes. `quiet` suppresses the
+    warning about its other files.
+    """
+    is_url = bool(_URL.match(location))
+    display_name = _redact(location) if is_url else str(storage / location)
+    with _translate_errors(field, display_name):
         try:
-            system, path = fsspec.url_to_fs(given) if is_url else (fsspec.filesystem("file"), shown)
+            filesystem, path = (
+                fsspec.url_to_fs(location) if is_url else (fsspec.filesystem("file"), display_name)
+            )
         except (ImportError, ValueError) as error:
-            raise bad_data(field, f"can't read {shown}: {error}") from error
-        if system.isfile(path):
-            return [Source(field, shown, system, path)]
-        if is_folder := system.isdir(path):
-            found = system.find(path) if is_url else _matches(Path(path), "**")
+            raise bad_data(field, f"can't read {display_name}: {error}") from error
+        if filesystem.isfile(path):
+            return [Source(field, display_name, filesystem, path)]
+        if is_folder := filesystem.isdir(path):
+            found = filesystem.find(path) if is_url else _glob_files(Path(path), "**")
         else:
-            found = system.glob(path) if is_url else _matches(storage, given)
-            found = [match for match in found if not system.isdir(match)]
-        if not found and not is_folder and not glob.has_magic(given):
-            system.info(path)  # it raises, with the true cause
+            found = filesystem.glob(path) if is_url else _glob_files(storage, location)
+            found = [match for match in found if not filesystem.isdir(match)]
+        if not found and not is_folder and not glob.has_magic(location):
+            filesystem.info(path)  # raises the underlying error
 
     def source(file: str) -> Source:
-        name = _without_secrets(system.unstrip_protocol(file)) if is_url else file
-        return Source(field, name, system, file)
+        name = _redact(filesystem.unstrip_protocol(file)) if is_url else file
+        return Source(field, name, filesystem, file)
 
     sources = [source(file) for file in sorted(found)]
     if is_folder:
-        sources = _data_files(sources, path, suffixes, quietly)
+        sources = _data_files(sources, path, suffixes, quiet)
     if not sources:
-        wanted = f"holds no {', '.join(suffixes)} file" if is_folder else "matches no file"
-        raise bad_data(field, f"{shown} {wanted}")
+        problem = f"holds no {', '.join(suffixes)} file" if is_folder else "matches no file"
+        raise bad_data(field, f"{display_name} {problem}")
     return sources
 
 
 def sampled_digest(sources: Iterable[Source], probes: int = 64) -> str:
-    """Of parts spread over each file. Reading all of a large one would delay every restart."""
+    """Hash blocks spread over each file. Reading all of a large file would delay every restart."""
     digest = hashlib.sha256()
     for source in sources:
         size = source.size() or 0
@@ -142,42 +163,45 @@ def local_source(field: str, path: Path) -> Source:
     return Source(field, str(path), fsspec.filesystem("file"), str(path))
 
 
-def _matches(root: Path, pattern: str) -> list[str]:
+def _glob_files(root: Path, pattern: str) -> list[str]:
     matches = (root / match for match in glob.glob(pattern, root_dir=root, recursive=True))
     return [str(match) for match in matches if not match.is_dir()]
 
 
 def _data_files(
-    sources: list[Source], folder: str, suffixes: tuple[str, ...], quietly: bool
+    sources: list[Source], folder: str, suffixes: tuple[str, ...], quiet: bool
 ) -> list[Source]:
     # Tools leave hidden files, and Spark and macOS leave some that begin with an underscore.
-    seen = [s for s in sources if not re.search(r"/[._]", "/" + s.path.removeprefix(folder))]
-    if not quietly and (others := [s.name for s in seen if s.suffix not in suffixes]):
-        message = f"Passing over {len(others)} file(s) of other kinds, such as {others[0]}."
+    visible = [s for s in sources if not re.search(r"/[._]", "/" + s.path.removeprefix(folder))]
+    if not quiet and (others := [s.name for s in visible if s.suffix not in suffixes]):
+        message = f"Skipping {len(others)} file(s) of unsupported types, such as {others[0]}."
         records.send(records.Notice("FilesPassedOver", message, warning=True))
-    return [source for source in seen if source.suffix in suffixes]
+    return [source for source in visible if source.suffix in suffixes]
 
 
-def _without_secrets(url: str) -> str:
+def _redact(url: str) -> str:
     return re.sub(r"(?<=://)[^/@]*@|\?.*=.*", "", url)
 
 
 @contextlib.contextmanager
-def _reading(field: str, name: str) -> Iterator[None]:
-    """A file that is absent, forbidden or broken will stay so. A network may recover."""
+def _translate_errors(field: str, name: str) -> Iterator[None]:
+    """Raise InvalidData for permanent errors, and DownloadFailed for network errors.
+
+    A missing, forbidden or corrupt file stays so, but a network may recover.
+    """
     try:
         yield
     except JobError:
         raise
     except Exception as error:
-        lasting = FileNotFoundError, PermissionError, EOFError, ValueError, zlib.error
+        permanent = FileNotFoundError, PermissionError, EOFError, ValueError, zlib.error
         is_remote = bool(_URL.match(name))
-        if not (is_remote or isinstance(error, (OSError, *lasting))):
+        if not (is_remote or isinstance(error, (OSError, *permanent))):
             raise
-        words = "No such file" if isinstance(error, FileNotFoundError) else str(error)
-        cause = _without_secrets(getattr(error, "strerror", None) or words)
-        will_last = type(error).__name__ in ("NoCredentialsError", "BadGzipFile")
-        if is_remote and not (isinstance(error, lasting) or will_last):
+        description = "No such file" if isinstance(error, FileNotFoundError) else str(error)
+        cause = _redact(getattr(error, "strerror", None) or description)
+        is_permanent = type(error).__name__ in ("NoCredentialsError", "BadGzipFile")
+        if is_remote and not (isinstance(error, permanent) or is_permanent):
             message = f"spec.train.{field}: can't read {name}: {cause}"
             raise JobError(failures.DOWNLOAD_FAILED, message) from error
         raise bad_data(field, f"can't read {name}: {cause}") from error

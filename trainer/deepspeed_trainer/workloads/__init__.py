@@ -1,1 +1,1 @@
-"""What can be trained."""
+"""The built-in workloads. Each may import `common`, and none imports another."""

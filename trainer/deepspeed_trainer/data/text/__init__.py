@@ -1,1 +1,1 @@
-"""From texts and conversations to tokens, for any workload."""
+"""Tokenization of texts and conversations, for any workload."""

@@ -1,4 +1,4 @@
-"""Tokens on disk, so that data is tokenized once and need not fit in memory."""
+"""A token cache on disk, so that data is tokenized once and need not fit in memory."""
 
 import hashlib
 import json
@@ -10,70 +10,85 @@ from typing import Any
 import numpy as np
 
 from deepspeed_trainer.data.sources import bad_data
-from deepspeed_trainer.data.text.tokenizing import Tokens
+from deepspeed_trainer.data.text.tokenization import Tokens
 from dsjob_runtime.rank import records
 
-INDEX = "index.json"  # written last: it says that the rest is whole
+INDEX = "index.json"  # written last, so it marks the cache as complete
 
 
 class Corpus:
+    """Memory-mapped tokens: one stream of text, or conversations with a loss mask."""
+
     def __init__(self, folder: Path) -> None:
         index = json.loads((folder / INDEX).read_bytes())
         self.digest: str = index["digest"]
         self.tokens = np.memmap(folder / "tokens", index["dtype"], mode="r")
-        self.of_conversations: bool = index["conversations"] > 0
-        if self.of_conversations:
-            self.learnt = np.memmap(folder / "learnt", np.bool_, mode="r")
-            self.bounds = np.memmap(folder / "bounds", np.int64, mode="r")  # one more than samples
+        self.has_conversations: bool = index["conversations"] > 0
+        if self.has_conversations:  # "learnt" is the loss mask's file
+            self.loss_mask = np.memmap(folder / "learnt", np.bool_, mode="r")
+            self.bounds = np.memmap(folder / "bounds", np.int64, mode="r")  # offsets, N + 1
 
 
-def is_cached(folder: Path, origin: Any) -> bool:
+def is_cached(folder: Path, cache_key: Any) -> bool:
+    """Return whether `folder` holds a complete cache that was written with `cache_key`."""
     try:
-        return bool(json.loads((folder / INDEX).read_bytes())["origin"] == origin)
+        return bool(json.loads((folder / INDEX).read_bytes())["origin"] == cache_key)
     except (OSError, ValueError):
         return False
 
 
 def write(
-    field: str, parts: Iterable[Tokens], vocabulary: int, length: int, folder: Path, origin: Any
+    field: str, chunks: Iterable[Tokens], vocab_size: int, length: int, folder: Path, cache_key: Any
 ) -> None:
-    """`origin` is all that the tokens depend on."""
+    """Write the tokens to `folder`, truncating conversations to `length`.
+
+    `cache_key` must cover everything that the tokens depend on.
+    """
     (folder / INDEX).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
-    dtype, digest = np.min_scalar_type(vocabulary - 1), hashlib.sha256()
-    count = kept = cut = dropped = 0
+    dtype = np.min_scalar_type(vocab_size - 1)
+    digest = hashlib.sha256()
+    count = kept = truncated = dropped = 0
     with (
         (folder / "tokens").open("wb") as tokens,
-        (folder / "learnt").open("wb") as learnt,
+        (folder / "learnt").open("wb") as loss_mask,
         (folder / "bounds").open("wb") as bounds,
     ):
         bounds.write(np.int64(0).tobytes())
-        for part in parts:
-            ids, marks = part.ids, b""
-            if part.learnt is not None:
+        for chunk in chunks:
+            ids = chunk.ids
+            mask_bytes = b""
+            if chunk.loss_mask is not None:
                 # A sample has one token more than its length, and nothing predicts its first.
-                if not len(answers := np.flatnonzero(part.learnt[1 : length + 1])):
+                answers = np.flatnonzero(chunk.loss_mask[1 : length + 1])
+                if not len(answers):
                     dropped += 1
                     continue
-                kept, cut = kept + 1, cut + bool(part.learnt[length + 1 :].any())
+                kept += 1
+                if chunk.loss_mask[length + 1 :].any():
+                    truncated += 1
                 ids = ids[: answers[-1] + 2]
-                learnt.write(marks := part.learnt[: len(ids)].tobytes())
+                mask_bytes = chunk.loss_mask[: len(ids)].tobytes()
+                loss_mask.write(mask_bytes)
                 bounds.write(np.int64(count + len(ids)).tobytes())
-            tokens.write(values := ids.astype(dtype).tobytes())
-            digest.update(values + marks)
+            values = ids.astype(dtype).tobytes()
+            tokens.write(values)
+            digest.update(values + mask_bytes)
             count += len(ids)
 
     if dropped and not kept:
         raise bad_data(field, f"no conversation has an answer within sequenceLength ({length})")
     if count < 2:
         raise bad_data(field, "it holds no text")
-    if cut or dropped:
+    if truncated or dropped:
         message = (
-            f"Of {kept + dropped:,} conversations in {field}, {cut:,} are cut at sequenceLength "
-            f"({length}), and {dropped:,} are left out, as no answer begins before it."
+            f"Of {kept + dropped:,} conversations in {field}, {truncated:,} are truncated at "
+            f"sequenceLength ({length}), and {dropped:,} are dropped because no answer begins "
+            "within it."
         )
         records.send(records.Notice("ConversationsCut", message, warning=True))
-    print(f"Tokenized {field}: {count:,} tokens" + f" in {kept:,} conversations" * bool(kept))
-    index = {"origin": origin, "digest": digest.hexdigest(), "dtype": dtype.str}
+    detail = f" in {kept:,} conversations" if kept else ""
+    print(f"Tokenized {field}: {count:,} tokens{detail}")
+    index = {"origin": cache_key, "digest": digest.hexdigest(), "dtype": dtype.str}
     (folder / INDEX).write_text(json.dumps(index | {"conversations": kept}))

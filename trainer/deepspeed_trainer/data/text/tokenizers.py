@@ -1,4 +1,4 @@
-"""Tokenizers: one that a job names, or one that takes each byte for a token."""
+"""Load a pretrained tokenizer, or build a byte-level one."""
 
 import hashlib
 import json
@@ -11,15 +11,15 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from deepspeed_trainer.data.sources import bad_data
 
-BYTES = "bytes"  # the name of the second kind
+BYTES = "bytes"  # the byte tokenizer's `name_or_path`
 
 
 def load_tokenizer(field: str, folder: Path) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # it raises many kinds
+    except Exception as error:  # transformers raises many types
         raise bad_data(field, f"can't load a tokenizer from {folder}: {error}") from error
-    # With no tokenizer's files, transformers may make one that knows no words.
+    # Without tokenizer files, transformers may build one that has only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         workload = field.partition(".")[0]
         raise bad_data(field, f"{folder} has no tokenizer. Name one in {workload}.tokenizer")
@@ -31,7 +31,7 @@ def vocabulary_digest(tokenizer: Any) -> str:
 
 
 def byte_tokenizer() -> Any:
-    """Gives each byte its own value as its id, so that an export works in plain transformers."""
+    """Return a tokenizer whose ids are byte values. Plain transformers can load its export."""
     vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(

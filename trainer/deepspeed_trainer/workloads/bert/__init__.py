@@ -1,1 +1,1 @@
-"""A masked language model, or a classifier of texts."""
+"""A masked language model, or a text classifier."""

@@ -1,7 +1,7 @@
-"""The encoder, as a model of transformers.
+"""BERT-style encoders as transformers models.
 
-Post-LN is its BERT, and pre-LN its RoBERTa-PreLayerNorm. It has none with RMSNorm, so importing
-this module registers one.
+Post-LN is transformers' BERT, and pre-LN its RoBERTa-PreLayerNorm. It has no encoder with RMSNorm,
+so importing this module registers one.
 """
 
 from pathlib import Path
@@ -19,7 +19,9 @@ PRETRAINED = "bert.model.pretrained"
 
 
 class RmsBertConfig(transformers.RobertaPreLayerNormConfig):  # type: ignore[misc]
-    model_type = "dsjob-rms-bert"  # so that plain transformers can't take it for a LayerNorm
+    """The config of a pre-norm encoder with RMSNorm."""
+
+    model_type = "dsjob-rms-bert"  # so that plain transformers can't load it with LayerNorm
 
 
 def _with_rms_norms(base: Any) -> Any:
@@ -44,10 +46,16 @@ transformers.AutoModelForSequenceClassification.register(
 
 
 def sized(settings: BertModel, vocabulary: int, padding: int) -> Any:
+    """Return the config of a new encoder. `padding` is the id of the pad token."""
     assert settings.sizes
     layers, hidden, heads = settings.sizes
-    kinds = {"post": transformers.BertConfig, "pre": transformers.RobertaPreLayerNormConfig}
-    return kinds.get(settings.norm, RmsBertConfig)(
+    config_classes = {
+        "post": transformers.BertConfig,
+        "pre": transformers.RobertaPreLayerNormConfig,
+    }
+    # RoBERTa's position ids start after its pad token's id.
+    position_offset = 0 if settings.norm == "post" else padding + 1
+    return config_classes.get(settings.norm, RmsBertConfig)(
         vocab_size=-(-vocabulary // 8) * 8,  # for tensor cores
         hidden_size=hidden,
         num_hidden_layers=layers,
@@ -55,8 +63,7 @@ def sized(settings: BertModel, vocabulary: int, padding: int) -> Any:
         intermediate_size=settings.feed_forward or 4 * hidden,
         hidden_dropout_prob=settings.dropout,
         attention_probs_dropout_prob=settings.dropout,
-        # RoBERTa's positions begin after its padding token's number.
-        max_position_embeddings=settings.max_positions + (padding + 1) * (settings.norm != "post"),
+        max_position_embeddings=settings.max_positions + position_offset,
         pad_token_id=padding,
         bos_token_id=None,
         eos_token_id=None,
@@ -64,45 +71,51 @@ def sized(settings: BertModel, vocabulary: int, padding: int) -> Any:
 
 
 def pretrained(folder: Path) -> Any:
+    """Read the config in `folder`, which must be a masked language model's."""
     config = read_config(PRETRAINED, folder)
     if type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder:
-        raise bad_data(PRETRAINED, f"it is a {config.model_type}, which is no encoder like BERT")
+        raise bad_data(PRETRAINED, f"it is a {config.model_type}, which is not a BERT-like encoder")
     return config
 
 
 def auto_class(classifies: bool) -> Any:
+    """Return the transformers class for sequence classification or masked language modeling."""
     if classifies:
         return transformers.AutoModelForSequenceClassification
     return transformers.AutoModelForMaskedLM
 
 
 def build(config: Any, classifies: bool) -> Any:
-    """With no values in its weights."""
+    """Build the model in fp32, with uninitialized weights."""
     with no_init_weights():
         model = auto_class(classifies).from_config(config, dtype=torch.float32)
     model.tie_weights()
-    _predict_only_where_asked(model)
+    _add_sparse_prediction(model)
     return model
 
 
 def longest_sample(model: Any) -> int:
+    """Return the model's maximum sequence length."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     skipped = getattr(table, "padding_idx", None)
     return int(model.config.max_position_embeddings) - (0 if skipped is None else skipped + 1)
 
 
-def _predict_only_where_asked(model: Any) -> None:
-    """Given `chosen`, places in the flattened batch, the head sees only those. It has a matrix as
-    large as the vocabulary, and only 15% of its rows have a target."""
-    asked: list[torch.Tensor | None] = [None]
+def _add_sparse_prediction(model: Any) -> None:
+    """Add a `chosen` argument: the indices in the flattened batch at which to run the head.
 
-    def take(_: Any, arguments: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        asked[0] = named.get("chosen")
-        return arguments, {name: value for name, value in named.items() if name != "chosen"}
+    The head's matrix is as large as the vocabulary, and only 15% of tokens have a target.
+    """
+    chosen: torch.Tensor | None = None
 
-    def choose(_: Any, __: Any, output: Any) -> None:
-        if asked[0] is not None:
-            output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[None, asked[0]]
+    def pop_chosen(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        nonlocal chosen
+        chosen = kwargs.get("chosen")
+        return args, {name: value for name, value in kwargs.items() if name != "chosen"}
 
-    model.register_forward_pre_hook(take, with_kwargs=True)
-    model.base_model.register_forward_hook(choose)
+    def select_chosen(_: Any, __: Any, output: Any) -> None:
+        if chosen is not None:
+            output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[None, chosen]
+
+    model.register_forward_pre_hook(pop_chosen, with_kwargs=True)
+    model.base_model.register_forward_hook(select_chosen)

@@ -1,5 +1,8 @@
-"""What a sample costs: 6 for each weight in a product, and 12 for each pair of tokens and each unit
-of attention's width."""
+"""FLOPs of training an encoder.
+
+A token costs 6 for each weight in a matmul. Attention costs 12 for each pair of tokens, layer and
+hidden unit.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +14,8 @@ from deepspeed_trainer.contracts import Work
 
 @dataclass(frozen=True)
 class Flops:
+    """The coefficients from which a batch's FLOPs follow."""
+
     per_token: float
     per_pair: float
     per_prediction: float
@@ -23,21 +28,34 @@ class Flops:
         if self.recomputed_per_token is not None:
             per_token += self.recomputed_per_token + padded * self.per_pair / 3
         hardware = head + len(lengths) * padded * per_token
-        return Work(predictions, len(lengths), sum(lengths), model, hardware)
+        return Work(
+            weight=predictions,
+            samples=len(lengths),
+            tokens=sum(lengths),
+            flops=model,
+            hardware_flops=hardware,
+        )
 
 
 def count_flops(model: Any, recomputes: bool) -> Flops:
     config = model.config
     linears = {n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
-    inside = f"{model.base_model_prefix}."
-    blocks = [m for name, m in linears.items() if name.startswith(inside) and "pooler" not in name]
-    in_blocks, in_all = (sum(m.weight.numel() for m in some) for some in (blocks, linears.values()))
-    in_head, layers = in_all - in_blocks, config.num_hidden_layers
+    prefix = f"{model.base_model_prefix}."
+    blocks = [m for name, m in linears.items() if name.startswith(prefix) and "pooler" not in name]
+    in_blocks = sum(module.weight.numel() for module in blocks)
+    in_head = sum(module.weight.numel() for module in linears.values()) - in_blocks
+    layers = config.num_hidden_layers
     if groups := getattr(config, "num_hidden_groups", None):  # ALBERT's layers share weights
         in_blocks *= layers / groups
 
-    # PyTorch runs a block again only as far as the last value that its backward pass needs.
-    ends_with_product = "prelayernorm" in inside and not config.hidden_dropout_prob
-    again = in_blocks - ends_with_product * layers * blocks[-1].weight.numel()
-    pairs = 12 * layers * config.hidden_size
-    return Flops(6 * in_blocks, pairs, 6 * in_head, 2 * again if recomputes else None)
+    # PyTorch reruns a block only up to the last value that the backward pass needs.
+    ends_with_matmul = "prelayernorm" in prefix and not config.hidden_dropout_prob
+    recomputed = in_blocks
+    if ends_with_matmul:
+        recomputed -= layers * blocks[-1].weight.numel()
+    return Flops(
+        per_token=6 * in_blocks,
+        per_pair=12 * layers * config.hidden_size,
+        per_prediction=6 * in_head,
+        recomputed_per_token=2 * recomputed if recomputes else None,
+    )

@@ -1,4 +1,4 @@
-"""The model side of `bert`: its tokenizer, its first weights and its export. It needs no data."""
+"""The model of `bert`: its tokenizer, initial weights and export."""
 
 import copy
 import json
@@ -16,43 +16,50 @@ from deepspeed_trainer.data.text.tokenizers import load_tokenizer, vocabulary_di
 from deepspeed_trainer.workloads.bert import architecture
 from deepspeed_trainer.workloads.bert.architecture import PRETRAINED
 from deepspeed_trainer.workloads.bert.flops import Flops, count_flops
-from deepspeed_trainer.workloads.common import hub, initialization
+from deepspeed_trainer.workloads.common import hub, seeded
 from deepspeed_trainer.workloads.common.pretrained import (
     PretrainedWeights,
     model_digest,
     save_config,
 )
 
-LABELS = "bert.labels"  # among the pins, as JSON
-FIELDS = "dsjob_fields"  # in a classifier's config: those that held its texts
+LABELS = "bert.labels"  # key of `context.pins`; the value is JSON
+FIELDS = "dsjob_fields"  # key of a classifier's config: the record fields that held its texts
 
-_TOKENIZER, _USUAL_TOKENIZER = "bert.tokenizer", "google-bert/bert-base-uncased"
+_TOKENIZER = "bert.tokenizer"
+_DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"
 _BASE_WIDTH = 768
 
 
 class Encoder:
-    """Each part is loaded when it is first needed."""
+    """Builds an encoder from a spec. Loads lazily, and never reads the data."""
 
     def __init__(self, options: Bert, context: Context) -> None:
         self._options, self._context = options, context
 
     @property
     def text_fields(self) -> list[str]:
-        pair = self._options.classify.pair_field if self._options.classify else None
-        return [self._options.data.text_field, *filter(None, [pair])]
+        fields = [self._options.data.text_field]
+        if self._options.classify and self._options.classify.pair_field:
+            fields.append(self._options.classify.pair_field)
+        return fields
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None if the data is tokens already, and none is named."""
+        """The tokenizer, or None if the data is already tokenized and the spec names none."""
         data, name = self._options.data, self._options.tokenizer
         has_text = data.path or data.paths
         if not name and self._folder:
-            has_own = (self._folder / "tokenizer_config.json").exists() or has_text
-            return _with_marks(load_tokenizer(PRETRAINED, self._folder)) if has_own else None
+            has_tokenizer = (self._folder / "tokenizer_config.json").exists() or has_text
+            return (
+                _require_special_tokens(load_tokenizer(PRETRAINED, self._folder))
+                if has_tokenizer
+                else None
+            )
         if not (name or has_text):
             return None
-        folder = hub.fetch(_TOKENIZER, name or _USUAL_TOKENIZER, self._context)
-        return _with_marks(load_tokenizer(_TOKENIZER, folder))
+        folder = hub.fetch(_TOKENIZER, name or _DEFAULT_TOKENIZER, self._context)
+        return _require_special_tokens(load_tokenizer(_TOKENIZER, folder))
 
     @cached_property
     def config(self) -> Any:
@@ -60,8 +67,10 @@ class Encoder:
             config = architecture.pretrained(self._folder)
         else:
             settings, synthetic = self._options.model, self._options.data.synthetic
-            usual = synthetic.vocabulary if synthetic else BERT_VOCABULARY
-            tokens = settings.vocabulary or (len(self.tokenizer) if self.tokenizer else usual)
+            default_size = synthetic.vocabulary if synthetic else BERT_VOCABULARY
+            tokens = settings.vocabulary or (
+                len(self.tokenizer) if self.tokenizer else default_size
+            )
             padding = self.tokenizer.pad_token_id if self.tokenizer else 0
             config = architecture.sized(settings, tokens, padding)
         if self._options.classify:
@@ -73,23 +82,23 @@ class Encoder:
 
     @cached_property
     def flops(self) -> Flops:
-        return count_flops(self._skeleton, self._context.recomputes)
+        return count_flops(self._meta_model, self._context.recomputes)
 
     @cached_property
     def longest_sample(self) -> int:
-        return architecture.longest_sample(self._skeleton)
+        return architecture.longest_sample(self._meta_model)
 
     def check(self) -> None:
-        """Whatever can be wrong with it is found now, and its files are fetched."""
+        """Fetch the model's files and validate them against the spec, so that errors come early."""
         data, tokens = self._options.data, self.config.vocab_size
         if not data.shards and data.sequence_length > self.longest_sample:
             problem = (
-                f"is {data.sequence_length}, and the model has {self.longest_sample} positions"
+                f"is {data.sequence_length}, but the model has {self.longest_sample} positions"
             )
             raise bad_spec("bert.data.sequenceLength", problem)
         if self.tokenizer and len(self.tokenizer) > tokens:
             raise bad_spec(
-                _TOKENIZER, f"has {len(self.tokenizer)} tokens, and the model only {tokens}"
+                _TOKENIZER, f"has {len(self.tokenizer)} tokens, but the model has only {tokens}"
             )
         _ = self._weights
 
@@ -103,15 +112,14 @@ class Encoder:
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor:
         saved = self._weights.get(name) if self._weights else None
         if saved is None or (name.startswith("classifier.") and not self._has_same_labels):
-            # With BERT's own deviation, a narrow model would long attend to all tokens alike.
-            wider = math.sqrt(max(1, _BASE_WIDTH / self.config.hidden_size))
-            return initialization.usual_weight(
-                self._context.seed, name, shape, wider * initialization.DEVIATION
-            )
+            # With BERT's standard deviation, a narrow model's attention stays uniform for long.
+            scale = math.sqrt(max(1, _BASE_WIDTH / self.config.hidden_size))
+            return seeded.normal_weight(self._context.seed, name, shape, scale * seeded.DEFAULT_STD)
         return saved
 
-    def describe(self, folder: Path, dtype: torch.dtype) -> None:
-        save_config(self._skeleton, folder, dtype)
+    def finish_export(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write the config and any tokenizer beside the exported weights."""
+        save_config(self._meta_model, folder, dtype)
         if self.tokenizer:
             self.tokenizer.save_pretrained(folder)
 
@@ -120,7 +128,7 @@ class Encoder:
         return hub.fetch_model("bert.model", self._options.model, self._context)
 
     @cached_property
-    def _skeleton(self) -> Any:
+    def _meta_model(self) -> Any:
         _ = self.config  # it may load files, which must not be on the meta device
         with torch.device("meta"):
             return self.build()
@@ -134,16 +142,19 @@ class Encoder:
     def _weights(self) -> PretrainedWeights | None:
         if not (self._folder and self._context.needs_weights):
             return None
-        encoder, cache = f"{self._skeleton.base_model_prefix}.", self._context.cache / "converted"
+        encoder = f"{self._meta_model.base_model_prefix}."
+        cache = self._context.cache / "converted"
 
         def is_head(name: str) -> bool:
             return not name.startswith(encoder) or ".pooler." in name
 
-        return PretrainedWeights(PRETRAINED, self._folder, self._skeleton, cache, is_head)
+        return PretrainedWeights(
+            PRETRAINED, self._folder, self._meta_model, cache, is_optional=is_head
+        )
 
 
-def _with_marks(tokenizer: Any) -> Any:
-    for mark in ("cls", "sep", "mask", "pad"):
-        if getattr(tokenizer, f"{mark}_token_id") is None:
-            raise bad_data(_TOKENIZER, f"it has no {mark} token, which an encoder's would")
+def _require_special_tokens(tokenizer: Any) -> Any:
+    for name in ("cls", "sep", "mask", "pad"):
+        if getattr(tokenizer, f"{name}_token_id") is None:
+            raise bad_data(_TOKENIZER, f"it has no {name} token, which an encoder needs")
     return tokenizer

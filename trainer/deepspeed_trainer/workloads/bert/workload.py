@@ -13,13 +13,14 @@ from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.contracts import Context, Samples, Tensors, Workload
 from deepspeed_trainer.data import fields
 from deepspeed_trainer.data.sources import (
+    Source,
     bad_data,
-    find_parts,
     find_sources,
+    find_splits,
     sampled_digest,
 )
-from deepspeed_trainer.data.text import corpus, tokenizing
-from deepspeed_trainer.workloads.bert import labelled, masking, shards
+from deepspeed_trainer.data.text import corpus, tokenization
+from deepspeed_trainer.workloads.bert import classification, masking, shards
 from deepspeed_trainer.workloads.bert.model import LABELS, Encoder
 from deepspeed_trainer.workloads.common.losses import summed_cross_entropy
 
@@ -28,6 +29,8 @@ _SHARD_PROBES = 4  # there may be thousands of shards
 
 
 class BertWorkload(Workload):
+    """Trains an encoder on masked language modeling or text classification."""
+
     name = "bert"
     weights_by_name = True
     options: Bert
@@ -39,23 +42,20 @@ class BertWorkload(Workload):
 
     def prepare(self) -> None:
         options, cache, encoder = self.options, self.context.cache, self._encoder
-        suffixes = fields.SUFFIXES if options.classify else tokenizing.SUFFIXES
-        # First, since a wrong path is quicker to find than a model is to download.
-        found = find_parts(_TRAINING, options.data, self.context.storage, suffixes)
+        suffixes = fields.SUFFIXES if options.classify else tokenization.SUFFIXES
+        # Find the data first: a wrong path should fail before a model is downloaded.
+        found = find_splits(_TRAINING, options.data, self.context.storage, suffixes)
         if options.data.shards:
             self._index_shards(options.data.shards)
         if options.classify:
             labels = None
             for name, sources in found.items():
-                labels = labelled.write(sources, options, encoder, cache / name, labels)
+                labels = classification.write(sources, options, encoder, cache / name, labels)
             self.context.pins[LABELS] = json.dumps(labels)
         encoder.check()
-        for name, sources in () if options.classify else found.items():
-            field, tokenizer = options.data.text_field, encoder.tokenizer
-            origin = [*(source.stamp() for source in sources), self.model_fingerprints(), field]
-            if not corpus.is_cached(cache / name, origin):
-                parts = tokenizing.tokenize_texts(sources, field, tokenizer, tokenizer.sep_token_id)
-                corpus.write(name, parts, len(tokenizer), 0, cache / name, origin)
+        if not options.classify:
+            for name, sources in found.items():
+                self._tokenize(name, sources)
 
     def open(self) -> None:
         data, cache, encoder = self.options.data, self.context.cache, self._encoder
@@ -65,21 +65,32 @@ class BertWorkload(Workload):
         if data.shards:
             self._open_shards(data.shards)
             return
-        known = masking.Marks(encoder.config.vocab_size, encoder.config.pad_token_id or 0)
-        marks = masking.Marks.of(encoder.tokenizer) if encoder.tokenizer else known
-        common = marks, data.sequence_length - 2, data.mask_rate, self.context.seed, encoder.flops
+        if encoder.tokenizer:
+            special = masking.SpecialTokens.of(encoder.tokenizer)
+        else:
+            special = masking.SpecialTokens(
+                encoder.config.vocab_size, encoder.config.pad_token_id or 0
+            )
+        common: dict[str, Any] = {
+            "special": special,
+            "length": data.sequence_length - 2,
+            "rate": data.mask_rate,
+            "seed": self.context.seed,
+            "flops": encoder.flops,
+        }
         if data.synthetic:
-            self._samples[_TRAINING] = masking.MaskedNoise(*common, data.synthetic.samples)
+            self._samples[_TRAINING] = masking.MaskedRandomTokens(
+                count=data.synthetic.samples, **common
+            )
             return
-        for name in [_TRAINING] + [_VALIDATION] * bool(data.validation_path):
+        for name in (_TRAINING, _VALIDATION) if data.validation_path else (_TRAINING,):
             if self.options.classify:
-                self._samples[name] = texts = labelled.LabelledTexts(cache / name, encoder)
+                self._samples[name] = texts = classification.LabelledTexts(cache / name, encoder)
                 self._digests[name] = texts.digest
             else:
-                self._samples[name] = text = masking.MaskedText(
-                    *common, corpus.Corpus(cache / name)
-                )
-                self._digests[name] = text.corpus.digest
+                tokens = corpus.Corpus(cache / name)
+                self._samples[name] = masking.MaskedText(corpus=tokens, **common)
+                self._digests[name] = tokens.digest
 
     def data_fingerprints(self) -> dict[str, str]:
         return self._digests
@@ -105,56 +116,76 @@ class BertWorkload(Workload):
 
     def summed_measures(self, model: Callable[..., Any], tensors: Tensors) -> Tensors:
         logits, targets = _logits(model, tensors), tensors["targets"]
-        guesses = logits.argmax(dim=1)
+        predictions = logits.argmax(dim=1)
         sums = {
             "loss": summed_cross_entropy(logits, targets),
-            "accuracy": (guesses == targets).sum(),
+            "accuracy": (predictions == targets).sum(),
         }
         if logits.shape[1] == 2:  # the second label counts as positive
             sums |= {
-                "said": guesses.sum(),
-                "true": targets.sum(),
-                "both": (guesses * targets).sum(),
+                "predictedPositive": predictions.sum(),
+                "actualPositive": targets.sum(),
+                "truePositive": (predictions * targets).sum(),
             }
         return sums
 
     def final_measures(self, means: dict[str, float]) -> dict[str, float]:
-        if "both" in means:
-            said, true, both = (means.pop(name) for name in ("said", "true", "both"))
-            spread = math.sqrt(said * (1 - said) * true * (1 - true))
-            means["f1"] = 2 * both / (said + true) if both else 0
-            means["matthews"] = (both - said * true) / spread if spread else 0
+        if "truePositive" in means:
+            predicted = means.pop("predictedPositive")
+            actual = means.pop("actualPositive")
+            both = means.pop("truePositive")
+            spread = math.sqrt(predicted * (1 - predicted) * actual * (1 - actual))
+            means["f1"] = 2 * both / (predicted + actual) if both else 0
+            means["matthews"] = (both - predicted * actual) / spread if spread else 0
         return means
 
     def finish_export(
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> None:
-        self._encoder.describe(folder, dtype)
+        self._encoder.finish_export(folder, dtype)
 
-    def _index_shards(self, given: str) -> None:
-        sources = shards.in_order(
-            find_sources(_SHARDS, given, self.context.storage, shards.SUFFIXES)
+    def _tokenize(self, name: str, sources: list[Source]) -> None:
+        field = self.options.data.text_field
+        tokenizer = self._encoder.tokenizer
+        folder = self.context.cache / name
+        cache_key = [*(source.stamp() for source in sources), self.model_fingerprints(), field]
+        if not corpus.is_cached(folder, cache_key):
+            chunks = tokenization.tokenize_texts(sources, field, tokenizer, tokenizer.sep_token_id)
+            corpus.write(
+                name,
+                chunks,
+                vocab_size=len(tokenizer),
+                length=0,
+                folder=folder,
+                cache_key=cache_key,
+            )
+
+    def _index_shards(self, path: str) -> None:
+        sources = shards.natural_sort(
+            find_sources(_SHARDS, path, self.context.storage, shards.SUFFIXES)
         )
-        if all(map(shards.is_for_testing, sources)):
-            raise bad_data(_SHARDS, "it has only shards to test on")
+        if all(map(shards.is_test_shard, sources)):
+            raise bad_data(_SHARDS, "it has only test shards, and no training shard")
         rows = {source.path: shards.count_rows(source) for source in sources}
         index = {"rows": rows, "digest": sampled_digest(sources, _SHARD_PROBES)}
         self.context.cache.mkdir(parents=True, exist_ok=True)
         (self.context.cache / _SHARDS).write_text(json.dumps(index))
 
-    def _open_shards(self, given: str) -> None:
+    def _open_shards(self, path: str) -> None:
         index = json.loads((self.context.cache / _SHARDS).read_bytes())
-        found = find_sources(_SHARDS, given, self.context.storage, shards.SUFFIXES, quietly=True)
-        sources = [source for source in shards.in_order(found) if index["rows"].get(source.path)]
+        found = find_sources(_SHARDS, path, self.context.storage, shards.SUFFIXES, quiet=True)
+        sources = [
+            source for source in shards.natural_sort(found) if index["rows"].get(source.path)
+        ]
         self._digests[_SHARDS] = index["digest"]
         for name in (_TRAINING, _VALIDATION):
-            part = [s for s in sources if shards.is_for_testing(s) == (name == _VALIDATION)]
-            if part or name == _TRAINING:
-                rows = [index["rows"][source.path] for source in part]
-                self._samples[name] = shards.Shards(part, rows, self._encoder)
+            split_sources = [s for s in sources if shards.is_test_shard(s) == (name == _VALIDATION)]
+            if split_sources or name == _TRAINING:
+                rows = [index["rows"][source.path] for source in split_sources]
+                self._samples[name] = shards.Shards(split_sources, rows, self._encoder)
 
 
 def _logits(model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
-    """A row for each target."""
+    """Return one row of logits for each target."""
     logits: torch.Tensor = model(**{n: t for n, t in tensors.items() if n != "targets"}).logits
     return logits.flatten(0, -2)

@@ -1,4 +1,4 @@
-"""Models and tokenizers from a folder, or from the Hugging Face hub through a cache."""
+"""Fetch models and tokenizers from a local folder or, with caching, the Hugging Face hub."""
 
 import os
 import re
@@ -14,21 +14,25 @@ from deepspeed_trainer.data.sources import bad_data
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
-_DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])  # the first that it has
+_METADATA_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WEIGHT_PATTERNS = (["model*.safetensors"], ["pytorch_model*.bin"])  # in order of preference
 
 
 def fetch(
     field: str, name: str, context: Context, revision: str | None = None, weights: bool = False
 ) -> Path:
-    """The folder of its files. The first call resolves the revision, and pins it for the run."""
+    """Return the folder with the files of `name`, downloading them if needed.
+
+    The first call resolves the revision to a commit and pins it for the run.
+    """
     if (context.storage / name).is_dir():
         return context.storage / name
     cache = Path(os.environ.get("HF_HUB_CACHE") or context.storage / ".dsjob-hub")
     pin = f"{field}={name}"
-    whole = cache / ".dsjob-whole" / f"{context.pins.get(pin)}-{weights}"
-    if whole.exists() and (known := cache / whole.read_text()).is_dir() and known != cache:
-        return known  # so that only one rank, once, ever asks the hub
+    # It marks a complete download, and holds the path of its snapshot.
+    marker = cache / ".dsjob-whole" / f"{context.pins.get(pin)}-{weights}"
+    if marker.exists() and (cached := cache / marker.read_text()).is_dir() and cached != cache:
+        return cached  # only one rank ever contacts the hub, and only once
 
     def download(patterns: list[str]) -> Path:
         wanted = context.pins.get(pin, revision)
@@ -40,26 +44,31 @@ def fetch(
 
     disable_progress_bars()
     try:
-        folder = download(_DESCRIPTION)
-        for patterns in _WEIGHTS if weights else ():
+        folder = download(_METADATA_PATTERNS)
+        for patterns in _WEIGHT_PATTERNS if weights else ():
             if any(download(patterns).glob(patterns[0])):
                 break
     except Exception as error:
-        raise _explained(error, field, name, context.storage) from error
-    whole.parent.mkdir(exist_ok=True)
-    whole.with_name(f"{context.pins[pin]}-{weights}").write_text(str(folder.relative_to(cache)))
+        raise _translate_error(error, field, name, context.storage) from error
+    marker.parent.mkdir(exist_ok=True)
+    marker.with_name(f"{context.pins[pin]}-{weights}").write_text(str(folder.relative_to(cache)))
     return folder
 
 
 def fetch_model(field: str, settings: Pretrained, context: Context) -> Path | None:
-    """With its weights, if the settings under `field` name one."""
+    """Fetch the pretrained model that the settings under `field` name, if any."""
     if not settings.pretrained:
         return None
-    name, revision = settings.pretrained, settings.revision
-    return fetch(f"{field}.pretrained", name, context, revision, context.needs_weights)
+    return fetch(
+        f"{field}.pretrained",
+        settings.pretrained,
+        context,
+        revision=settings.revision,
+        weights=context.needs_weights,
+    )
 
 
-def _explained(error: Exception, field: str, name: str, storage: Path) -> Exception:
+def _translate_error(error: Exception, field: str, name: str, storage: Path) -> Exception:
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
     response = getattr(cause, "response", None)
     status = getattr(response, "status_code", None)
@@ -84,7 +93,7 @@ def _explained(error: Exception, field: str, name: str, storage: Path) -> Except
         )
     if status == 404 or isinstance(cause, errors.HFValidationError):
         return bad_data(field, f"{no_folder}, and no such model on the hub")
-    if isinstance(error, OSError) and error.filename:  # of the cache, such as a full disk
+    if isinstance(error, OSError) and error.filename:  # a local error, such as a full disk
         return error
     problem = f"{no_folder}, and the hub can't be reached: {cause or error}"
     return JobError(failures.DOWNLOAD_FAILED, f"spec.train.{field}: {problem}")

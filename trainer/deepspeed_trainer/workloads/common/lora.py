@@ -1,4 +1,4 @@
-"""LoRA through peft: adding it to a model, and taking it out again for an export."""
+"""LoRA through peft: inject an adapter, then merge or save it for an export."""
 
 import math
 from collections.abc import Mapping
@@ -11,28 +11,30 @@ from transformers.pytorch_utils import Conv1D
 from deepspeed_trainer.config.gpt import Lora
 from deepspeed_trainer.data.sources import bad_spec
 from deepspeed_trainer.weights import write_tensors
-from deepspeed_trainer.workloads.common import initialization
+from deepspeed_trainer.workloads.common import seeded
 
-_BASE, _DOWN, _UP = ".base_layer.weight", ".lora_A.default.weight", ".lora_B.default.weight"
+_BASE, _LORA_A, _LORA_B = ".base_layer.weight", ".lora_A.default.weight", ".lora_B.default.weight"
 
 
-def plain_name(name: str) -> str | None:
-    """A weight's name in the model without LoRA. None for LoRA's own."""
-    return None if name.endswith((_DOWN, _UP)) else name.replace(".base_layer.", ".")
+def base_name(name: str) -> str | None:
+    """Return a weight's name in the model without LoRA, or None for an adapter weight."""
+    return None if name.endswith((_LORA_A, _LORA_B)) else name.replace(".base_layer.", ".")
 
 
 def initial_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """As peft draws them. The addition begins at zero."""
-    if name.endswith(_UP):
+    """Initialize an adapter weight as peft does. B is zero, so the update starts at zero."""
+    if name.endswith(_LORA_B):
         return torch.zeros(shape)
-    return initialization.uniform_weight(seed, name, shape, 1 / math.sqrt(shape[1]))
+    return seeded.uniform_weight(seed, name, shape, 1 / math.sqrt(shape[1]))
 
 
 class Adapter:
+    """A LoRA configuration, validated against the model that it is for."""
+
     def __init__(
         self, field: str, config: Lora, model: Any, base: str | None, revision: str | None
     ) -> None:
-        """`model` has no LoRA yet, and needs no values in it."""
+        """Choose the target modules of `model`, which has no LoRA yet and may be on meta."""
         import peft
 
         self._field = f"{field}.targets"
@@ -42,9 +44,9 @@ class Adapter:
             for name, module in model.named_modules()
             if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
         }
-        # In a mixture, peft takes these names for the experts' joined weights too.
-        is_mixture = any("experts" in name for name, _ in model.named_parameters())
-        ambiguous = {"gate_proj", "up_proj", "down_proj", "gate"} if is_mixture else set()
+        # In a mixture-of-experts (MoE) model, these names also match the fused expert weights.
+        is_moe = any("experts" in name for name, _ in model.named_parameters())
+        ambiguous = {"gate_proj", "up_proj", "down_proj", "gate"} if is_moe else set()
         targets = sorted(config.targets or layers.keys() - ambiguous)
         if unknown := [target for target in targets if target not in layers]:
             raise bad_spec(
@@ -69,25 +71,28 @@ class Adapter:
 
         peft.inject_adapter_in_model(peft.LoraConfig(**self._settings), model)
         names = dict(model.named_parameters())
-        for name in (name for name in names if name.endswith(_DOWN)):
-            if name.replace(_DOWN, _BASE) not in names:
+        for name in (name for name in names if name.endswith(_LORA_A)):
+            if name.replace(_LORA_A, _BASE) not in names:
                 raise bad_spec(
-                    self._field, f"{name.removesuffix(_DOWN)} is no plain linear layer. Name others"
+                    self._field,
+                    f"{name.removesuffix(_LORA_A)} is not a plain linear layer. Choose others",
                 )
 
     def merged(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Return a weight with its LoRA update merged in."""
         if not name.endswith(_BASE):
             return weights[name]
-        addition = weights[name.replace(_BASE, _UP)] @ weights[name.replace(_BASE, _DOWN)]
-        return weights[name].float() + self._scale * (addition.T if self._transposed else addition)
+        delta = weights[name.replace(_BASE, _LORA_B)] @ weights[name.replace(_BASE, _LORA_A)]
+        return weights[name].float() + self._scale * (delta.T if self._transposed else delta)
 
     def write(self, folder: Path, weights: Mapping[str, torch.Tensor]) -> None:
-        """The addition alone, as peft saves it."""
+        """Save the adapter alone, in peft's format."""
         import peft
 
         peft.LoraConfig(**self._settings, inference_mode=True).save_pretrained(str(folder))
-        own = (name for name in weights if plain_name(name) is None)
+        lora_names = (name for name in weights if base_name(name) is None)
         tensors = {
-            f"base_model.model.{name.replace('.default.', '.')}": weights[name] for name in own
+            f"base_model.model.{name.replace('.default.', '.')}": weights[name]
+            for name in lora_names
         }
         write_tensors(tensors, folder / "adapter_model.safetensors")

@@ -1,4 +1,4 @@
-"""A pretrained model: its config, and its weights under the names that its class gives them."""
+"""Read a pretrained model's config, and its weights under the model's parameter names."""
 
 import copy
 import shutil
@@ -12,15 +12,18 @@ import transformers
 from deepspeed_trainer.data.sources import bad_data, local_source, sampled_digest
 from deepspeed_trainer.weights import WeightFiles, stored_tensors, weight_files, write_weights
 
+_COMPLETE = "whole"  # an empty file, written last, that marks a complete conversion
+
 
 def read_config(field: str, folder: Path) -> Any:
+    """Load a transformers config, rejecting remote code and quantized models."""
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # it raises many kinds
+    except Exception as error:  # transformers raises many types
         problem = f"transformers can't read the config in {folder}: {str(error).splitlines()[0]}"
         raise bad_data(field, problem) from error
     if getattr(config, "quantization_config", None):
-        raise bad_data(field, "its weights are quantized. Name the model that they came from")
+        raise bad_data(field, "its weights are quantized. Use the unquantized model")
     return config
 
 
@@ -36,7 +39,7 @@ def model_digest(folder: Path) -> str:
 
 
 class PretrainedWeights:
-    """Read one at a time, so that no rank ever holds them all."""
+    """Reads pretrained weights one at a time, so that no rank holds them all."""
 
     def __init__(
         self,
@@ -44,16 +47,20 @@ class PretrainedWeights:
         folder: Path,
         model: Any,
         cache: Path,
-        may_lack: Callable[[str], bool] = lambda _: False,
+        is_optional: Callable[[str], bool] = lambda _: False,
         prefix: str = "",
     ) -> None:
-        """`model` has no values in it. `cache` takes a converted copy, if one is needed. Weights
-        that it `may_lack` are those of a new head. `prefix` begins names in a larger model."""
-        self._may_lack = may_lack
-        self._field, self._prefix = field, prefix or f"{model.base_model_prefix}."
+        """Open the weights in `folder` for `model`, which may be on the meta device.
+
+        `cache` receives a converted copy if one is needed. `is_optional` selects weights that may
+        be missing, such as a new head's. `prefix` is the model's prefix in a larger checkpoint.
+        """
+        self._is_optional = is_optional
+        self._field = field
+        self._prefix = prefix or f"{model.base_model_prefix}."
         self._tensors = stored_tensors(model)
         if not self._open(folder):
-            if not (cache / "whole").exists():
+            if not (cache / _COMPLETE).exists():
                 self._convert(folder, model, cache)
             self._open(cache)
 
@@ -62,24 +69,28 @@ class PretrainedWeights:
         return self._files[key] if key else None
 
     def _key(self, name: str) -> str | None:
-        """Some were saved without their head, or with one."""
+        """Return a weight's key in the files, which were saved with or without a head's prefix."""
         shape = self._tensors[name].shape
         keys = (name, name.removeprefix(self._prefix), self._prefix + name)
         return next((key for key in keys if self._files.shapes.get(key) == shape), None)
 
     def _open(self, folder: Path) -> bool:
+        """Open the files in `folder`, and return whether they have every required weight."""
         try:
             self._files = WeightFiles(folder)
         except ValueError as error:
             raise bad_data(self._field, str(error)) from error
-        return all(self._key(name) or self._may_lack(name) for name in self._tensors)
+        return all(self._key(name) or self._is_optional(name) for name in self._tensors)
 
     def _convert(self, folder: Path, model: Any, cache: Path) -> None:
-        """transformers renames and joins some weights as it loads them, such as a mixture's
-        experts, and it reads the older format. So let it, once."""
+        """Load the model once through transformers, and save its weights to `cache`.
+
+        transformers renames and fuses some weights as it loads them, such as MoE experts, and it
+        reads the older pytorch_model.bin format.
+        """
         try:
             transformers.logging.set_verbosity_error()
-            loaded, report = type(model).from_pretrained(
+            loaded, loading_info = type(model).from_pretrained(
                 folder,
                 config=copy.deepcopy(model.config),
                 ignore_mismatched_sizes=True,
@@ -87,12 +98,15 @@ class PretrainedWeights:
             )
         except (OSError, RuntimeError, ValueError) as error:
             raise bad_data(self._field, f"can't load the weights in {folder}: {error}") from error
-        absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-        if missing := sorted(n for n in absent & self._tensors.keys() if not self._may_lack(n)):
+        absent = {
+            *loading_info["missing_keys"],
+            *(name for name, *_ in loading_info["mismatched_keys"]),
+        }
+        if missing := sorted(n for n in absent & self._tensors.keys() if not self._is_optional(n)):
             raise bad_data(
                 self._field, f"{folder} lacks {len(missing)} weight(s), such as {missing[0]}"
             )
         shutil.rmtree(cache, ignore_errors=True)
         tensors = stored_tensors(loaded).items()
         write_weights(((n, t.detach().clone()) for n, t in tensors if n not in absent), cache)
-        (cache / "whole").touch()
+        (cache / _COMPLETE).touch()

@@ -12,54 +12,55 @@ import torch
 
 from deepspeed_trainer.config.forecast import Forecast
 from deepspeed_trainer.contracts import Samples, Tensors, Workload
-from deepspeed_trainer.workloads.common import initialization
+from deepspeed_trainer.workloads.common import seeded
 from deepspeed_trainer.workloads.forecast.encoding import Encoding
 from deepspeed_trainer.workloads.forecast.model import (
     ENCODINGS,
-    Description,
+    ExportConfig,
     Forecaster,
     training_flops,
 )
-from deepspeed_trainer.workloads.forecast.splitting import read_parts
+from deepspeed_trainer.workloads.forecast.splits import read_splits
 from deepspeed_trainer.workloads.forecast.windows import Windows
 
-_ENCODING, _OVERLAP = "forecast.encoding", "forecast.overlap"  # among the pins
+_ENCODING, _OVERLAP = "forecast.encoding", "forecast.overlap"  # keys of `context.pins`
 _TRAINING, _VALIDATION = "forecast.data", "forecast.data.validationPath"
 _ARRAYS = ("inputs", "targets", "ends")
 
 
 class ForecastWorkload(Workload):
+    """Trains an LSTM to forecast one column of a table."""
+
     name = "forecast"
     weights_by_name = True
     options: Forecast
 
     def prepare(self) -> None:
-        parts = read_parts(self.options, self.context.storage)
-        self.context.pins[_ENCODING] = ENCODINGS.dump_json(parts.training.encoding).decode()
-        self.context.pins[_OVERLAP] = str(parts.overlap)
+        splits = read_splits(self.options, self.context.storage)
+        self.context.pins[_ENCODING] = ENCODINGS.dump_json(splits.training.encoding).decode()
+        self.context.pins[_OVERLAP] = str(splits.overlap)
         self.context.cache.mkdir(parents=True, exist_ok=True)
-        for part, windows in ((_TRAINING, parts.training), (_VALIDATION, parts.validation)):
-            for name in _ARRAYS if windows else ():
-                np.save(self.context.cache / f"{part}.{name}.npy", getattr(windows, name))
+        for split, windows in ((_TRAINING, splits.training), (_VALIDATION, splits.validation)):
+            if windows:
+                for name in _ARRAYS:
+                    np.save(self.context.cache / f"{split}.{name}.npy", getattr(windows, name))
 
     def open(self) -> None:
-        flops, self._windows = training_flops(self._encoding.width, self.options), {}
-        for part in [_TRAINING] + [_VALIDATION] * (self.options.data.validation_fraction != 0):
-            inputs, targets, ends = (
-                np.load(self.context.cache / f"{part}.{n}.npy") for n in _ARRAYS
-            )
-            self._windows[part] = Windows(
-                self.options, self._encoding, inputs, targets, ends, flops
-            )
+        flops = training_flops(self._encoding.width, self.options)
+        validates = self.options.data.validation_fraction != 0
+        self._windows = {}
+        for split in (_TRAINING, _VALIDATION) if validates else (_TRAINING,):
+            arrays = {name: np.load(self.context.cache / f"{split}.{name}.npy") for name in _ARRAYS}
+            self._windows[split] = Windows(self.options, self._encoding, flops=flops, **arrays)
 
     def data_fingerprints(self) -> dict[str, str]:
         def digest(windows: Windows) -> str:
-            whole = hashlib.sha256(self.context.pins[_ENCODING].encode())
+            hasher = hashlib.sha256(self.context.pins[_ENCODING].encode())
             for name in _ARRAYS:
-                whole.update(getattr(windows, name).tobytes())
-            return whole.hexdigest()
+                hasher.update(getattr(windows, name).tobytes())
+            return hasher.hexdigest()
 
-        return {part: digest(windows) for part, windows in self._windows.items()}
+        return {split: digest(windows) for split, windows in self._windows.items()}
 
     def training_samples(self) -> Samples:
         return self._windows[_TRAINING]
@@ -74,7 +75,7 @@ class ForecastWorkload(Workload):
         if name.startswith("head."):
             return torch.zeros(shape)
         width = shape[0] // 4  # of each gate
-        return initialization.uniform_weight(self.context.seed, name, shape, 1 / math.sqrt(width))
+        return seeded.uniform_weight(self.context.seed, name, shape, 1 / math.sqrt(width))
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
         return self.summed_measures(model, tensors)["loss"]
@@ -103,7 +104,7 @@ class ForecastWorkload(Workload):
     def finish_export(
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> None:
-        Description(self.options, self._encoding).write(folder)
+        ExportConfig(self.options, self._encoding).write(folder)
 
     def conclude(self, model: Path) -> dict[str, Any]:
         training, validation = (len(self._windows.get(p, ())) for p in (_TRAINING, _VALIDATION))

@@ -1,4 +1,4 @@
-"""Batches of tokens, each with the next one as its target."""
+"""Batches for next-token prediction."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,36 +10,39 @@ from numpy.typing import NDArray
 
 from deepspeed_trainer.contracts import Batch, Samples, Work
 from deepspeed_trainer.data.text.corpus import Corpus
+from deepspeed_trainer.workloads.common.causal_lm import packing
+from deepspeed_trainer.workloads.common.causal_lm.flops import Flops
 from deepspeed_trainer.workloads.common.losses import NO_TARGET
-from deepspeed_trainer.workloads.gpt import packing
-from deepspeed_trainer.workloads.gpt.flops import Flops
 
-Row = tuple[NDArray[np.integer], NDArray[np.bool_] | None]  # tokens, and which of them are learnt
+Row = tuple[NDArray[np.integer], NDArray[np.bool_] | None]  # tokens, and their loss mask
 
 
 @dataclass(frozen=True)
 class TokenSamples(Samples):
+    """Samples that are each a row of tokens."""
+
     flops: Flops
 
     @abstractmethod
     def row(self, index: int) -> Row: ...
 
     def batch(self, indices: Sequence[int], epoch: int) -> Batch:
-        """Padded on the right, where a causal model needs no mask."""
+        """Pad on the right, where a causal model needs no attention mask."""
         rows = [self.row(index) for index in indices]
         lengths = [len(tokens) - 1 for tokens, _ in rows]
         inputs = np.zeros((len(rows), max(lengths)), np.int64)
         targets = np.full_like(inputs, NO_TARGET)
-        for number, ((tokens, learnt), length) in enumerate(zip(rows, lengths, strict=True)):
+        for number, ((tokens, loss_mask), length) in enumerate(zip(rows, lengths, strict=True)):
             inputs[number, :length], targets[number, :length] = tokens[:-1], tokens[1:]
-            if learnt is not None:
-                targets[number, :length][~learnt[1:]] = NO_TARGET
-        weight = int((targets != NO_TARGET).sum())
-        flops = (
-            sum(map(self.flops.model, lengths)),
-            len(rows) * self.flops.of_hardware(max(lengths)),
+            if loss_mask is not None:
+                targets[number, :length][~loss_mask[1:]] = NO_TARGET
+        work = Work(
+            weight=int((targets != NO_TARGET).sum()),
+            samples=len(rows),
+            tokens=sum(lengths),
+            flops=sum(map(self.flops.model, lengths)),
+            hardware_flops=len(rows) * self.flops.hardware(max(lengths)),
         )
-        work = Work(weight, len(rows), sum(lengths), *flops)
         return Batch(
             {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}, work
         )
@@ -47,7 +50,7 @@ class TokenSamples(Samples):
 
 @dataclass(frozen=True)
 class PackedText(TokenSamples):
-    """The last sample may be short."""
+    """A token stream split into samples of equal length. The last one may be shorter."""
 
     corpus: Corpus
     length: int
@@ -61,37 +64,43 @@ class PackedText(TokenSamples):
 
 @dataclass(frozen=True)
 class Conversations(TokenSamples):
+    """One conversation per sample, with a loss on its answers only."""
+
     corpus: Corpus
 
     def __len__(self) -> int:
         return len(self.corpus.bounds) - 1
 
     def row(self, index: int) -> Row:
-        part = slice(*self.corpus.bounds[index : index + 2])
-        return self.corpus.tokens[part], self.corpus.learnt[part]
+        span = slice(*self.corpus.bounds[index : index + 2])
+        return self.corpus.tokens[span], self.corpus.loss_mask[span]
 
     def lengths(self) -> NDArray[np.integer]:
         return np.diff(self.corpus.bounds) - 1
 
 
 class PackedConversations(Conversations):
+    """Conversations packed into one row. `chosen` indexes the tokens that have a target."""
+
     def batch(self, indices: Sequence[int], epoch: int) -> Batch:
         padded = super().batch(indices, epoch)
         lengths = [len(self.row(index)[0]) - 1 for index in indices]
-        places = {name: torch.from_numpy(a) for name, a in packing.places(lengths).items()}
+        layout = {name: torch.from_numpy(a) for name, a in packing.indices(lengths).items()}
         inputs, targets = (
-            padded.tensors[name].flatten()[places["cells"]] for name in ("inputs", "targets")
+            padded.tensors[name].flatten()[layout["cells"]] for name in ("inputs", "targets")
         )
         chosen = (targets != NO_TARGET).nonzero().flatten()
-        flops, hardware_flops = self.flops.of_packed(lengths, len(chosen))
+        flops, hardware_flops = self.flops.packed(lengths, len(chosen))
         return Batch(
-            {"inputs": inputs[None], "chosen": chosen, "targets": targets[chosen], **places},
+            {"inputs": inputs[None], "chosen": chosen, "targets": targets[chosen], **layout},
             padded.work._replace(flops=flops, hardware_flops=hardware_flops),
         )
 
 
 @dataclass(frozen=True)
 class RandomTokens(TokenSamples):
+    """Synthetic samples, each determined by the seed and its index."""
+
     count: int
     length: int
     vocabulary: int
@@ -101,5 +110,5 @@ class RandomTokens(TokenSamples):
         return self.count
 
     def row(self, index: int) -> Row:
-        chance = np.random.default_rng([self.seed, index])
-        return chance.integers(self.vocabulary, size=self.length + 1), None
+        rng = np.random.default_rng([self.seed, index])
+        return rng.integers(self.vocabulary, size=self.length + 1), None

@@ -9,19 +9,22 @@ import transformers
 
 from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.contracts import Context, Layer, Samples, Tensors, Workload
-from deepspeed_trainer.data.sources import find_parts
-from deepspeed_trainer.data.text import corpus, tokenizing
+from deepspeed_trainer.data.sources import find_splits
+from deepspeed_trainer.data.text import corpus, tokenization
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.weights import weight_files
 from deepspeed_trainer.workloads.common import lora
+from deepspeed_trainer.workloads.common.causal_lm import layers, packing
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
 from deepspeed_trainer.workloads.common.losses import summed_cross_entropy
-from deepspeed_trainer.workloads.gpt import layers, packing, predict, samples
+from deepspeed_trainer.workloads.gpt import predict, samples
 
 _TRAINING, _VALIDATION = "gpt.data", "gpt.data.validationPath"
 
 
 class GptWorkload(Workload):
+    """Pretrains or fine-tunes a causal language model on text or conversations."""
+
     name = "gpt"
     weights_by_name = True
     options: Gpt
@@ -33,24 +36,37 @@ class GptWorkload(Workload):
 
     def prepare(self) -> None:
         data, storage = self.options.data, self.context.storage
-        # First, since a wrong path is quicker to find than a model is to download.
-        found = find_parts(_TRAINING, data, storage, tokenizing.SUFFIXES)
+        # Find the data first: a wrong path should fail before a model is downloaded.
+        found = find_splits(_TRAINING, data, storage, tokenization.SUFFIXES)
         if self.context.stage.ranks > 1:
-            layers.check_family("parallel.pipeline", self._model.config, data.sequence_length)
+            layers.check_supported("parallel.pipeline", self._model.config, data.sequence_length)
         self._model.check()
         tokenizer = self._model.tokenizer
         for name, sources in found.items():
             settings = [data.sequence_length, data.text_field, tokenizer.chat_template]
-            origin = [*(source.stamp() for source in sources), self.model_fingerprints(), settings]
-            if not corpus.is_cached(folder := self.context.cache / name, origin):
-                parts = tokenizing.tokenize(sources, data, tokenizer)
-                corpus.write(name, parts, len(tokenizer), data.sequence_length, folder, origin)
+            cache_key = [
+                *(source.stamp() for source in sources),
+                self.model_fingerprints(),
+                settings,
+            ]
+            folder = self.context.cache / name
+            if not corpus.is_cached(folder, cache_key):
+                corpus.write(
+                    name,
+                    tokenization.tokenize(sources, data, tokenizer),
+                    vocab_size=len(tokenizer),
+                    length=data.sequence_length,
+                    folder=folder,
+                    cache_key=cache_key,
+                )
 
     def open(self) -> None:
         self._model.check()
         data = self.options.data
-        parts = [_TRAINING] * (not data.synthetic) + [_VALIDATION] * bool(data.validation_path)
-        self._corpora = {name: corpus.Corpus(self.context.cache / name) for name in parts}
+        splits = [] if data.synthetic else [_TRAINING]
+        if data.validation_path:
+            splits.append(_VALIDATION)
+        self._corpora = {name: corpus.Corpus(self.context.cache / name) for name in splits}
 
     def data_fingerprints(self) -> dict[str, str]:
         return {name: tokens.digest for name, tokens in self._corpora.items()}
@@ -61,35 +77,39 @@ class GptWorkload(Workload):
     def training_samples(self) -> Samples:
         if not (synthetic := self.options.data.synthetic):
             return self._samples(self._corpora[_TRAINING])
-        vocabulary = self._model.config.get_text_config().vocab_size
-        sizes = synthetic.samples, self.options.data.sequence_length, vocabulary
-        return samples.RandomTokens(self._model.flops, *sizes, self.context.seed)
+        return samples.RandomTokens(
+            flops=self._model.flops,
+            count=synthetic.samples,
+            length=self.options.data.sequence_length,
+            vocabulary=self._model.config.get_text_config().vocab_size,
+            seed=self.context.seed,
+        )
 
     def validation_samples(self) -> Samples | None:
         return self._samples(self._corpora[_VALIDATION]) if _VALIDATION in self._corpora else None
 
     def build_model(self) -> torch.nn.Module:
         model: torch.nn.Module = self._model.build()
-        if self._packs:
+        if self._can_pack:
             packing.enable(model)
         return model
 
     def layers(self, model: Any) -> list[Layer]:
         length = self.options.data.sequence_length
-        return [layers.embedding_layer(model), *layers.later_layers(model, length)]
+        return [layers.embedding_layer(model), *layers.decoder_layers(model, length)]
 
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:
         return self._model.initial_weight(name, shape)
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
-        named = packing.arguments(tensors)
+        kwargs = packing.model_kwargs(tensors)
         if "chosen" in tensors:
-            named["logits_to_keep"] = tensors["chosen"]
-        logits = model(input_ids=tensors["inputs"], use_cache=False, **named).logits
+            kwargs["logits_to_keep"] = tensors["chosen"]
+        logits = model(input_ids=tensors["inputs"], use_cache=False, **kwargs).logits
         return summed_cross_entropy(logits, tensors["targets"])
 
     def exported_name(self, name: str) -> str | None:
-        return lora.plain_name(name)
+        return lora.base_name(name)
 
     def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
         return self._model.exported_weight(name, weights)
@@ -97,31 +117,31 @@ class GptWorkload(Workload):
     def finish_export(
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> None:
-        self._model.describe(folder, weights, dtype)
+        self._model.finish_export(folder, weights, dtype)
 
     def conclude(self, model: Path) -> dict[str, Any]:
-        """The sample comes from the export, as a user would load it."""
-        if not (wanted := self.options.sample):
+        """Generate `gpt.sample` from the export, loaded as a user would load it."""
+        if not (sample := self.options.sample):
             return {}
         if 2 * sum(file.stat().st_size for file in weight_files(model)) > free_memory():
-            raise MemoryError("the model is too large to write gpt.sample on one CPU")
+            raise MemoryError("the model is too large to generate gpt.sample in host memory")
         tokenizer, loaded = predict.load(model)
-        is_chat = _TRAINING in self._corpora and self._corpora[_TRAINING].of_conversations
-        given = predict.prompt_tokens(tokenizer, wanted.prompt, is_chat)
+        is_chat = _TRAINING in self._corpora and self._corpora[_TRAINING].has_conversations
+        prompt = predict.prompt_tokens(tokenizer, sample.prompt, is_chat)
         torch.manual_seed(self.context.seed)
-        chance = {"temperature": wanted.temperature} if wanted.temperature else {}
+        sampling = {"temperature": sample.temperature} if sample.temperature else {}
         tokens = loaded.generate(
-            given, max_new_tokens=wanted.tokens, do_sample=bool(chance), **chance
+            prompt, max_new_tokens=sample.tokens, do_sample=bool(sampling), **sampling
         )
-        written = tokens[0, given.shape[1] if is_chat else 0 :]
-        return {"sample": tokenizer.decode(written, skip_special_tokens=True)}
+        generated = tokens[0, prompt.shape[1] if is_chat else 0 :]
+        return {"sample": tokenizer.decode(generated, skip_special_tokens=True)}
 
     @property
-    def _packs(self) -> bool:
-        return not layers.why_not_plain(self._model.config, self.options.data.sequence_length)
+    def _can_pack(self) -> bool:
+        return not layers.unsupported_reason(self._model.config, self.options.data.sequence_length)
 
     def _samples(self, tokens: corpus.Corpus) -> Samples:
-        if tokens.of_conversations:
-            kind = samples.PackedConversations if self._packs else samples.Conversations
-            return kind(self._model.flops, tokens)
+        if tokens.has_conversations:
+            samples_class = samples.PackedConversations if self._can_pack else samples.Conversations
+            return samples_class(self._model.flops, tokens)
         return samples.PackedText(self._model.flops, tokens, self.options.data.sequence_length)

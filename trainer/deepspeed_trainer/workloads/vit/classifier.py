@@ -1,4 +1,4 @@
-"""The model with its classes and the form of its inputs: all that an export needs."""
+"""An image classifier's configuration: everything that an export needs besides weights."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -16,14 +16,16 @@ from deepspeed_trainer.data.images import Size, centre_crop
 from deepspeed_trainer.workloads.vit import transformer
 from deepspeed_trainer.workloads.vit.patches import Patches, Values
 
-DESCRIPTION = "vit.json"
-# ImageNet's mean and deviation, of values up to 1: of each colour, and of all three.
+_CONFIG_FILE = "vit.json"
+# ImageNet's mean and standard deviation for values in [0, 1], by the number of channels.
 _IMAGENET = {3: ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]), 1: ([0.449], [0.226])}
-_MOST_VALUES = 1 << 18  # of a sample, for finding their scale
+_MAX_VALUES = 1 << 18  # read from each sample to estimate the mean and standard deviation
 
 
 @dataclass(frozen=True)
 class Classifier:
+    """A model's settings, classes and input normalization. Builds the model and its inputs."""
+
     options: Vit
     classes: list[str]
     mean: list[float]  # of each channel
@@ -46,6 +48,7 @@ class Classifier:
         return mit.build(self.options, self.classes)
 
     def flops(self, recomputes: bool) -> tuple[float, float]:
+        """Return a sample's model FLOPs and hardware FLOPs."""
         if not self.options.model.mit:
             return transformer.training_flops(self.patches, len(self.classes), recomputes)
         from deepspeed_trainer.workloads.vit import mit
@@ -53,44 +56,42 @@ class Classifier:
         return mit.training_flops(self.options, self.classes, recomputes)
 
     def inputs(self, samples: Iterable[Any]) -> torch.Tensor:
-        """From images or arrays. A ViT takes this rank's patches, and a MiT whole images."""
+        """Batch and normalize images or arrays: this rank's patches for a ViT, images for a MiT."""
         mean, deviation = (np.array(values, np.float32) for values in (self.mean, self.deviation))
-        patches, rows = self.patches, list[Values]()
+        patches = self.patches
+        rows: list[Values] = []
         for sample in samples:
             if isinstance(sample, Image.Image):
-                fitted = (
-                    sample
-                    if sample.size == self.image_size
-                    else centre_crop(sample, self.image_size)
-                )
-                sample = np.atleast_3d(np.asarray(fitted))
+                if sample.size != self.image_size:
+                    sample = centre_crop(sample, self.image_size)
+                sample = np.atleast_3d(np.asarray(sample))
             if self.options.model.mit:
                 rows.append(np.moveaxis((np.asarray(sample, np.float32) - mean) / deviation, -1, 0))
             else:
-                rows.append(patches.cut(sample, mean, deviation))
+                rows.append(patches.patchify(sample, mean, deviation))
         return torch.from_numpy(np.stack(rows))
 
     def write(self, folder: Path) -> None:
         data = {"size": self.options.data.size, "channels": self.options.data.channel_count}
         settings = {"model": self.options.model.as_json(), "data": data}
         fitted = {"classes": self.classes, "mean": self.mean, "deviation": self.deviation}
-        (folder / DESCRIPTION).write_text(json.dumps(settings | fitted, indent=2))
+        (folder / _CONFIG_FILE).write_text(json.dumps(settings | fitted, indent=2))
 
     @staticmethod
     def read(folder: Path) -> "Classifier":
-        saved = json.loads((folder / DESCRIPTION).read_bytes())
+        saved = json.loads((folder / _CONFIG_FILE).read_bytes())
         settings = {"model": saved.pop("model"), "data": saved.pop("data") | {"path": "-"}}
         return Classifier(Vit.model_validate(settings), **saved)
 
 
-def scale_of(samples: Sequence[Any], channels: int) -> tuple[list[float], list[float]]:
-    """Each channel's mean and deviation: ImageNet's for image files, and an array's own."""
+def normalization_of(samples: Sequence[Any], channels: int) -> tuple[list[float], list[float]]:
+    """Return each channel's mean and standard deviation: ImageNet's, or measured for arrays."""
     if isinstance(samples[0], Image.Image):
         mean, deviation = ([255 * value for value in values] for values in _IMAGENET[channels])
         return mean, deviation
-    slabs = (sample[:: -(-sample.size // _MOST_VALUES)] for sample in samples)
+    slabs = (sample[:: -(-sample.size // _MAX_VALUES)] for sample in samples)
     values = np.concatenate([np.asarray(slab, float).reshape(-1, channels) for slab in slabs])
-    return values.mean(axis=0).tolist(), [spread or 1.0 for spread in values.std(axis=0).tolist()]
+    return values.mean(axis=0).tolist(), [std or 1.0 for std in values.std(axis=0).tolist()]
 
 
 def logits_of(output: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The Mix Transformer, which is transformers' SegFormer with a head for classes."""
+"""The Mix Transformer (MiT): transformers' SegFormer encoder with a classification head."""
 
 from typing import Any
 
@@ -21,6 +21,7 @@ _DEPTHS = {
 
 
 def build(options: Vit, classes: list[str]) -> Any:
+    """Build the model with uninitialized weights."""
     assert options.model.mit
     config = transformers.SegformerConfig(
         num_channels=options.data.channel_count,
@@ -34,26 +35,30 @@ def build(options: Vit, classes: list[str]) -> Any:
 
 
 def training_flops(options: Vit, classes: list[str], recomputes: bool) -> tuple[float, float]:
-    """A sample's, of the model and of the hardware, by a pass with no values."""
+    """Return a sample's model FLOPs and hardware FLOPs, counted on the meta device."""
 
-    def counted() -> float:
+    def count() -> float:
         pixels = torch.empty(1, options.data.channel_count, *options.data.size, device="meta")
         with FlopCounterMode(display=False, custom_mapping=_CONVOLUTIONS) as counter:
             model(pixels).logits.sum().backward()
         return float(counter.get_total_flops())
 
     model = build(options, classes).to("meta")
-    plain = counted()
+    plain = count()
     if not recomputes:
         return plain, plain
     model.activation_checkpointing_enable({"use_reentrant": False})
-    return plain, counted()
+    return plain, count()
 
 
 def _convolution_backward(gradient: Any, _: Any, weight: Any, *others: Any, **__: Any) -> int:
-    """Each gradient costs what the forward pass did. PyTorch's own count of the weight's leaves out
-    the groups, and so takes a depthwise convolution for a full one."""
-    return int(2 * gradient.numel() * weight[1:].numel() * sum(others[-1][:2]))
+    """Count a convolution's backward FLOPs. Each gradient costs as much as the forward pass.
+
+    PyTorch's count for the weight gradient ignores groups, so it treats a depthwise convolution as
+    a full one.
+    """
+    output_mask = others[-1]  # whether the input, the weight and the bias need a gradient
+    return int(2 * gradient.numel() * weight[1:].numel() * sum(output_mask[:2]))
 
 
 _CONVOLUTIONS = {torch.ops.aten.convolution_backward: _convolution_backward}

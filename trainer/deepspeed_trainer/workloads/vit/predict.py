@@ -1,4 +1,4 @@
-"""The likeliest classes of an image, of each under a folder, or of each sample in an array."""
+"""Predict the top classes of an image, of each image in a folder, or of an array's samples."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,16 +9,16 @@ import torch
 
 from deepspeed_trainer.config.predicting import Request
 from deepspeed_trainer.data import images
-from deepspeed_trainer.data.labels import likeliest
+from deepspeed_trainer.data.labels import top_classes
 from deepspeed_trainer.data.sources import bad_data
 from deepspeed_trainer.weights import WeightFiles
 from deepspeed_trainer.workloads.vit import arrays
-from deepspeed_trainer.workloads.vit.catalogue import Store, visible_files
 from deepspeed_trainer.workloads.vit.classifier import Classifier, logits_of
+from deepspeed_trainer.workloads.vit.dataset import SampleReader, visible_files
 
 OPTIONS = ("top",)
 
-_TOKENS_AT_ONCE = 8192
+_TOKENS_PER_BATCH = 8192
 
 
 def predict(folder: Path, request: Request, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -26,15 +26,13 @@ def predict(folder: Path, request: Request, device: torch.device) -> Iterator[di
     model = classifier.build().eval()
     model.load_state_dict(dict(WeightFiles(folder)))
     model.to(device)
-    samples, size = (
-        _samples(Path(request.input), classifier),
-        -(-_TOKENS_AT_ONCE // classifier.patches.tokens),
-    )
+    samples = _read_samples(Path(request.input), classifier)
+    batch_size = -(-_TOKENS_PER_BATCH // classifier.patches.tokens)
     try:
-        while some := dict(itertools.islice(samples, size)):
-            logits = logits_of(model(classifier.inputs(some.values()).to(device)))
-            for name, scores in zip(some, logits, strict=True):
-                for number, probability in likeliest(scores, request.top):
+        while batch := dict(itertools.islice(samples, batch_size)):
+            logits = logits_of(model(classifier.inputs(batch.values()).to(device)))
+            for name, scores in zip(batch, logits, strict=True):
+                for number, probability in top_classes(scores, request.top):
                     yield {
                         "input": name,
                         "label": classifier.classes[number],
@@ -44,18 +42,18 @@ def predict(folder: Path, request: Request, device: torch.device) -> Iterator[di
         raise bad_data("", str(error)) from error
 
 
-def _samples(given: Path, classifier: Classifier) -> Iterator[tuple[str, Any]]:
+def _read_samples(path: Path, classifier: Classifier) -> Iterator[tuple[str, Any]]:
     data = classifier.options.data
-    if not given.is_dir():
+    if not path.is_dir():
         try:
-            yield str(given), Store(given.parent, data).read(given.name)
+            yield str(path), SampleReader(path.parent, data).read(path.name)
         except images.BrokenFile:
-            if not arrays.is_array(given):
+            if not arrays.is_array(path):
                 raise
-            stack = arrays.channels_last(given, arrays.read_array(given), data, stacked=True)
-            yield from ((f"{given}[{number}]", sample) for number, sample in enumerate(stack))
+            stack = arrays.channels_last(path, arrays.read_array(path), data, stacked=True)
+            yield from ((f"{path}[{number}]", sample) for number, sample in enumerate(stack))
         return
     suffixes = (*images.SUFFIXES, *arrays.SUFFIXES)
-    if not (keys := [key for key in visible_files(given) if key.lower().endswith(suffixes)]):
-        raise bad_data("", f"{given} holds no image or array")
-    yield from ((str(given / key), Store(given, data).read(key)) for key in keys)
+    if not (keys := [key for key in visible_files(path) if key.lower().endswith(suffixes)]):
+        raise bad_data("", f"{path} holds no image or array")
+    yield from ((str(path / key), SampleReader(path, data).read(key)) for key in keys)

@@ -1,4 +1,4 @@
-"""The ViT. With a sequence group, a rank holds only its own tokens, except inside attention."""
+"""The ViT. With sequence parallelism a rank holds only its tokens, except inside attention."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,8 @@ from deepspeed_trainer.workloads.vit.patches import Patches, sinusoids
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block."""
+
     def __init__(self, patches: Patches, attention: Attention) -> None:
         super().__init__()
         settings = patches.options.model
@@ -31,6 +33,8 @@ class Block(nn.Module):
 
 
 class Embedding(nn.Module):
+    """Projects patches, and adds the class token and the position embeddings."""
+
     def __init__(self, patches: Patches, hidden: int) -> None:
         super().__init__()
         self._patches = patches
@@ -40,20 +44,27 @@ class Embedding(nn.Module):
         is_learned = patches.options.model.positions == "learned"
         self.positions = nn.Embedding(patches.tokens, hidden) if is_learned else None
 
-    def forward(self, rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-        """Every rank uses every weight, if to no effect, so that all reduce the same gradients."""
+    def forward(self, rows: torch.Tensor, token_indices: torch.Tensor) -> torch.Tensor:
+        """Embed the local tokens.
+
+        Every rank uses every weight, even to no effect, so that all reduce the same gradients.
+        """
         hidden: torch.Tensor = self.projection(rows)
         if self.class_token is not None:
-            hidden = torch.where(places[:, None] == 0, self.class_token.to(hidden.dtype), hidden)
+            hidden = torch.where(
+                token_indices[:, None] == 0, self.class_token.to(hidden.dtype), hidden
+            )
         if self.positions is not None:
-            return hidden.add(self.positions(places.clamp(max=self._patches.tokens - 1)))
+            return hidden.add(self.positions(token_indices.clamp(max=self._patches.tokens - 1)))
         if self._sinusoids is None:
-            table = sinusoids(self._patches.own, hidden.shape[2], hidden.device)
+            table = sinusoids(self._patches.local, hidden.shape[2], hidden.device)
             self._sinusoids = table.to(hidden.dtype)
         return hidden + self._sinusoids
 
 
 class VisionTransformer(nn.Module):
+    """A ViT that classifies from its class token, or from the mean of its tokens."""
+
     def __init__(self, patches: Patches, classes: int, group: SequenceGroup | None = None) -> None:
         super().__init__()
         assert patches.options.model.sizes
@@ -67,37 +78,43 @@ class VisionTransformer(nn.Module):
         self.pooler, self.head = nn.Linear(hidden, hidden), nn.Linear(hidden, classes)
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        own = self._patches.own
-        places = torch.arange(own.start, own.stop, device=rows.device)
-        hidden = self.embedding(rows, places)
+        local = self._patches.local
+        token_indices = torch.arange(local.start, local.stop, device=rows.device)
+        hidden = self.embedding(rows, token_indices)
         for block in self.blocks:
             hidden = block(hidden)
         pooled = 1 if self._patches.first_patch else self._patches.tokens
-        read = self.norm(hidden[:, : max(1, pooled - own.start)])
-        mean = self._sum(read.sum(dim=1, dtype=torch.float32) * (own.start < pooled)) / pooled
-        logits: torch.Tensor = self.head(self.pooler(mean.to(read.dtype)).tanh())
+        normed = self.norm(hidden[:, : max(1, pooled - local.start)])
+        # A rank with no token to pool adds zeros, which keeps its backward pass like the others'.
+        scale = 1 if local.start < pooled else 0
+        mean = self._sum(normed.sum(dim=1, dtype=torch.float32) * scale) / pooled
+        logits: torch.Tensor = self.head(self.pooler(mean.to(normed.dtype)).tanh())
         return logits
 
     def _attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        """Padding is at the end, so cutting it off masks it, and the fused kernels need no mask."""
-        real = slice(self._patches.tokens)
-        by_head = (part.transpose(1, 2) for part in (query, key[:, real], value[:, real]))
+        """Attend without a mask, for the fused kernels. Padding is last, so it is sliced off."""
+        unpadded = slice(self._patches.tokens)
+        by_head = (part.transpose(1, 2) for part in (query, key[:, unpadded], value[:, unpadded]))
         return nn.functional.scaled_dot_product_attention(*by_head).transpose(1, 2)  # type: ignore[arg-type]
 
 
 def training_flops(patches: Patches, classes: int, recomputes: bool) -> tuple[float, float]:
-    """A sample's, of the model and of the hardware. Pixels need no gradient."""
+    """Return a sample's model FLOPs and hardware FLOPs. The pixels need no gradient."""
     settings, tokens = patches.options.model, patches.tokens
     assert settings.sizes
     layers, hidden, _ = settings.sizes
-    last, head = hidden * settings.inner_width, 6 * hidden * (hidden + classes)
+    mlp_weights = hidden * settings.inner_width
+    head = 6 * hidden * (hidden + classes)
 
     def forward(queries: int) -> int:
-        return layers * queries * (2 * (4 * hidden**2 + 2 * last) + 4 * tokens * hidden)
+        return layers * queries * (2 * (4 * hidden**2 + 2 * mlp_weights) + 4 * tokens * hidden)
 
-    embedding, padded = 4 * patches.width * hidden, len(patches.own) * patches.share.ranks
+    embedding = 4 * patches.width * hidden
+    padded = len(patches.local) * patches.share.ranks
     model = embedding * (tokens - patches.first_patch) + 3 * forward(tokens) + head
-    # PyTorch runs a block again only as far as the last value that its backward pass needs.
-    again = forward(padded) - 2 * layers * padded * last * (not settings.dropout)
+    # PyTorch reruns a block only up to the last value that the backward pass needs.
+    recomputed = forward(padded)
+    if not settings.dropout:
+        recomputed -= 2 * layers * padded * mlp_weights
     hardware = embedding * padded + 3 * forward(padded) + head * patches.share.ranks
-    return model, hardware + again * recomputes
+    return model, hardware + recomputed if recomputes else hardware

@@ -1,1 +1,1 @@
-"""A language model that is shown images and videos."""
+"""A vision-language model for images and videos."""

@@ -1,4 +1,4 @@
-"""From image and video files to pixels."""
+"""Decode image and video files into normalized pixels."""
 
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -9,54 +9,57 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from deepspeed_trainer.data.images import BrokenFile, random_crop, read_image
-from deepspeed_trainer.workloads.vlm.network import Design
+from deepspeed_trainer.workloads.vlm.model import Design
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg")
-_LEAST_AREA = 0.5
+_MIN_CROP_AREA = 0.5
 
 
-class Medium(NamedTuple):
+class MediaFile(NamedTuple):
+    """An image or a video."""
+
     path: str
-    frames: list[int] | None  # of a video: those to take
+    frames: list[int] | None  # the frames to sample from a video; None for an image
 
     @property
     def images(self) -> int:
         return 1 if self.frames is None else len(self.frames)
 
 
-def examine(path: Path, is_video: bool, most_frames: int) -> Medium:
-    """It is read through, so that a broken one shows before training."""
+def probe(path: Path, is_video: bool, max_frames: int) -> MediaFile:
+    """Decode the file, so that a broken one fails before training, and choose its frames."""
     if not is_video:
-        read_image(path, quickly=True)
-        return Medium(str(path), None)
+        read_image(path, draft=True)
+        return MediaFile(str(path), None)
     if not (total := sum(1 for _ in _frames(path))):
         raise BrokenFile(path, "it has no frames")
-    count = min(total, most_frames)
-    return Medium(str(path), [number * total // count for number in range(count)])
+    count = min(total, max_frames)
+    return MediaFile(str(path), [number * total // count for number in range(count)])
 
 
-def pixels_of(
-    medium: Medium, design: Design, ways: Container[str] = (), seed: Any = 0
+def read_pixels(
+    media_file: MediaFile, design: Design, augmentations: Container[str] = (), seed: Any = 0
 ) -> Iterator[NDArray[np.float32]]:
+    """Yield the image, or each sampled frame, normalized and with its channels first."""
     size = design.image_size, design.image_size
-    for image in _images(medium):
-        chance = np.random.default_rng(seed)  # the same for all frames
-        if "crop" in ways:
-            image = random_crop(image, size, _LEAST_AREA, chance)
-        if "flip" in ways and chance.random() < 0.5:
+    for image in _images(media_file):
+        rng = np.random.default_rng(seed)  # reseeded, so that all frames are augmented alike
+        if "crop" in augmentations:
+            image = random_crop(image, size, _MIN_CROP_AREA, rng)
+        if "flip" in augmentations and rng.random() < 0.5:
             image = ImageOps.mirror(image)
         values = np.asarray(image.resize(size, Image.Resampling.BICUBIC)) / 255
         yield ((values - design.mean) / design.deviation).astype(np.float32).transpose(2, 0, 1)
 
 
-def _images(medium: Medium) -> Iterator[Image.Image]:
-    if medium.frames is None:
-        yield read_image(Path(medium.path))
+def _images(media_file: MediaFile) -> Iterator[Image.Image]:
+    if media_file.frames is None:
+        yield read_image(Path(media_file.path))
         return
     for number, frame in zip(
-        range(medium.frames[-1] + 1), _frames(Path(medium.path)), strict=False
+        range(media_file.frames[-1] + 1), _frames(Path(media_file.path)), strict=False
     ):
-        if number in medium.frames:
+        if number in media_file.frames:
             yield frame.to_image().rotate(frame.rotation, expand=True)
 
 
@@ -64,13 +67,13 @@ def _frames(path: Path) -> Iterator[Any]:
     import av
 
     try:
-        # A file object, and no protocol: a name can't make FFmpeg fetch anything, nor a playlist.
+        # With a file object and no protocols, neither a name nor a playlist makes FFmpeg fetch.
         with (
             path.open("rb") as file,
             av.open(file, options={"protocol_whitelist": "none"}) as video,
         ):
             if not video.streams.video:
-                raise BrokenFile(path, "it has no video in it")
+                raise BrokenFile(path, "it has no video stream")
             yield from video.decode(video=0)
     except (av.FFmpegError, OSError) as error:
         raise BrokenFile(path, error) from error

@@ -1,4 +1,4 @@
-"""The vision encoder and the connector that a job names: their design and their first weights."""
+"""The vision encoder and the connector of a job: their configs and initial weights."""
 
 import json
 from functools import cached_property
@@ -13,18 +13,19 @@ from deepspeed_trainer.config.workload import Pretrained
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sources import bad_data, bad_spec
 from deepspeed_trainer.weights import WeightFiles
-from deepspeed_trainer.workloads.common import hub, initialization
+from deepspeed_trainer.workloads.common import hub, seeded
 from deepspeed_trainer.workloads.common.pretrained import (
     PretrainedWeights,
     model_digest,
     read_config,
 )
-from deepspeed_trainer.workloads.vlm.network import ENCODERS, Design, build_encoder
+from deepspeed_trainer.workloads.vlm.model import ENCODERS, Design, build_encoder
 
 _VISION, _CONNECTOR = "vlm.vision.pretrained", "vlm.connector.pretrained"
 _QFORMER = "connector.qformer."
-_USUAL_SIZE, _BERT_BASE = 224, (12, 768, 12)
-_CLIP = {
+_DEFAULT_IMAGE_SIZE = 224
+_BERT_BASE = (12, 768, 12)  # layers, hidden size and heads
+_CLIP_NORMALIZATION = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
@@ -37,41 +38,46 @@ _PARTS: dict[str, Part] = {
 }
 
 
-class Sight:
+class VisionEncoder:
+    """Configures the vision encoder and the connector from a spec. Loads lazily."""
+
     def __init__(self, options: Vlm, context: Context) -> None:
         self._options, self._context = options, context
 
     @cached_property
     def design(self) -> Design:
-        vision, wanted = self._vision_config(), self._options.vision.image_size
-        resizes = isinstance(vision, transformers.Dinov2Config)  # its positions, to any image's
-        size = wanted or (_USUAL_SIZE if resizes else vision.image_size)
+        vision = self._vision_config()
+        requested = self._options.vision.image_size
+        resizes = isinstance(vision, transformers.Dinov2Config)  # it interpolates positions
+        size = requested or (_DEFAULT_IMAGE_SIZE if resizes else vision.image_size)
         if not resizes and size != vision.image_size:
             raise bad_spec("vlm.vision.imageSize", f"this encoder takes only {vision.image_size}")
-        if wanted and size % vision.patch_size:
+        if requested and size % vision.patch_size:
             raise bad_spec(
-                "vlm.vision.imageSize", f"must be a multiple of the patch, {vision.patch_size}"
+                "vlm.vision.imageSize", f"must be a multiple of the patch size, {vision.patch_size}"
             )
-        file = (
-            self._folders[_VISION] / "preprocessor_config.json"
-            if _VISION in self._folders
-            else None
-        )
-        scale = _CLIP | (json.loads(file.read_bytes()) if file and file.exists() else {})
+        normalization = _CLIP_NORMALIZATION | self._preprocessor_config()
         qformer, queries = self._qformer_config(vision.hidden_size)
-        is_mlp, frames = self._options.connector.type == "mlp", self._options.data.frames
         return Design(
-            vision, qformer, queries, is_mlp, size, scale["image_mean"], scale["image_std"], frames
+            vision=vision,
+            qformer=qformer,
+            queries=queries,
+            is_mlp=self._options.connector.type == "mlp",
+            image_size=size,
+            mean=normalization["image_mean"],
+            deviation=normalization["image_std"],
+            frames=self._options.data.frames,
         )
 
     def check(self) -> None:
+        """Fetch and validate the pretrained weights, so that errors come early."""
         _ = self._weights
 
     def fingerprints(self) -> dict[str, str]:
         return {field: model_digest(folder) for field, folder in self._folders.items()}
 
     def is_trained(self, name: str) -> bool:
-        # These lead to no patch's features, and an engine may wait for their gradients.
+        # These don't affect the patch features, and an engine may wait for their gradients.
         is_clip = isinstance(self.design.vision, transformers.CLIPVisionConfig)
         if "mask_token" in name or (is_clip and "post_layernorm" in name):
             return False
@@ -86,42 +92,50 @@ class Sight:
                 return weights.get(name.removeprefix(prefix))
         if name == "connector.queries" and _CONNECTOR in self._folders:
             return WeightFiles(self._folders[_CONNECTOR])["query_tokens"]
-        return initialization.usual_weight(self._context.seed, name, shape)
+        return seeded.normal_weight(self._context.seed, name, shape)
+
+    def _preprocessor_config(self) -> dict[str, Any]:
+        if _VISION not in self._folders:
+            return {}
+        file = self._folders[_VISION] / "preprocessor_config.json"
+        return json.loads(file.read_bytes()) if file.exists() else {}
 
     def _vision_config(self) -> Any:
         settings = self._options.vision
         if sizes := settings.sizes:
-            size = settings.image_size or _USUAL_SIZE
+            size = settings.image_size or _DEFAULT_IMAGE_SIZE
             return transformers.ViTConfig(
-                **_sized(sizes), image_size=size, patch_size=settings.patch
+                **_size_kwargs(sizes), image_size=size, patch_size=settings.patch
             )
-        whole = read_config(_VISION, self._folders[_VISION])
-        config = getattr(whole, "vision_config", whole)
+        full_config = read_config(_VISION, self._folders[_VISION])
+        config = getattr(full_config, "vision_config", full_config)
         if type(config).__name__ not in ENCODERS:
             problem = "and must be a DINOv2, ViT, CLIP, SigLIP or BLIP-2"
-            raise bad_data(_VISION, f"it is a {whole.model_type}, {problem}")
-        config.vision_use_head = False  # SigLIP's
+            raise bad_data(_VISION, f"it is a {full_config.model_type}, {problem}")
+        config.vision_use_head = False  # SigLIP's pooling head
         return config
 
     def _qformer_config(self, width: int) -> tuple[Any, int]:
+        """Return the Q-Former's config and number of queries, or (None, 0) if there is none."""
         settings = self._options.connector
         if settings.type != "qformer":
             return None, 0
         if not settings.pretrained:
-            quiet = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-            sizes = _sized(settings.sizes or _BERT_BASE)
-            return transformers.Blip2QFormerConfig(
-                **sizes, **quiet, encoder_hidden_size=width
-            ), settings.queries
-        whole = read_config(_CONNECTOR, self._folders[_CONNECTOR])
-        if not isinstance(whole, transformers.Blip2Config):
-            raise bad_data(_CONNECTOR, f"it is a {whole.model_type}, and must be a BLIP-2")
-        if (theirs := whole.qformer_config.encoder_hidden_size) != width:
-            raise bad_spec(
-                _CONNECTOR, f"it reads features of {theirs}, and the encoder gives {width}"
+            no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+            sizes = _size_kwargs(settings.sizes or _BERT_BASE)
+            config = transformers.Blip2QFormerConfig(
+                **sizes, **no_dropout, encoder_hidden_size=width
             )
-        whole.qformer_config.use_qformer_text_input = False
-        return whole.qformer_config, whole.num_query_tokens
+            return config, settings.queries
+        full_config = read_config(_CONNECTOR, self._folders[_CONNECTOR])
+        if not isinstance(full_config, transformers.Blip2Config):
+            raise bad_data(_CONNECTOR, f"it is a {full_config.model_type}, and must be a BLIP-2")
+        if (expected := full_config.qformer_config.encoder_hidden_size) != width:
+            raise bad_spec(
+                _CONNECTOR, f"it expects features of size {expected}, but the encoder gives {width}"
+            )
+        full_config.qformer_config.use_qformer_text_input = False
+        return full_config.qformer_config, full_config.num_query_tokens
 
     @cached_property
     def _folders(self) -> dict[str, Path]:
@@ -136,22 +150,24 @@ class Sight:
 
     @cached_property
     def _weights(self) -> dict[str, PretrainedWeights]:
-        design, weights = self.design, {}
-        for field, folder in self._folders.items() if self._context.needs_weights else ():
+        design = self.design
+        if not self._context.needs_weights:
+            return {}
+        weights = {}
+        for field, folder in self._folders.items():
             with torch.device("meta"):
-                is_vision = field == _VISION
-                model = (
-                    build_encoder(design.vision)
-                    if is_vision
-                    else transformers.Blip2QFormerModel(design.qformer)
-                )
-            ours, theirs = ("vision.", "vision_model.") if is_vision else (_QFORMER, "qformer.")
+                if field == _VISION:
+                    model = build_encoder(design.vision)
+                    prefix, saved_prefix = "vision.", "vision_model."
+                else:
+                    model = transformers.Blip2QFormerModel(design.qformer)
+                    prefix, saved_prefix = _QFORMER, "qformer."
             cache = self._context.cache / f"converted-{field}"
-            weights[ours] = PretrainedWeights(field, folder, model, cache, prefix=theirs)
+            weights[prefix] = PretrainedWeights(field, folder, model, cache, prefix=saved_prefix)
         return weights
 
 
-def _sized(sizes: tuple[int, int, int]) -> dict[str, int]:
+def _size_kwargs(sizes: tuple[int, int, int]) -> dict[str, int]:
     layers, hidden, heads = sizes
     return {
         "num_hidden_layers": layers,

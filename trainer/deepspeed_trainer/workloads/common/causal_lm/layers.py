@@ -1,4 +1,4 @@
-"""A decoder as layers, for a pipeline. Only hidden states pass between them."""
+"""Split a decoder into layers for pipeline parallelism. Only hidden states pass between them."""
 
 from typing import Any
 
@@ -6,25 +6,26 @@ import torch
 
 from deepspeed_trainer.contracts import Layer, Tensors
 from deepspeed_trainer.data.sources import bad_spec
+from deepspeed_trainer.workloads.common.causal_lm import packing
 from deepspeed_trainer.workloads.common.losses import summed_cross_entropy
-from deepspeed_trainer.workloads.gpt import packing
 
-# Those that are an embedding, blocks with rotary positions, a norm and a head, and nothing else.
+# Families made of only an embedding, blocks with rotary positions, a norm and a head.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def why_not_plain(config: Any, length: int) -> str | None:
-    """Only a plain decoder can be cut into layers, or take packed samples."""
+def unsupported_reason(config: Any, length: int) -> str | None:
+    """Return why the model can't be split into layers or take packed samples, or None."""
     if config.model_type not in FAMILIES:
         names = ", ".join(FAMILIES)
         return f"the language model is a {config.model_type}, and must be one of {names}"
     if (window := getattr(config, "sliding_window", None) or length) < length:
-        return f"the model attends to {window} tokens, so sequenceLength may be no more"
+        return f"sequenceLength must be at most the model's sliding window, {window} tokens"
     return None
 
 
-def check_family(field: str, config: Any, length: int) -> None:
-    if problem := why_not_plain(config, length):
+def check_supported(field: str, config: Any, length: int) -> None:
+    """Raise InvalidSpec unless the model can be split into layers."""
+    if problem := unsupported_reason(config, length):
         raise bad_spec(field, problem)
 
 
@@ -33,8 +34,11 @@ def embedding_layer(model: Any) -> Layer:
     return Layer([embedding], lambda _, tensors: embedding(tensors["inputs"]), 0)
 
 
-def later_layers(model: Any, length: int, target_share: float = 1) -> list[Layer]:
-    """The blocks, and then the loss."""
+def decoder_layers(model: Any, length: int, target_fraction: float = 1) -> list[Layer]:
+    """Return a layer for each block, and a last one for the norm, the head and the loss.
+
+    `target_fraction` is the fraction of tokens that have logits, for the head's cost.
+    """
     decoder, head = model.get_decoder(), model.get_output_embeddings()
 
     def cost(module: torch.nn.Module) -> int:
@@ -42,10 +46,10 @@ def later_layers(model: Any, length: int, target_share: float = 1) -> list[Layer
 
     def block_layer(block: torch.nn.Module) -> Layer:
         def forward(hidden: Any, tensors: Tensors) -> Any:
-            in_order = torch.arange(hidden.shape[1], device=hidden.device)[None]
-            turns = decoder.rotary_emb(hidden, tensors.get("positions", in_order))
+            positions = torch.arange(hidden.shape[1], device=hidden.device)[None]
+            rotary = decoder.rotary_emb(hidden, tensors.get("positions", positions))
             # With no mask, fused attention is causal.
-            return block(hidden, position_embeddings=turns, **packing.arguments(tensors))
+            return block(hidden, position_embeddings=rotary, **packing.model_kwargs(tensors))
 
         attention = 12 * model.config.hidden_size * length**2
         return Layer([block, decoder.rotary_emb], forward, cost(block) + attention)
@@ -57,5 +61,5 @@ def later_layers(model: Any, length: int, target_share: float = 1) -> list[Layer
 
     return [
         *map(block_layer, decoder.layers),
-        Layer([decoder.norm, head], loss, cost(head) * target_share),
+        Layer([decoder.norm, head], loss, cost(head) * target_fraction),
     ]

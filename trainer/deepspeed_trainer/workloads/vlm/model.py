@@ -1,4 +1,4 @@
-"""The model: an image's tokens take the place of some of the language model's embeddings."""
+"""The vision-language model: image embeddings replace some of the token embeddings."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from transformers.initialization import no_init_weights
 
-# By the class of its config: each encoder's own, and how it is built with no head.
+# By config class: the encoder's model class, and the arguments that build it with no head.
 ENCODERS: dict[str, tuple[str, dict[str, bool]]] = {
     "Dinov2Config": ("Dinov2Model", {}),
     "ViTConfig": ("ViTModel", {"add_pooling_layer": False}),
@@ -20,9 +20,9 @@ ENCODERS: dict[str, tuple[str, dict[str, bool]]] = {
 
 @dataclass(frozen=True)
 class Design:
-    """All but the language model."""
+    """The vision encoder, connector and image preprocessing. Its fields are keys of vlm.json."""
 
-    vision: Any  # a config of transformers
+    vision: Any  # a transformers config
     qformer: Any | None
     queries: int
     is_mlp: bool
@@ -41,16 +41,19 @@ class Design:
 
 
 def build_encoder(config: Any) -> Any:
-    """With no values in its weights."""
+    """Build the vision encoder in fp32, with uninitialized weights."""
     name, options = ENCODERS[type(config).__name__]
     with no_init_weights():
         return getattr(transformers, name)._from_config(config, dtype=torch.float32, **options)
 
 
 class Connector(nn.Module):
+    """Maps image features to language-model embeddings: an optional Q-Former, then a projection."""
+
     def __init__(self, design: Design, output: int) -> None:
         super().__init__()
-        self._patches, width = design.patches, design.vision.hidden_size
+        self._patches = design.patches
+        width = design.vision.hidden_size
         self.qformer = None
         if design.qformer:
             is_normed = isinstance(design.vision, transformers.Blip2VisionConfig)
@@ -77,8 +80,10 @@ class Connector(nn.Module):
 
 
 class VisionLanguageModel(nn.Module):
-    # As transformers' own models say it: an engine leaves its buffers in fp32, and asks it to
-    # recompute.
+    """A vision encoder, a connector and a causal language model."""
+
+    # transformers' conventions. With them, an engine keeps the buffers in fp32 and lets the model
+    # set up its activation checkpointing.
     base_model_prefix = "language"
     supports_gradient_checkpointing = True
 
@@ -93,22 +98,30 @@ class VisionLanguageModel(nn.Module):
         if any(p.requires_grad for p in self.vision.parameters()):
             self.vision.activation_checkpointing_enable(options)
 
-    def see(self, pixels: torch.Tensor) -> torch.Tensor:
+    def encode_images(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Return the embeddings of each image's tokens."""
         tokens: torch.Tensor = self.connector(self.vision(pixel_values=pixels)[0])
         return tokens
+
+    see = encode_images  # its name in the first release
 
     def embed(
         self, inputs: torch.Tensor, pixels: torch.Tensor, places: torch.Tensor
     ) -> torch.Tensor:
-        """`places` are those of the images' tokens in the flattened batch. A spare has none."""
-        words: torch.Tensor = self.language.get_input_embeddings()(inputs)
-        seen = self.see(pixels).flatten(0, 1)[: len(places)].to(words.dtype)
-        return words.flatten(0, 1).index_copy(0, places, seen).view_as(words)
+        """Embed `inputs`, with image embeddings at the indices `places` of the flattened batch.
+
+        The dummy image of a text-only batch has no indices.
+        """
+        embeddings: torch.Tensor = self.language.get_input_embeddings()(inputs)
+        image_embeddings = (
+            self.encode_images(pixels).flatten(0, 1)[: len(places)].to(embeddings.dtype)
+        )
+        return embeddings.flatten(0, 1).index_copy(0, places, image_embeddings).view_as(embeddings)
 
     def forward(
         self, inputs: torch.Tensor, pixels: torch.Tensor, places: torch.Tensor, chosen: torch.Tensor
     ) -> torch.Tensor:
-        """The logits at the `chosen` places. Most are of images and questions, and need none."""
+        """Return the logits at the indices `chosen`. Image and question tokens need none."""
         embedded = self.embed(inputs, pixels, places)
         hidden = self.language.get_decoder()(inputs_embeds=embedded, use_cache=False)[0]
         logits: torch.Tensor = self.language.get_output_embeddings()(hidden.flatten(0, 1)[chosen])

@@ -1,0 +1,1 @@
+"""Causal language models from transformers: configs, FLOPs, pipeline layers and packing."""
