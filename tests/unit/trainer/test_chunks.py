@@ -1,4 +1,4 @@
-"""The parts of the chunked engine: its layout, its budgets and its store."""
+"""The chunked engine's layout, budgets and store."""
 
 import contextlib
 import errno
@@ -6,7 +6,6 @@ import itertools
 import os
 import tempfile
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -31,14 +30,14 @@ from tests.training import GPUS
 PAGE, CPU = 4096, torch.device("cpu")
 SIZES = {"small": PAGE, "middle": 2 * PAGE, "large": 3 * PAGE}
 KEYS = [Key(kind, chunk) for kind in SIZES for chunk in range(4)]
-COPIES = [Key("large", 8), Key("small", 9)]
+RECOMPUTABLE = [Key("large", 8), Key("small", 9)]
 NEEDS = Needs(state=24 * PAGE, in_use=9 * PAGE, largest=3 * PAGE)
 quick = settings(derandomize=True, max_examples=100, deadline=None)
 
 
 @quick
 @given(st.lists(st.tuples(st.integers(0, 9000), st.booleans()), min_size=1), st.integers(1, 5))
-def test_the_ranks_shards_have_each_value_once(tensors, ranks):
+def test_the_shards_cover_each_element_once(tensors, ranks):
     parameters = {
         str(number): torch.empty(count, device="meta", requires_grad=is_trained)
         for number, (count, is_trained) in enumerate(tensors)
@@ -57,28 +56,28 @@ def test_the_ranks_shards_have_each_value_once(tensors, ranks):
 
 
 @pytest.mark.parametrize("hidden", [768, 2048, 12288])
-def test_the_chosen_size_wastes_little(hidden):
+def test_the_chunk_size_wastes_little_memory(hidden):
     block = [hidden] * 2 + [hidden * hidden] * 4 + [hidden * hidden * 8 // 3] * 3
     counts = [32000 * hidden, *block * (hidden // 64), 32000 * hidden]
     layout = lay_out({str(n): torch.empty(c, device="meta") for n, c in enumerate(counts)}, 8)
     assert layout.size * len(layout.chunks) < 1.15 * sum(counts)
 
 
-class Watched(Memory):
-    """Fails the move that would pass the budget."""
+class CheckedMemory(Memory):
+    """Fails any move that would exceed the budget."""
 
-    def take(self, size):
-        buffer = super().take(size)
+    def acquire(self, size):
+        buffer = super().acquire(size)
         assert self.taken <= self.budget
         return buffer
 
 
 @contextlib.contextmanager
-def store_of(budgets):
-    """With no GPU, the fastest tier is a second memory of the host."""
+def open_store(budgets):
+    """Open a store. Without a GPU, a second pool of host memory acts as the fastest tier."""
     devices = {GPU: torch.device("cuda", 0) if GPUS else CPU, HOST: CPU}
     memories = [
-        Watched(tier, devices[tier], size, pins=bool(GPUS) and tier == HOST)
+        CheckedMemory(tier, devices[tier], size, pins=bool(GPUS) and tier == HOST)
         for tier, size in budgets.items()
         if tier != DISK
     ]
@@ -89,7 +88,7 @@ def store_of(budgets):
 
 actions = st.tuples(
     st.sampled_from(["read", "change", "change", "discard"]),
-    st.lists(st.sampled_from(KEYS + COPIES), min_size=1, max_size=3, unique=True),
+    st.lists(st.sampled_from(KEYS + RECOMPUTABLE), min_size=1, max_size=3, unique=True),
     st.integers(0, 1),
 )
 
@@ -100,24 +99,24 @@ actions = st.tuples(
     gpu=st.integers(9, 20),
     steps=st.lists(st.lists(actions, min_size=10, max_size=40), min_size=1, max_size=3),
 )
-def test_no_budget_is_passed_and_no_chunk_in_use_moves(tiers, gpu, steps):
-    """At the least budgets that are accepted, in steps that follow the trace and that don't."""
+def test_no_budget_is_exceeded_and_no_chunk_in_use_moves(tiers, gpu, steps):
+    """Uses the minimum budgets, with steps that follow the trace and steps that don't."""
     limits = {tier: Limit(gpu * PAGE if tier == GPU else 1 << 30) for tier in tiers}
     expected, stamps = {}, itertools.cycle(range(1, 256))
 
-    def use(store, holds, key, tier, changing):
-        value = expected.get(key, 0) if key in store or key not in COPIES else 0
-        hold = store.hold(key, tier=tier, changing=changing, copy=key in COPIES)
+    def use(store, holds, key, tier, write):
+        value = expected.get(key, 0) if key in store or key not in RECOMPUTABLE else 0
+        hold = store.hold(key, tier=tier, write=write, recomputable=key in RECOMPUTABLE)
         (buffer,) = holds.enter_context(hold)
         assert buffer.unique().tolist() == [value]
-        expected[key] = next(stamps) if changing else value
+        expected[key] = next(stamps) if write else value
         return buffer.fill_(expected[key])
 
-    with store_of(floors(NEEDS, limits)) as store:
+    with open_store(floors(NEEDS, limits)) as store:
         for step in [[("change", [key], 0) for key in KEYS], *steps, steps[-1], steps[0]]:
             with store.following(learns=True):
-                for verb, keys, tier in step:
-                    if verb == "discard":
+                for action, keys, tier in step:
+                    if action == "discard":
                         store.discard(keys[0])
                         expected.pop(keys[0], None)
                         continue
@@ -125,41 +124,42 @@ def test_no_budget_is_passed_and_no_chunk_in_use_moves(tiers, gpu, steps):
                     with store.placements() as moves, contextlib.ExitStack() as holds:
                         held = {}
                         for key in keys:  # one by one, so that the later ones evict and prefetch
-                            buffer = use(store, holds, key, tier, verb == "change")
+                            buffer = use(store, holds, key, tier, action == "change")
                             held[key] = buffer, len(moves)
-                        store._mover.finish()
+                        store._mover.synchronize()
                         for key, (buffer, since) in held.items():
                             assert key not in [(m.kind, m.chunk) for m in moves[since:]]
                             assert buffer.unique().tolist() == [expected[key]]
-                    figures = store.figures()
-                    assert all(figures.held[t] <= figures.budgets[t] for t in figures.held)
+                    stats = store.figures()
+                    assert all(stats.held[t] <= stats.budgets[t] for t in stats.held)
         if store.disk:
             assert os.fstat(store.disk.file._file.fileno()).st_size <= store.disk.budget
 
 
 def cycle(store, count):
+    """Write to `count` chunks in one step, and return how many were read from the disk."""
     with store.following(learns=True):
         for chunk in range(count):
-            with store.hold(Key("large", chunk), changing=True):
+            with store.hold(Key("large", chunk), write=True):
                 pass
     return store.figures().moved.get("disk-host", 0) // SIZES["large"]
 
 
-def test_the_trace_keeps_what_a_recency_rule_would_lose():
-    with store_of({HOST: 40 * SIZES["large"], DISK: 1 << 20}) as store:
+def test_eviction_by_the_trace_reads_less_than_lru():
+    with open_store({HOST: 40 * SIZES["large"], DISK: 1 << 20}) as store:
         reads = [cycle(store, 50) for _ in range(6)]
-    # Evicting the stalest would read all 50 in each step. Ten don't fit, and ten come ahead.
+    # LRU would read all 50 in each step. Ten don't fit, and ten are prefetched.
     assert 10 <= min(reads[2:]) <= max(reads[2:]) <= 25
 
 
-def test_a_chunk_is_fetched_ahead_by_another_thread(monkeypatch):
-    with store_of({HOST: 4 * SIZES["large"], DISK: 1 << 20}) as store:
+def test_a_chunk_is_prefetched_in_the_background(monkeypatch):
+    with open_store({HOST: 4 * SIZES["large"], DISK: 1 << 20}) as store:
         cycle(store, 12)
         read, gate = store.disk.file.read, threading.Event()
         with store.following(learns=True), store.placements() as moves:
             with store.hold(Key("large", 0)):
                 pass
-            store._mover.finish()
+            store._mover.synchronize()
             assert [move.tier for move in moves if move.chunk == 1] == [DISK, HOST]
             monkeypatch.setattr(store.disk.file, "read", lambda *a: (gate.wait(60), read(*a)))
             with store.hold(Key("large", 1)):  # while the disk is stuck
@@ -167,24 +167,32 @@ def test_a_chunk_is_fetched_ahead_by_another_thread(monkeypatch):
                 assert [move.tier for move in moves if move.chunk == 11] == [HOST, DISK]
 
 
-def test_placements_include_the_moves_that_are_still_under_way_at_their_end():
-    with store_of({HOST: SIZES["large"]}) as store:
+def test_placements_include_moves_still_pending_when_the_block_ends(monkeypatch):
+    with open_store({HOST: SIZES["large"]}) as store:
         cycle(store, 1)
+        mover, unblocked = store._mover, threading.Event()
+        synchronize = mover.synchronize
         with store.placements() as moves:
-            store._mover.order(lambda: time.sleep(0.2))  # a busy mover
+            # The mover stays busy until something waits for it.
+            monkeypatch.setattr(mover, "synchronize", lambda: (unblocked.set(), synchronize()))
+            mover.submit(lambda: unblocked.wait(60))
             store.discard(Key("large", 0))
-    assert [move.tier for move in moves] == [HOST, None]
+            assert [move.tier for move in moves] == [HOST]
+        assert [move.tier for move in moves] == [HOST, None]
 
 
 def test_a_smaller_budget_frees_memory_at_once():
-    with store_of({HOST: 8 * SIZES["large"], DISK: 1 << 20}) as store:
+    with open_store({HOST: 8 * SIZES["large"], DISK: 1 << 20}) as store:
         cycle(store, 8)
         store.set_budget(host := store.memories[0], 2 * SIZES["large"])
         assert host.taken == host.budget
 
 
 def test_a_write_that_fails_in_the_background_is_raised():
-    with store_of({HOST: SIZES["large"], DISK: 1 << 20}) as store, open("/dev/full", "wb") as full:
+    with (
+        open_store({HOST: SIZES["large"], DISK: 1 << 20}) as store,
+        open("/dev/full", "wb") as full,
+    ):
         os.dup2(full.fileno(), store.disk.file._file.fileno())
         with pytest.raises(OSError, match=tempfile.gettempdir()) as raised:
             cycle(store, 2)
@@ -192,7 +200,7 @@ def test_a_write_that_fails_in_the_background_is_raised():
 
 
 @pytest.mark.parametrize(
-    ("limits", "words"),
+    ("limits", "message"),
     [
         ({HOST: Limit(1 << 30, 1000, 2)}, "need chunks.hostMemory of at least 72Ki."),
         ({HOST: Limit(2048)}, "need 36Ki of each worker's memory, where 2Ki is free"),
@@ -202,12 +210,12 @@ def test_a_write_that_fails_in_the_background_is_raised():
         ({GPU: Limit(40960), HOST: Limit(1 << 30, 49152)}, "chunks.hostMemory of at least 116Ki"),
     ],
 )
-def test_a_refusal_says_what_would_do(limits, words):
-    with pytest.raises(JobError, match=words):
+def test_a_capacity_error_names_the_size_that_would_fit(limits, message):
+    with pytest.raises(JobError, match=message):
         floors(NEEDS, limits)
 
 
-def test_sizes_are_read_as_kubernetes_writes_them():
+def test_sizes_are_parsed_as_kubernetes_quantities():
     assert list(map(in_bytes, ["2Ki", "1.5Gi", "3k", "2T", None])) == [
         2048,
         3 << 29,
@@ -233,22 +241,22 @@ def test_sizes_are_read_as_kubernetes_writes_them():
         ({"engine": "deepspeed", "chunks": {"path": "disk"}}, "chunks"),
     ],
 )
-def test_settings_that_do_not_suit_it_are_refused(changes, field):
+def test_unsupported_settings_are_rejected(changes, field):
     train = Train.model_validate(gpt(**{"engine": "chunked"} | changes))
     assert next((name for name, _ in conflicts(train, 2)), None) == field
 
 
 @pytest.mark.parametrize(
-    ("member", "root", "limit", "none", "used"),
+    ("member", "root", "limit", "unlimited", "used"),
     [
         ("0::/pod/job", ".", "memory.max", "max", "anon"),
         ("4:memory:/pod/job", "memory", "memory.limit_in_bytes", 1 << 63, "total_rss"),
     ],
 )
-def test_the_limit_of_an_enclosing_cgroup_counts(tmp_path, member, root, limit, none, used):
+def test_the_limit_of_a_parent_cgroup_applies(tmp_path, member, root, limit, unlimited, used):
     (membership := tmp_path / "membership").write_text(f"2:cpu:/other\n{member}\n")
-    for group, most, size in ((".", 9000, 500), ("pod", 900, 300), ("pod/job", none, 100)):
+    for group, maximum, size in ((".", 9000, 500), ("pod", 900, 300), ("pod/job", unlimited, 100)):
         (folder := tmp_path / root / group).mkdir(exist_ok=True)
-        (folder / limit).write_text(str(most))
+        (folder / limit).write_text(str(maximum))
         (folder / "memory.stat").write_text(f"{used} {size}")
     assert limited_memory(tmp_path, membership) == (300, 900)

@@ -1,4 +1,4 @@
-"""`spec.deepspeed` beside `spec.train`, and settings that don't suit each other."""
+"""Merging `spec.deepspeed` into `spec.train`, and settings that conflict."""
 
 import json
 
@@ -13,7 +13,7 @@ from deepspeed_trainer.config.train import Train
 from tests.train_jobs import GPT
 
 BARE = {"gpt": GPT["gpt"], "stop": {"steps": 5}}
-MICRO, COUNT = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+MICRO_BATCH, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 AUTO = {"fp16": {"enabled": "auto"}}
 
 
@@ -29,10 +29,14 @@ def scheduler(kind, **params):
     ("config", "train", "expected"),
     [
         ({"train_batch_size": 1e3}, {}, {"globalBatchSize": 1000, "precision": "fp32"}),
-        ({MICRO: 3}, {}, {"globalBatchSize": 12, "microBatchSize": 3}),
-        ({MICRO: 3, COUNT: 2, "train_batch_size": "auto"}, {}, {"globalBatchSize": 24}),
-        ({MICRO: "auto", COUNT: 2}, {"globalBatchSize": 64}, {"microBatchSize": 8}),
-        ({MICRO: 4, COUNT: "auto"}, {"globalBatchSize": 64}, {"globalBatchSize": 64}),
+        ({MICRO_BATCH: 3}, {}, {"globalBatchSize": 12, "microBatchSize": 3}),
+        (
+            {MICRO_BATCH: 3, ACCUMULATION: 2, "train_batch_size": "auto"},
+            {},
+            {"globalBatchSize": 24},
+        ),
+        ({MICRO_BATCH: "auto", ACCUMULATION: 2}, {"globalBatchSize": 64}, {"microBatchSize": 8}),
+        ({MICRO_BATCH: 4, ACCUMULATION: "auto"}, {"globalBatchSize": 64}, {"globalBatchSize": 64}),
         (AUTO, {}, {"precision": "auto"}),
         (AUTO, {"precision": "fp16"}, {"precision": "fp16"}),
         ({"bf16": {"enabled": True}}, {"precision": "auto"}, {"precision": "bf16"}),
@@ -73,7 +77,7 @@ def test_values_move_into_train(config, train, expected):
     assert merge(found, expected) == found
 
 
-def test_the_rest_is_passed_on_or_named_as_unused():
+def test_other_keys_are_passed_through_or_reported_as_unused():
     zero = {"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto"}
     config = {"zero_optimization": zero, "sparse_attention": {"a": 1}, "steps_per_print": 5}
     adopted = adopt(Train.model_validate(BARE), config, ranks=4)
@@ -82,7 +86,7 @@ def test_the_rest_is_passed_on_or_named_as_unused():
 
 
 @pytest.mark.parametrize(
-    ("config", "train", "words"),
+    ("config", "train", "message"),
     [
         (
             adam(lr=0.5),
@@ -100,7 +104,7 @@ def test_the_rest_is_passed_on_or_named_as_unused():
             "bf16.enabled asks for bf16, but fp16.enabled is fp16",
         ),
         (
-            {COUNT: 1},
+            {ACCUMULATION: 1},
             {"globalBatchSize": 64, "microBatchSize": 4},
             "spec.train.microBatchSize at 4, makes 4",
         ),
@@ -109,10 +113,10 @@ def test_the_rest_is_passed_on_or_named_as_unused():
             {"schedule": {"name": "cosine"}},
             "scheduler.type asks for constant, but spec.train.schedule.name",
         ),
-        (scheduler("LRRangeTest"), {}, "scheduler.type: train has no LRRangeTest"),
-        (adam("OneBitAdam"), {}, "optimizer.type: train has no OneBitAdam"),
+        (scheduler("LRRangeTest"), {}, "scheduler.type: train does not support LRRangeTest"),
+        (adam("OneBitAdam"), {}, "optimizer.type: train does not support OneBitAdam"),
         (adam(lr="fast"), {}, "optimizer.params.lr: Input should be a valid number"),
-        (adam(amsgrad=True), {}, "optimizer.params.amsgrad is not a setting"),
+        (adam(amsgrad=True), {}, "optimizer.params.amsgrad is not supported"),
         ({"zero_optimisation": {"stage": 3}}, {}, "did you mean zero_optimization?"),
         ({"zero_optimization": 3}, {}, "zero_optimization must be an object"),
         (
@@ -125,9 +129,9 @@ def test_the_rest_is_passed_on_or_named_as_unused():
             {"parallel": {"zero": 1}},
             "needs ZeRO stage 2",
         ),
-        ({"fp16": True}, {}, "fp16 is not a setting"),
-        ({COUNT: 0}, {}, "must be a whole number above 0"),
-        ({COUNT: 1}, {"engine": "torch"}, "can't be used with train.engine: torch"),
+        ({"fp16": True}, {}, "fp16 is not supported"),
+        ({ACCUMULATION: 0}, {}, "must be a positive integer"),
+        ({ACCUMULATION: 1}, {"engine": "torch"}, "can't be used with train.engine: torch"),
         (
             adam("Lamb") | {"zero_optimization": {"stage": 1}},
             {},
@@ -154,8 +158,8 @@ def test_the_rest_is_passed_on_or_named_as_unused():
         (None, {"logging": {"histograms": {"steps": 1}}}, "needs logging.tensorboard"),
     ],
 )
-def test_a_contradiction_names_both_sides(config, train, words):
+def test_a_conflict_names_both_settings(config, train, message):
     text = config and json.dumps(config)
     with pytest.raises(ValidationError) as raised:
         Spec.model_validate({"workers": 4, "train": BARE | train, "deepspeedText": text})
-    assert words in explain(raised.value, Spec, "spec")[0]
+    assert message in explain(raised.value, Spec, "spec")[0]

@@ -1,1 +1,1 @@
-"""The models of `spec.train`. The operator imports them, so they never import torch."""
+"""Pydantic models of `spec.train`. The operator imports them, so they never import torch."""

@@ -1,4 +1,4 @@
-"""The settings of the `chunked` engine."""
+"""Settings of the `chunked` engine."""
 
 import re
 from collections.abc import Iterator
@@ -16,35 +16,44 @@ Size = Annotated[str, Field(pattern=_SIZE, max_length=20)]
 
 
 class Chunks(Model):
-    """Where the chunked engine keeps the model's state. Sizes are such as 512Mi or 1.5G."""
+    """Where the chunked engine keeps model state. Sizes are quantities such as 512Mi or 1.5G."""
 
     gpu_memory: Size | None = None
-    """The most that chunks take of each GPU. By default, what the first step leaves free."""
+    """Maximum memory for chunks on each GPU. Defaults to what the first step leaves free."""
     host_memory: Size | None = None
-    """The most that they take of a worker's memory. By default, what its limit leaves free."""
+    """Maximum host memory for chunks on each worker. Defaults to what is free under its limit."""
     path: FilePath | None = None
-    """A folder on a fast disk of each worker, for the rest. Without it no disk is used."""
+    """Folder on each worker's fast disk, for chunks that don't fit in memory. If unset, no disk is
+    used."""
     disk_space: Size | None = None
-    """The most that a worker's chunks take there. By default, all that is free."""
+    """Maximum disk space for each worker's chunks in `path`. Defaults to all free space."""
     offload_activations: bool = False
-    """Keep activations in host memory until the backward pass, or with no GPU in `path`."""
+    """Whether to offload activations until the backward pass: to host memory, or to `path` when
+    there is no GPU."""
 
     def conflicts(
         self, parallel: Parallel, offload: Offload, optimizer: Optimizer
     ) -> Iterator[tuple[str, str]]:
-        refused = "can't be used with the chunked engine"
+        """Yield the field and the message for each setting that this engine does not support."""
+        unsupported = "can't be used with the chunked engine"
         for field in parallel.changed(*Parallel.model_fields):
-            yield f"parallel.{field}", f"{refused}, which shards all state among the ranks itself"
+            yield (
+                f"parallel.{field}",
+                f"{unsupported}, which shards all state across ranks itself",
+            )
         if offload != Offload():
-            yield "offload", f"{refused}, whose tiers are in train.chunks"
+            yield "offload", f"{unsupported}, whose offloading is set in train.chunks"
         if optimizer.needs_whole_weights:
-            yield "optimizer.name", f"{optimizer.name} {refused}, which has adamw and adam"
+            yield "optimizer.name", f"{optimizer.name} {unsupported}, which supports adamw and adam"
         if self.disk_space and not self.path:
             yield "chunks.diskSpace", "needs chunks.path"
 
 
 def in_bytes(size: str | None) -> int | None:
+    """Parse a quantity such as 512Mi. Return None if there is none."""
     if not (match := re.match(_SIZE, size or "")):
         return None
-    base = 1024 if match[2].endswith("i") else 1000
-    return int(float(match[1]) * base ** ("KMGT".index(match[2][0].upper()) + 1))
+    number, suffix = match.groups()
+    base = 1024 if suffix.endswith("i") else 1000
+    exponent = "KMGT".index(suffix[0].upper()) + 1
+    return int(float(number) * base**exponent)

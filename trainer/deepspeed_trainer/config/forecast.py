@@ -1,4 +1,4 @@
-"""The settings of the `forecast` workload."""
+"""Settings of the `forecast` workload."""
 
 from typing import Annotated, Literal, Self
 
@@ -18,40 +18,42 @@ _ONE_SPLIT = Cel(
 
 
 class ForecastData(Model):
-    """A table with a row for each point in time."""
+    """A time series, as a table with one row per time step."""
 
     cel = (_ONE_SPLIT,)
 
     path: FilePath
-    """A CSV or Parquet file, under the storage root or as a URL such as s3://bucket/data.csv."""
+    """CSV or Parquet file, relative to the storage root, or a URL such as s3://bucket/data.csv."""
     target: Name
-    """The column to forecast. Its own past is always an input."""
+    """Column to forecast. Its past values are always an input."""
     features: list[Name] | None = Field(None, max_length=1024)
-    """The other columns to learn from. By default, all but the time."""
+    """Other input columns. Defaults to all but the time column."""
     categories: list[Name] = Field([], max_length=1024)
-    """Columns whose numbers stand for categories. Columns of words always do."""
+    """Numeric columns to treat as categorical. Text columns always are."""
     time: Name | None = None
-    """The column that orders the rows. By default the first of dates, or else the file's order."""
+    """Column to sort the rows by. Defaults to the first date column, or else the file's order."""
     validation_path: FilePath | None = None
-    """A second table, to validate on."""
+    """A second table, used for validation."""
     validation_from: Text | None = Field(None, min_length=1, max_length=64)
-    """Validate on the rows from this time on, such as "2014-01-01"."""
+    """Use the rows from this time on for validation, such as "2014-01-01"."""
     validation_fraction: float | None = Field(None, ge=0, lt=1)
-    """Validate on this last part of the rows. With none of these three, it is 0.2."""
+    """Fraction of the rows, taken from the end, to use for validation. Defaults to 0.2 unless
+    `validationPath` or `validationFrom` is set."""
     missing: Literal["fill", "skip", "refuse"] = "fill"
-    """An input that is missing repeats the one before, or its windows are left out, or the job
-    fails. A missing target is never learnt or scored."""
+    """How to handle a missing input: `fill` repeats the previous value, `skip` drops the windows
+    that contain it, and `refuse` fails the job. Missing targets never count in the loss or the
+    metrics."""
     missing_values: list[float] = Field([], max_length=32)
-    """Numbers that stand for a missing one in any column, such as -999."""
+    """Numbers that mark a missing value in any column, such as -999."""
     missing_targets: list[float] = Field([], max_length=32)
-    """The same, in the target alone, such as 0."""
+    """Numbers that mark a missing value in the target column only, such as 0."""
     gaps: Literal["split", "fill", "ignore", "refuse"] = "split"
-    """Where rows are missing in time: no window crosses the gap, or they count as rows of missing
-    values, or the rows count as neighbours, or the job fails."""
+    """How to handle gaps in time: `split` lets no window cross a gap, `fill` inserts rows of
+    missing values, `ignore` treats the rows as consecutive, and `refuse` fails the job."""
     date_order: DateOrder | None = None
-    """For dates such as 01/02/24, if the file leaves it open."""
+    """How to parse dates such as 01/02/24, if the file is ambiguous."""
     decimal: DecimalMark | None = None
-    """For numbers such as 1,234, if the file leaves it open."""
+    """Decimal separator for numbers such as 1,234, if the file is ambiguous."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -59,31 +61,31 @@ class ForecastData(Model):
         if sum(split is not None for split in splits) > 1:
             raise _ONE_SPLIT.broken()
         if self.target in self.categories:
-            raise refusal("must not have the target, which is a number", "categories")
+            raise refusal("must not include the target, which is numeric", "categories")
         if self.time in (self.target, *(self.features or ()), *self.categories):
             raise refusal("must not also be the target or a feature", "time")
         return self
 
 
 class ForecastModel(Model):
-    """LSTMs on top of each other, and a linear layer on their last step."""
+    """Stacked LSTMs, with a linear head on the last time step."""
 
     widths: list[Annotated[int, Field(ge=1, le=65536)]] = Field(
         [32, 16], min_length=1, max_length=32
     )
-    """The width of each LSTM."""
+    """Hidden size of each LSTM layer."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Of each LSTM's output."""
+    """Dropout probability for each LSTM layer's output."""
 
 
 class Forecast(WorkloadSettings):
-    """The next values of a column of a table. By default its schedule is oneCycle."""
+    """Time series forecasting of one column of a table. The schedule defaults to oneCycle."""
 
     free_to_change = ("data.path", "data.validationPath", "data.dateOrder", "data.decimal")
 
     data: ForecastData
     window: int = Field(24, ge=1, le=100_000)
-    """The rows that a forecast is made from."""
+    """Number of past rows that the model takes as input."""
     horizon: int = Field(1, ge=1, le=10_000)
-    """The rows that it forecasts."""
+    """Number of future rows to forecast."""
     model: ForecastModel = ForecastModel()

@@ -1,15 +1,20 @@
-"""The settings of the `gpt` workload."""
+"""Settings of the `gpt` workload."""
 
 from typing import Self
 
 from pydantic import Field, model_validator
 
 from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, one_of, refusal
-from deepspeed_trainer.config.sizes import SizedModel
-from deepspeed_trainer.config.workload import Pretrained, Split, Synthetic, WorkloadSettings
+from deepspeed_trainer.config.workload import (
+    Pretrained,
+    SizedModel,
+    Split,
+    Synthetic,
+    WorkloadSettings,
+)
 
-# Layers, width and heads, named for the weights in their blocks. These are the shapes that
-# PatrickStar measured, but with heads of 128 where its own are too wide for fused attention.
+# Layers, hidden size and heads, named for the parameter count of the blocks. These are the shapes
+# that PatrickStar measured, with a head size of 128 where theirs is too large for fused attention.
 PRESETS = {
     "42m": (6, 768, 12),
     "300m": (24, 1024, 16),
@@ -45,27 +50,28 @@ PRESETS = {
 _ONE_MODEL = one_of("pretrained", "preset", "layers")
 _HEADS_FIT = Cel(
     "!has(self.hidden) || !has(self.heads) || self.hidden % (2 * self.heads) == 0",
-    "must be a multiple of twice the heads, as rotary positions turn pairs of a head's values",
+    "must be a multiple of twice the heads, since rotary embeddings need an even head size",
     "hidden",
 )
 _ONE_SOURCE = one_of("path", "paths", "synthetic")
 
 
 class GptModel(SizedModel, Pretrained):
-    """A pretrained model, or a Llama-style decoder with random weights, by preset or by sizes."""
+    """A pretrained model, or a randomly initialized Llama-style decoder of a given size."""
 
     cel = (_ONE_MODEL, *SizedModel.cel, _HEADS_FIT)
 
     preset: str | None = Field(None, json_schema_extra={"enum": list(PRESETS)})
-    """A size, by the weights in its blocks."""
+    """Model size, named for the number of parameters in its transformer blocks."""
 
     @property
     def sizes(self) -> tuple[int, int, int] | None:
         return super().sizes or PRESETS.get(self.preset or "")
 
-    def cannot_stage(self, stages: int) -> str | None:
-        if self.sizes and stages > (layers := self.sizes[0] + 2):
-            return f"must be at most {layers}: the model's blocks, its embedding and its head"
+    def pipeline_error(self, stages: int) -> str | None:
+        """Return an error message if the model has too few layers for this many stages."""
+        if self.sizes and stages > (limit := self.sizes[0] + 2):
+            return f"must be at most {limit}: the model's blocks, its embedding and its head"
         return None
 
     @model_validator(mode="after")
@@ -81,36 +87,38 @@ class GptModel(SizedModel, Pretrained):
 
 
 class Lora(Model):
-    """Train a low-rank addition to some matrices, and leave the model's own weights as they are."""
+    """LoRA: train low-rank adapters, and freeze the base model's weights."""
 
     rank: int = Field(8, ge=1, le=4096)
-    """The rank of each addition."""
+    """Rank of the adapters."""
     alpha: float = Field(16.0, gt=0)
-    """An addition is scaled by alpha over rank."""
+    """Scaling parameter. An adapter's output is multiplied by `alpha` / `rank`."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Of an addition's input."""
+    """Dropout probability for the adapters' inputs."""
     targets: list[Text] | None = Field(None, min_length=1, max_length=64)
-    """The layers' last names, such as q_proj. By default, all linear layers but the output's."""
+    """Names of the modules to adapt, such as q_proj. Defaults to all linear layers except the
+    output layer."""
 
 
 class GptData(Model):
-    """Text or conversations, as text files, JSON Lines, JSON or Parquet."""
+    """Training data: text or conversations, as text files, JSON Lines, JSON or Parquet."""
 
     cel = (_ONE_SOURCE,)
 
     path: FilePath | None = None
-    """A file, folder or glob, under the storage root or as a URL such as s3://bucket/data."""
+    """File, folder or glob, relative to the storage root, or a URL such as s3://bucket/data."""
     paths: list[FilePath] | None = Field(None, min_length=1, max_length=256)
-    """Several of them."""
+    """Several files, folders, globs or URLs, instead of `path`."""
     synthetic: Synthetic | None = None
     validation_path: FilePath | None = None
-    """Data of the same kind, to validate on."""
+    """Validation data, in the same format as the training data."""
     sequence_length: int = Field(1024, ge=1, le=1 << 24)
-    """Tokens in a sample. Text is packed to it, and a longer conversation is cut."""
+    """Tokens per sample. Text is packed to this length, and longer conversations are truncated."""
     text_field: Text | None = Field(None, min_length=1, max_length=256)
-    """Learn this field of each record as text. By default a conversation, or else `text`."""
+    """Record field to train on as plain text. By default, a record is read as a conversation, or
+    else its `text` field is used."""
     chat_template: Text | None = Field(None, min_length=1, max_length=65536)
-    """A Jinja chat template, in place of the tokenizer's own."""
+    """Jinja chat template that overrides the tokenizer's."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -121,14 +129,14 @@ class GptData(Model):
 
 
 class GptSample(Model):
-    """Text that the trained model writes into result.json."""
+    """Generate text with the trained model, and write it to result.json."""
 
     prompt: Text = Field(min_length=1, max_length=1024)
-    """The text that it continues, or answers if it learnt conversations."""
+    """Text to continue, or the user's message if the model was trained on conversations."""
     tokens: int = Field(100, ge=1, le=4096)
-    """The most tokens that it adds."""
+    """Maximum number of tokens to generate."""
     temperature: float = Field(0.7, ge=0)
-    """With 0 it always takes the likeliest token."""
+    """Sampling temperature. 0 means greedy decoding."""
 
 
 class Gpt(WorkloadSettings):
@@ -140,16 +148,17 @@ class Gpt(WorkloadSettings):
     lora: Lora | None = None
     data: GptData
     tokenizer: FilePath | None = None
-    """A folder, or a model on the hub. By default the pretrained model's, or else bytes."""
+    """Tokenizer folder or Hugging Face Hub ID. Defaults to the pretrained model's tokenizer, or
+    else a byte-level one."""
     sample: GptSample | None = None
 
-    def cannot_split(self, split: Split, ways: int) -> str | None:
+    def cannot_split(self, split: Split, degree: int) -> str | None:
         if split == "pipeline":
-            return self.model.cannot_stage(ways)
+            return self.model.pipeline_error(degree)
         if split != "tensor":
-            return super().cannot_split(split, ways)
+            return super().cannot_split(split, degree)
         if self.lora:
             return "can't be used with gpt.lora"
-        if (sizes := self.model.sizes) and sizes[2] % ways:
+        if (sizes := self.model.sizes) and sizes[2] % degree:
             return f"must divide the model's {sizes[2]} heads"
         return None

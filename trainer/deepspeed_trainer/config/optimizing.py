@@ -1,4 +1,4 @@
-"""How the weights are updated, and how fast."""
+"""Settings of the optimizer, the learning rate schedule and fp16 loss scaling."""
 
 from typing import Annotated, Literal, Self
 
@@ -7,41 +7,42 @@ from pydantic import Field, model_validator
 from deepspeed_trainer.config.base import Model, Text, refusal
 from deepspeed_trainer.config.span import Interval, Span
 
-Decay = Annotated[float, Field(ge=0, lt=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-class RateScale(Model):
-    """Some weights' own learning rate."""
+class LrScale(Model):
+    """A learning rate multiplier for some parameters."""
 
     match: Text = Field(min_length=1, max_length=256)
-    """The weights' names, where * stands for any characters."""
+    """Pattern for parameter names, where * matches any characters."""
     scale: float = Field(gt=0)
-    """What their learning rate is multiplied by."""
+    """Factor to multiply their learning rate by."""
 
 
 class Optimizer(Model):
-    """How the weights are updated."""
+    """The optimizer and its hyperparameters."""
 
     name: Literal["adamw", "adam", "lamb", "adafactor"] = "adamw"
-    """The algorithm. lamb and adafactor work on whole matrices, so they need ZeRO stage 0."""
+    """Optimizer to use. lamb and adafactor need unsharded weights, and so ZeRO stage 0."""
     lr: float = Field(3e-4, gt=0)
-    """The learning rate, at the peak of the schedule."""
-    betas: list[Decay] = Field([0.9, 0.999], min_length=2, max_length=2)
-    """The decay rates of the two averages. adafactor has its own."""
+    """Peak learning rate."""
+    betas: list[Beta] = Field([0.9, 0.999], min_length=2, max_length=2)
+    """Decay rates of the first and second moment estimates. Ignored by adafactor."""
     eps: float = Field(1e-8, gt=0)
-    """Added to the denominator. adafactor has its own."""
+    """Term added to the denominator for numerical stability. Ignored by adafactor."""
     weight_decay: float = Field(0.01, ge=0)
-    """Decay of all weights but biases and norms. adam adds it to the gradient."""
+    """Weight decay for all parameters except biases and normalization weights. adam adds it to the
+    gradient, as an L2 penalty."""
     gradient_clipping: float = Field(1.0, ge=0)
-    """The largest norm of the whole gradient. 0 turns clipping off."""
-    lr_scales: list[RateScale] = Field([], max_length=32)
-    """A weight takes the first of these that matches its name."""
+    """Maximum global gradient norm. 0 disables clipping."""
+    lr_scales: list[LrScale] = Field([], max_length=32)
+    """Learning rate multipliers by parameter name. The first match applies."""
     min_trust: float = Field(0.01, ge=0)
-    """For lamb: the least that a step is scaled by."""
+    """Minimum trust ratio. Only for lamb."""
     max_trust: float = Field(10.0, gt=0)
-    """For lamb: the most that a step is scaled by."""
+    """Maximum trust ratio. Only for lamb."""
     bias_correction: bool = True
-    """For lamb: whether the averages are corrected for starting at zero."""
+    """Whether to apply bias correction to the moment estimates. Only for lamb."""
 
     @property
     def needs_whole_weights(self) -> bool:
@@ -55,38 +56,39 @@ class Optimizer(Model):
 
 
 class Schedule(Model):
-    """How the learning rate changes. It follows the steps or the clock, as its spans do."""
+    """The learning rate schedule. It advances by steps or by time, as its durations are given."""
 
     name: Literal["constant", "linear", "cosine", "exponential", "step", "oneCycle"] = "constant"
-    """What it does after the warm-up."""
+    """Shape of the schedule after the warm-up."""
     warmup: Interval | None = None
-    """How long it rises. By default it does not, or under oneCycle for a fifth of the horizon."""
+    """Length of the warm-up. Defaults to none, or to 20% of `horizon` for oneCycle."""
     warmup_curve: Literal["linear", "quadratic", "logarithmic", "cosine"] | None = None
-    """How it rises. By default linear, or under oneCycle cosine."""
+    """Shape of the warm-up. Defaults to linear, or to cosine for oneCycle."""
     start_lr: float | None = Field(None, ge=0)
-    """Where the warm-up begins. By default 0, or under oneCycle a 25th of the peak."""
+    """Learning rate at the start of the warm-up. Defaults to 0, or to lr / 25 for oneCycle."""
     min_lr: float | None = Field(None, ge=0)
-    """Where the decay ends. By default 0, or under oneCycle a 10,000th of startLr."""
+    """Learning rate at the end of the decay. Defaults to 0, or to `startLr` / 10,000 for
+    oneCycle."""
     horizon: Span | None = None
-    """When linear, cosine and oneCycle reach minLr, and then stay there. By default, at stop."""
+    """When linear, cosine and oneCycle reach `minLr`, where they then stay. Defaults to `stop`."""
     rate: float = Field(0.9, gt=0, le=1)
-    """For exponential and step: what it is multiplied by in each `every`."""
+    """Factor by which exponential and step multiply the learning rate per `every`."""
     every: Interval = Interval(epochs=1)
-    """For exponential and step. By default, an epoch."""
-    peak_momentum: Decay | None = None
-    """If given, the first beta moves against the learning rate, and is this at the peak."""
+    """Decay period of exponential and step. Defaults to one epoch."""
+    peak_momentum: Beta | None = None
+    """If set, beta1 cycles inversely to the learning rate, and has this value at its peak."""
 
 
 class LossScale(Model):
-    """For fp16. A step whose gradient overflows is skipped, and the scale is halved."""
+    """Loss scaling for fp16. On a gradient overflow, the step is skipped and the scale halved."""
 
     initial: float = Field(65536.0, gt=0)
-    """The first scale."""
+    """Initial loss scale."""
     dynamic: bool = True
-    """If false, it stays the first scale."""
+    """Whether to adjust the scale. If false, it stays at `initial`."""
     window: int = Field(1000, ge=1)
-    """It is doubled after this many steps with no overflow."""
+    """Number of consecutive steps without overflow after which the scale is doubled."""
     hysteresis: int = Field(2, ge=1)
-    """It is first halved at this many overflows since it last grew."""
+    """Number of overflows since the last increase at which halving begins."""
     minimum: float = Field(1.0, gt=0)
-    """Its floor."""
+    """Minimum loss scale."""

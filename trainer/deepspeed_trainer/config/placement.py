@@ -1,4 +1,4 @@
-"""Where the model and its state are kept."""
+"""Settings of parallelism and offloading."""
 
 from typing import Literal
 
@@ -7,55 +7,58 @@ from pydantic import Field
 from deepspeed_trainer.config.base import FilePath, Model
 from deepspeed_trainer.config.workload import Split
 
-Tier = Literal["none", "cpu", "nvme"]
+OffloadDevice = Literal["none", "cpu", "nvme"]
 
 
 class Parallel(Model):
-    """How the work is shared among the ranks."""
+    """How training is parallelized across the ranks."""
 
     zero: int | None = Field(None, ge=0, le=3)
-    """The ZeRO stage: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too. By
-    default the one that the other settings need, or else the quickest that fits."""
+    """ZeRO stage: 1 shards the optimizer state, 2 also the gradients, and 3 also the parameters.
+    Defaults to the stage that other settings require, or else the fastest that fits in memory."""
     tensor: int = Field(1, ge=1, le=1024)
-    """How many ranks share each matrix, and work on the same samples."""
+    """Tensor parallel size: the number of ranks that each weight matrix is split across."""
     sequence: int = Field(1, ge=1, le=1024)
-    """For vit: how many ranks share each sample's tokens, by DeepSpeed's Ulysses."""
+    """Sequence parallel size: the number of ranks that each sample's tokens are split across, with
+    DeepSpeed-Ulysses. Only for vit."""
     pipeline: int = Field(1, ge=1, le=1024)
-    """For gpt and vlm: how many stages the layers are cut into. It needs ZeRO stage 0 or 1."""
+    """Number of pipeline stages. Only for gpt and vlm, with ZeRO stage 0 or 1."""
     partition: Literal["cost", "parameters", "uniform"] = "cost"
-    """What the stages have about as much of: estimated FLOPs, weights, or layers."""
+    """What to balance across pipeline stages: estimated FLOPs (`cost`), parameter count
+    (`parameters`) or layer count (`uniform`)."""
     shard_group_size: int | None = Field(None, ge=1, le=1 << 18)
-    """Keep a second copy of the weights in each group of this many ranks, such as a worker's, and
-    gather from that where it is fresh. It needs ZeRO stage 3."""
+    """Keep a secondary copy of the parameters in each group of this many ranks, such as one
+    worker's, and gather from it when it is up to date (ZeRO++ hpZ). Requires ZeRO stage 3."""
 
     @property
     def splits(self) -> dict[Split, int]:
-        """Those that are in use."""
-        ways: dict[Split, int] = {
+        """The size of each kind of model parallelism that is enabled."""
+        sizes: dict[Split, int] = {
             "tensor": self.tensor,
             "sequence": self.sequence,
             "pipeline": self.pipeline,
         }
-        return {split: count for split, count in ways.items() if count > 1}
+        return {split: size for split, size in sizes.items() if size > 1}
 
     @property
     def copies(self) -> int:
-        """Ranks that work on the same samples."""
+        """The model parallel size: the number of ranks that work on the same samples."""
         return self.tensor * self.sequence * self.pipeline
 
     def suits(self, ranks: int) -> bool:
+        """Return whether this many ranks divide evenly into all the parallel groups."""
         return ranks % self.copies == 0 and ranks % (self.shard_group_size or 1) == 0
 
 
 class Offload(Model):
-    """What leaves the GPU between uses."""
+    """Offloading of training state from the GPU to host memory or disk."""
 
-    optimizer: Tier = "none"
-    """Where the optimizer's state is kept, and updated. nvme needs ZeRO stage 3."""
-    parameters: Tier = "none"
-    """Where the weights are kept. It needs ZeRO stage 3."""
+    optimizer: OffloadDevice = "none"
+    """Where to keep and update the optimizer state. nvme requires ZeRO stage 3."""
+    parameters: OffloadDevice = "none"
+    """Where to offload the parameters. Requires ZeRO stage 3."""
     path: FilePath | None = None
-    """For nvme: a folder on a fast disk of each worker, which spec.volumeMounts can give."""
+    """Folder on each worker's fast disk, for nvme. Mount one with spec.volumeMounts."""
 
     @property
     def uses_disk(self) -> bool:
@@ -63,4 +66,7 @@ class Offload(Model):
 
     @property
     def least_stage(self) -> int:
-        return 3 if self.uses_disk or self.parameters != "none" else int(self.optimizer != "none")
+        """The lowest ZeRO stage that supports these settings, or 0 if nothing is offloaded."""
+        if self.uses_disk or self.parameters != "none":
+            return 3
+        return 0 if self.optimizer == "none" else 1

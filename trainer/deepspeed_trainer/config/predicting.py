@@ -1,4 +1,4 @@
-"""What `dsjob predict` asks of an export."""
+"""The request that `dsjob predict` sends to the trainer."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from deepspeed_trainer.config.forecast import DateOrder, DecimalMark
 
 
 class Request(BaseModel):
-    """Each workload's `predict` lists the options that it takes."""
+    """The arguments of `dsjob predict`. Each workload's `predict` lists the options it takes."""
 
     model: str
     input: str

@@ -1,4 +1,4 @@
-"""A length of training, in steps, epochs or time."""
+"""Durations of training, in steps, epochs or time."""
 
 import re
 from typing import ClassVar, Self
@@ -17,11 +17,11 @@ class Span(Model):
     cel: ClassVar[tuple[Cel, ...]] = (Cel(_ANY_UNIT, "give steps, epochs or time"),)
 
     steps: int | None = Field(None, ge=1)
-    """Optimizer steps."""
+    """Number of optimizer steps."""
     epochs: int | None = Field(None, ge=1)
-    """Passes over the data."""
+    """Number of passes over the training data."""
     time: str | None = Field(None, pattern=r"^([0-9]+(\.[0-9]+)?[smhd])+$", max_length=32)
-    """Time spent training, such as 90m or 1h30m. Time between attempts does not count."""
+    """Training time, such as 90m or 1h30m. Time between attempts does not count."""
 
     @property
     def seconds(self) -> float | None:
@@ -45,4 +45,4 @@ class Interval(Span):
     cel = (Cel(f"{_ANY_UNIT} || has(self.fraction)", "give steps, epochs, time or fraction"),)
 
     fraction: float | None = Field(None, gt=0, le=1)
-    """A part of the run's length."""
+    """Fraction of the run's total length."""

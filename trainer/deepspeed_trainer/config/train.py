@@ -1,5 +1,6 @@
 """`spec.train`: the settings that all workloads share."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -32,52 +33,53 @@ _MICRO_FITS = Cel(
 
 
 class Custom(WorkloadSettings):
-    """A workload of your own."""
+    """A user-defined workload."""
 
     free_to_change = ("folder",)
 
     import_path: str = Field(alias="class", pattern=r"^[\w.]+:\w+$", max_length=256)
-    """As module:Class. It is a subclass of deepspeed_trainer.contracts.Workload."""
+    """Import path, as module:Class, of a subclass of deepspeed_trainer.contracts.Workload."""
     folder: FilePath = "."
-    """Where to look for the module, after the image's own. It starts at the storage root."""
+    """Folder to search for the module after the image's packages, relative to the storage root."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Given to the class as they are."""
+    """Options passed unchanged to the class."""
 
-    def cannot_split(self, split: Split, ways: int) -> str | None:
-        return None if split == "tensor" else super().cannot_split(split, ways)
+    def cannot_split(self, split: Split, degree: int) -> str | None:
+        return None if split == "tensor" else super().cannot_split(split, degree)
 
 
 class Loader(Model):
-    """How samples reach a step."""
+    """Data loading."""
 
     shuffle: bool = True
-    """Whether each epoch takes them in an order of its own."""
+    """Whether to reshuffle the samples every epoch."""
     group_by_length: bool = False
-    """Put samples of like length in one step, which saves padding."""
+    """Whether to batch samples of similar length together, to reduce padding."""
     workers: int = Field(1, ge=0, le=64)
-    """Threads in each rank that make batches ahead. With 0, the loop makes them itself."""
+    """Number of threads per rank that prefetch batches. 0 loads them in the training loop."""
 
 
 class Checkpoint(Model):
-    """When the run is saved. It is also saved at its end, and when it is asked to stop."""
+    """Periodic checkpoints. One is also saved at the end, and when the job is asked to stop."""
 
     every: Span = Span(time="15m")
-    """Steps, epochs or time, whichever comes first. By default, 15 minutes."""
+    """How often to save: steps, epochs or time, whichever comes first. Defaults to 15 minutes."""
     keep: int = Field(2, ge=1)
-    """How many of the newest checkpoints stay."""
+    """Number of most recent checkpoints to keep."""
     background: bool = True
-    """Copy it to host memory, where there is room, and write it while training goes on."""
+    """Whether to save asynchronously: copy the checkpoint to host memory, if it fits, and write it
+    while training continues."""
 
 
 class Export(Model):
-    """Writing the model for use elsewhere. That is always done at the end."""
+    """Export of the model for use elsewhere. The final model is always exported."""
 
     at: list[Annotated[float, Field(gt=0, lt=1)]] = Field([], max_length=100)
-    """Fractions of the run at which it is done too."""
+    """Fractions of the run at which to export as well."""
     best: bool = False
-    """Also keep the model that had the lowest validation loss."""
+    """Whether to also export the model with the lowest validation loss."""
     precision: Precision = "fp32"
-    """Of the weights written."""
+    """Precision of the exported weights."""
 
 
 class Train(Model):
@@ -92,23 +94,25 @@ class Train(Model):
     vlm: Vlm | None = None
     custom: Custom | None = None
     engine: Literal["deepspeed", "torch", "chunked"] = "deepspeed"
-    """What runs a step. torch is plain DistributedDataParallel with autocast. chunked moves the
-    model between GPU, host and disk, and so trains one that is larger than memory."""
+    """Training engine. `torch` is plain DistributedDataParallel with autocast. `chunked` moves
+    model state between GPU, host and disk, to train models larger than memory."""
     seed: int = Field(0, ge=0, le=(1 << 32) - 1)
-    """Decides the first weights, the order of the samples and all other chance."""
+    """Random seed for weight initialization, sample order and all other randomness."""
     init_from: FilePath | None = None
-    """Start from the weights in another run's folder, checkpoint or export."""
+    """Run folder, checkpoint or export to load the initial weights from."""
     global_batch_size: int = Field(32, ge=1, le=1 << 24)
-    """Samples in a step, over all ranks. The ranks need not divide it."""
+    """Samples per optimizer step, across all ranks. Need not be divisible by the rank count."""
     micro_batch_size: int | None = Field(None, ge=1)
-    """The most samples that a rank takes at once. By default, its whole share of a step."""
+    """Maximum samples per rank in one forward pass. Gradients are accumulated up to
+    `globalBatchSize`. Defaults to no accumulation."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """auto is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
+    """Training precision. `auto` is bf16 on GPUs that support it, fp16 on older ones, and fp32 on
+    CPUs."""
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     loss_scale: LossScale = LossScale()
     stop: Span
-    """When training ends: steps, epochs or time, whichever comes first."""
+    """When to stop training: steps, epochs or time, whichever comes first."""
     loader: Loader = Loader()
     validation: Validation | None = None
     early_stop: EarlyStop = EarlyStop()
@@ -120,11 +124,11 @@ class Train(Model):
     offload: Offload = Offload()
     chunks: Chunks = Chunks()
     activation_checkpointing: bool = False
-    """Compute each block's activations again in the backward pass, to save their memory."""
+    """Whether to recompute each block's activations in the backward pass, to save memory."""
     compile: bool = False
-    """Use torch.compile. It needs a compiler in the image, and slows the first steps."""
+    """Whether to use torch.compile. Requires a compiler in the image, and slows the first steps."""
     deterministic: bool = False
-    """Use only kernels that give the same bits each time. It is slower on a GPU."""
+    """Whether to use only deterministic kernels, which is slower on GPUs."""
 
     @property
     def workload_name(self) -> str:
@@ -137,33 +141,36 @@ class Train(Model):
 
     @property
     def zero_stage(self) -> int:
-        """Before the model's size has had its say."""
+        """The ZeRO stage that the settings imply, before the model's size is considered."""
         if self.parallel.zero is not None:
             return self.parallel.zero
-        unsharded = self.engine != "deepspeed" or self.optimizer.needs_whole_weights
-        if unsharded or self.parallel.pipeline > 1:
-            return 0 if unsharded else 1
+        if self.engine != "deepspeed" or self.optimizer.needs_whole_weights:
+            return 0
+        if self.parallel.pipeline > 1:
+            return 1
         return 3 if self.parallel.shard_group_size else max(2, self.offload.least_stage)
 
     def at_stage(self, stage: int) -> Self:
+        """Return a copy with this ZeRO stage."""
         return self.model_copy(
             update={"parallel": self.parallel.model_copy(update={"zero": stage})}
         )
 
     def micro_batches(self, ranks: int) -> tuple[int, int]:
-        """The largest size of a rank's micro-batches, and their number in a step."""
-        share = -(-self.global_batch_size // (ranks // self.parallel.copies))
-        size = min(self.micro_batch_size or share, share)
-        return size, -(-share // size)
+        """Return a rank's maximum micro-batch size, and its micro-batches per step."""
+        per_rank = math.ceil(self.global_batch_size / (ranks // self.parallel.copies))
+        size = min(self.micro_batch_size or per_rank, per_rank)
+        return size, math.ceil(per_rank / size)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one(_ONE_WORKLOAD, *(getattr(self, name) for name in WORKLOADS))
-        if self.forecast and "name" not in (told := self.schedule.model_fields_set):
-            # Still not given, so that a DeepSpeed config may name another.
+        explicit = self.schedule.model_fields_set
+        if self.forecast and "name" not in explicit:
+            # The name stays marked as unset, so that a DeepSpeed config can still override it.
             cycle: dict[str, Any] = dict(self.schedule) | {"name": "oneCycle"}
-            self.__dict__["schedule"] = Schedule.model_construct(set(told), **cycle)
-        given = "global_batch_size" in self.model_fields_set
-        if given and (self.micro_batch_size or 0) > self.global_batch_size:
+            self.__dict__["schedule"] = Schedule.model_construct(set(explicit), **cycle)
+        has_batch_size = "global_batch_size" in self.model_fields_set
+        if has_batch_size and (self.micro_batch_size or 0) > self.global_batch_size:
             raise _MICRO_FITS.broken()
         return self

@@ -1,14 +1,13 @@
-"""The settings of the `vit` workload."""
+"""Settings of the `vit` workload."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from deepspeed_trainer.config.base import FilePath, Model, nearest_divisors, one_of, refusal
-from deepspeed_trainer.config.sizes import HEADS_DIVIDE, SizedModel
-from deepspeed_trainer.config.workload import Split, WorkloadSettings
+from deepspeed_trainer.config.workload import HEADS_DIVIDE, SizedModel, Split, WorkloadSettings
 
-# Layers, width, heads and the feed-forward width, as in Megatron-DeepSpeed's ViT.
+# Layers, hidden size, heads and feed-forward size, as in Megatron-DeepSpeed's ViT.
 PRESETS = {
     "tiny": (6, 512, 8, 512),
     "base": (12, 768, 12, 3072),
@@ -32,28 +31,29 @@ Side = Annotated[int, Field(ge=1, le=1 << 16)]
 
 _ONE_MODEL = one_of("preset", "layers", "mit")
 _ONE_SOURCE = one_of("path", "synthetic")
-_SMALLEST_FOR_MIT = 32  # its last stage has a token for each square of this side
+_MIT_MIN_SIDE = 32  # the stride of its last stage
 
 
 class VitModel(SizedModel):
-    """A ViT, by preset or by sizes, or a Mix Transformer."""
+    """The model: a ViT from a preset or explicit sizes, or a Mix Transformer."""
 
     cel = (_ONE_MODEL, *SizedModel.cel, HEADS_DIVIDE)
 
     preset: str | None = Field(None, json_schema_extra={"enum": list(PRESETS)})
-    """A size, by its usual name or by its weights."""
+    """Model size, by its usual name or its number of parameters."""
     mit: Literal["b0", "b1", "b2", "b3", "b4", "b5"] | None = None
-    """SegFormer's Mix Transformer of this size, in place of a ViT. It takes 2D images."""
+    """Use SegFormer's Mix Transformer of this size instead of a ViT. Only for 2D images."""
     feed_forward: int | None = Field(None, ge=1, le=1 << 18)
-    """The width inside a block's feed-forward part. By default the preset's, or 4 times hidden."""
+    """Intermediate size of the feed-forward layers. Defaults to the preset's, or 4 times
+    `hidden`."""
     patch: int = Field(16, ge=1, le=1024)
-    """The side of the square or cube that makes a token."""
+    """Patch size: the side of the square or cube that becomes one token."""
     pooling: Literal["classToken", "mean"] = "classToken"
-    """What the head reads: a token of its own, or the mean of the patches."""
+    """Input of the classification head: the class token, or the mean of the patch tokens."""
     positions: Literal["sinusoidal", "learned"] = "sinusoidal"
-    """How a token knows its place."""
+    """Type of position embeddings."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Of hidden values."""
+    """Dropout probability for hidden states."""
 
     @property
     def sizes(self) -> tuple[int, int, int] | None:
@@ -61,56 +61,58 @@ class VitModel(SizedModel):
 
     @property
     def inner_width(self) -> int:
-        return self.feed_forward or (
-            PRESETS[self.preset][3] if self.preset else 4 * (self.hidden or 0)
-        )
+        """The intermediate size of the feed-forward layers."""
+        if self.feed_forward:
+            return self.feed_forward
+        return PRESETS[self.preset][3] if self.preset else 4 * (self.hidden or 0)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one(_ONE_MODEL, self.preset, self.layers, self.mit)
         if self.preset is not None and self.preset not in PRESETS:
             raise refusal(f"must be one of {', '.join(PRESETS)}", "preset")
-        if self.mit:
-            for field in self.changed("feed_forward", "patch", "pooling", "positions"):
-                raise refusal("can't be used with mit", field)
+        if self.mit and (fields := self.changed("feed_forward", "patch", "pooling", "positions")):
+            raise refusal("can't be used with mit", fields[0])
         return self
 
 
-class Noise(Model):
-    """Random values, for measuring speed. Each has a label of its own, so they can be learnt."""
+class VitSynthetic(Model):
+    """Random inputs, for benchmarking. Each has a fixed label, so the model can memorize them."""
 
     samples: int = Field(1_000_000, ge=1, le=1 << 40)
-    """Samples in an epoch."""
+    """Number of samples per epoch."""
     classes: int = Field(20, ge=2, le=1_000_000)
-    """Classes that the model tells apart."""
+    """Number of classes."""
 
 
 class VitData(Model):
-    """A folder with a folder for each class, or arrays."""
+    """Training data: an image folder with one subfolder per class, or NumPy arrays."""
 
     cel = (_ONE_SOURCE,)
 
     path: FilePath | None = None
-    """The folder, or a .npy or .npz file. `set.npz#name` is one of its arrays."""
+    """Image folder, or a .npy or .npz file. `set.npz#name` selects one array."""
     labels: FilePath | None = None
-    """For arrays: the one of labels. By default, the only list in the same .npz file."""
-    synthetic: Noise | None = None
+    """Array of labels, for array data. Defaults to the only 1D array in the same .npz file."""
+    synthetic: VitSynthetic | None = None
     validation_path: FilePath | None = None
-    """Data of the same kind, to validate on."""
+    """Validation data, in the same format as the training data."""
     validation_labels: FilePath | None = None
-    """Its labels, if it is an array."""
+    """Array of labels for `validationPath`, for array data."""
     size: list[Side] = Field([224, 224], min_length=2, max_length=3)
-    """Height and width, or depth, height and width. Images are resized to it; arrays have it."""
+    """Input size: height and width, or depth, height and width. Images are resized to it, and
+    arrays must match it."""
     channels: int | None = Field(None, ge=1, le=65536)
-    """By default 3, or 1 for a volume. Image files can be read as 1 or 3."""
+    """Number of input channels. Defaults to 3, or to 1 for volumes. Image files support 1 or 3."""
     augment: list[Augmentation] | None = Field(None, max_length=4)
-    """How images are varied in training. By default in all four ways, and arrays in none."""
+    """Training augmentations. Defaults to all four for images, and none for arrays."""
     class_fraction: float = Field(1.0, gt=0, le=1)
-    """The part of the classes to use, the first by name."""
+    """Fraction of the classes to use, taking the first by name."""
     image_fraction: float = Field(1.0, gt=0, le=1)
-    """The part of each class's samples to train on, the first by name."""
+    """Fraction of each class's samples to train on, taking the first by name."""
     broken: Literal["refuse", "skip"] = "refuse"
-    """Whether a file that can't be read fails the job, or is left out with a warning."""
+    """How to handle an unreadable file: `refuse` fails the job, and `skip` omits it with a
+    warning."""
 
     @property
     def channel_count(self) -> int:
@@ -119,33 +121,32 @@ class VitData(Model):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one(_ONE_SOURCE, self.path, self.synthetic)
-        if self.synthetic:
-            for field in self.changed("labels", "validation_path", "validation_labels", "augment"):
-                raise refusal("can't be used with synthetic", field)
+        fields = self.changed("labels", "validation_path", "validation_labels", "augment")
+        if self.synthetic and fields:
+            raise refusal("can't be used with synthetic", fields[0])
         return self
 
 
 class Vit(WorkloadSettings):
-    """A vision transformer that learns the classes of images or volumes."""
+    """A vision transformer that classifies images or volumes."""
 
     free_to_change = ("data.path", "data.labels", "data.validation", "data.broken")
 
     model: VitModel
     data: VitData
 
-    def cannot_split(self, split: Split, ways: int) -> str | None:
+    def cannot_split(self, split: Split, degree: int) -> str | None:
         if split != "sequence":
-            return super().cannot_split(split, ways)
-        if not (sizes := self.model.sizes):
+            return super().cannot_split(split, degree)
+        if not self.model.sizes:
             return "can't be used with vit.model.mit"
-        if sizes[2] % ways:
-            return (
-                f"must divide the model's {sizes[2]} heads, as {nearest_divisors(sizes[2], ways)}"
-            )
+        _, _, heads = self.model.sizes
+        if heads % degree:
+            return f"must divide the model's {heads} heads, as {nearest_divisors(heads, degree)}"
         return None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.model.mit and (len(self.data.size) > 2 or min(self.data.size) < _SMALLEST_FOR_MIT):
-            raise refusal(f"for mit, must be two sides of {_SMALLEST_FOR_MIT} or more", "data.size")
+        if self.model.mit and (len(self.data.size) > 2 or min(self.data.size) < _MIT_MIN_SIDE):
+            raise refusal(f"for mit, must be two sides of {_MIT_MIN_SIDE} or more", "data.size")
         return self

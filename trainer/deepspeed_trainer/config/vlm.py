@@ -1,4 +1,4 @@
-"""The settings of the `vlm` workload."""
+"""Settings of the `vlm` workload."""
 
 from typing import Literal, Self
 
@@ -6,8 +6,13 @@ from pydantic import Field, model_validator
 
 from deepspeed_trainer.config.base import FilePath, Model, Text, one_of, refusal
 from deepspeed_trainer.config.gpt import GptModel, Lora
-from deepspeed_trainer.config.sizes import HEADS_DIVIDE, SizedModel
-from deepspeed_trainer.config.workload import Pretrained, Split, WorkloadSettings
+from deepspeed_trainer.config.workload import (
+    HEADS_DIVIDE,
+    Pretrained,
+    SizedModel,
+    Split,
+    WorkloadSettings,
+)
 
 Part = Literal["vision", "connector", "qformer", "queries", "projection", "language"]
 
@@ -16,35 +21,38 @@ _ONE_SOURCE = one_of("path", "paths")
 
 
 class Vision(SizedModel, Pretrained):
-    """The vision encoder: a pretrained DINOv2, ViT, CLIP, SigLIP or BLIP-2, or a ViT by sizes."""
+    """The vision encoder: a pretrained DINOv2, ViT, CLIP, SigLIP or BLIP-2, or a new ViT."""
 
     cel = (_ONE_MODEL, *SizedModel.cel, HEADS_DIVIDE)
 
     image_size: int | None = Field(None, ge=1, le=8192)
-    """The side that images are resized to. By default 224, or the one that the encoder needs."""
+    """Side length that images are resized to. Defaults to 224, or to what the encoder requires."""
     patch: int = Field(16, ge=1, le=1024)
-    """For one by sizes: the side of the square that makes a token."""
+    """Patch size, for an encoder that is not pretrained."""
     train_positions: bool = False
-    """Train its position embeddings, though the rest of it is frozen."""
+    """Whether to train the position embeddings even if the encoder is frozen."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one(_ONE_MODEL, self.pretrained, self.layers)
         if self.pretrained and self.changed("patch"):
-            raise refusal("can't be used with pretrained, which has its own", "patch")
+            raise refusal("can't be used with pretrained, whose config sets it", "patch")
         return self
 
 
 class Connector(SizedModel, Pretrained):
-    """What turns an image's features into the language model's tokens. pretrained and the sizes
-    are a Q-Former's: that of a BLIP-2, or by default one as large as BERT-base."""
+    """The module that maps image features to input tokens of the language model.
+
+    `pretrained` (a BLIP-2 model) and the sizes apply to a Q-Former, which defaults to the size of
+    BERT-base.
+    """
 
     cel = (*SizedModel.cel, HEADS_DIVIDE)
 
     type: Literal["mlp", "linear", "qformer"] = "mlp"
-    """The first two make a token of each patch, and a Q-Former one of each of its queries."""
+    """Connector type. mlp and linear produce one token per patch, and qformer one per query."""
     queries: int = Field(32, ge=1, le=4096)
-    """For a Q-Former that is not pretrained."""
+    """Number of query tokens, for a Q-Former that is not pretrained."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -52,31 +60,32 @@ class Connector(SizedModel, Pretrained):
             if self.type != "qformer":
                 raise refusal("needs the type qformer", field)
             if self.pretrained and field != "pretrained":
-                raise refusal("can't be used with pretrained, which has its own", field)
+                raise refusal("can't be used with pretrained, whose config sets it", field)
         return self
 
 
 class VlmData(Model):
-    """Conversations about images and videos, as JSON or JSON Lines."""
+    """Training data: conversations about images and videos, as JSON or JSON Lines."""
 
     cel = (_ONE_SOURCE,)
 
     path: FilePath | None = None
-    """A file, folder or glob, under the storage root or as a URL such as s3://bucket/data."""
+    """File, folder or glob, relative to the storage root, or a URL such as s3://bucket/data."""
     paths: list[FilePath] | None = Field(None, min_length=1, max_length=256)
-    """Several of them."""
+    """Several files, folders, globs or URLs, instead of `path`."""
     validation_path: FilePath | None = None
-    """Data of the same kind, to validate on."""
+    """Validation data, in the same format as the training data."""
     media_root: FilePath | None = None
-    """Where the records' paths start. By default, at the folder of the file that has them."""
+    """Folder that the records' media paths are relative to. Defaults to the data file's folder."""
     sequence_length: int = Field(2048, ge=2, le=1 << 24)
-    """Tokens in a sample, with its images'. A longer one is cut, but never inside an image."""
+    """Maximum tokens per sample, including image tokens. Longer samples are truncated, but never
+    inside an image."""
     frames: int = Field(32, ge=1, le=4096)
-    """The most frames that are taken of a video, evenly spaced."""
+    """Maximum number of frames to sample from a video, evenly spaced."""
     augment: list[Literal["crop", "flip"]] = Field(["crop", "flip"], max_length=2)
-    """How images are varied in training."""
+    """Training augmentations."""
     chat_template: Text | None = Field(None, min_length=1, max_length=65536)
-    """A Jinja chat template, in place of the tokenizer's own."""
+    """Jinja chat template that overrides the tokenizer's."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -93,27 +102,27 @@ class Vlm(WorkloadSettings):
     connector: Connector = Connector()
     language: GptModel
     freeze: list[Part] = Field(["vision"], max_length=6)
-    """The parts that are not trained. The connector is its qformer, queries and projection."""
+    """Parts of the model to freeze. `connector` covers `qformer`, `queries` and `projection`."""
     lora: Lora | None = None
     data: VlmData
     tokenizer: FilePath | None = None
-    """A folder, or a model on the hub. By default the language model's, or else bytes."""
+    """Tokenizer folder or Hugging Face Hub ID. Defaults to the language model's tokenizer, or else
+    a byte-level one."""
 
     def is_frozen(self, part: Part) -> bool:
         in_connector = part in ("qformer", "queries", "projection")
         return part in self.freeze or (in_connector and "connector" in self.freeze)
 
-    def cannot_split(self, split: Split, ways: int) -> str | None:
-        return (
-            self.language.cannot_stage(ways)
-            if split == "pipeline"
-            else super().cannot_split(split, ways)
-        )
+    def cannot_split(self, split: Split, degree: int) -> str | None:
+        if split == "pipeline":
+            return self.language.pipeline_error(degree)
+        return super().cannot_split(split, degree)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         parts: list[Part] = ["vision", "projection", "language"]
-        parts += ["qformer", "queries"] if self.connector.type == "qformer" else []
+        if self.connector.type == "qformer":
+            parts += ["qformer", "queries"]
         if all(map(self.is_frozen, parts)) and not (self.lora or self.vision.train_positions):
             raise refusal("leaves nothing to train", "freeze")
         return self

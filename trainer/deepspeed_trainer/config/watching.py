@@ -1,4 +1,4 @@
-"""How a run is watched: validation, early stops and experiment trackers."""
+"""Settings of validation, early stopping, experiment trackers and profiling."""
 
 from typing import Annotated
 
@@ -8,83 +8,86 @@ from deepspeed_trainer.config.base import Model, Text
 from deepspeed_trainer.config.span import Interval, Span
 
 
-class Dense(Model):
-    """More validations at the start and the end of the run."""
+class DenseValidation(Model):
+    """More frequent validation at the start and the end of the run."""
 
     every: Interval
-    """The cadence there."""
+    """How often to validate in those periods."""
     first: float = Field(0.1, ge=0, le=1)
-    """The fraction of the run that counts as its start."""
+    """Fraction of the run that counts as its start."""
     last: float = Field(0.1, ge=0, le=1)
-    """The fraction of the run that counts as its end."""
+    """Fraction of the run that counts as its end."""
 
 
 class Validation(Model):
-    """Measuring the model on data that it does not train on. It is also done at the end."""
+    """Periodic evaluation on held-out data. It also runs at the end of training."""
 
     hold_out: float | None = Field(None, gt=0, lt=1)
-    """The fraction of the samples to keep for it, if the workload has no validation data."""
+    """Fraction of the training samples to hold out, if the workload has no validation data."""
     every: Interval = Interval(fraction=0.1)
-    """By default, each tenth of the run."""
-    dense: Dense | None = None
+    """How often to validate. Defaults to every 10% of the run."""
+    dense: DenseValidation | None = None
     batch_size: int | None = Field(None, ge=1)
-    """The most samples that a rank takes at once. By default, as in training."""
+    """Maximum samples per rank in one forward pass. Defaults to the training micro-batch size."""
     limit: int | None = Field(None, ge=1)
-    """Use only this many samples, evenly spaced and the same each time."""
+    """Maximum number of samples to evaluate. They are evenly spaced, and the same each time."""
 
 
 class LossLimit(Model):
-    """Fail as ValidationLossTooHigh if the model has not learnt enough."""
+    """Fail the job with reason ValidationLossTooHigh if the validation loss exceeds a limit."""
 
     loss: float
-    """The highest validation loss that is allowed."""
+    """Maximum allowed validation loss."""
     after: Interval
-    """From when."""
+    """How far into the run the limit starts to apply."""
 
 
 class EarlyStop(Model):
-    """Ending a run that is going nowhere. A loss that is not finite always fails it as Diverged."""
+    """Early stopping. A non-finite loss always fails the job with reason Diverged."""
 
     patience: int | None = Field(None, ge=1)
-    """Succeed as NoImprovement after this many validations in a row with no better loss."""
+    """Stop successfully, with reason NoImprovement, after this many consecutive validations without
+    improvement."""
     min_improvement: float = Field(0.0, ge=0)
-    """A loss is better only if it is lower than the best by more than this."""
+    """The loss must fall below the best so far by more than this to count as an improvement."""
     validation_limit: LossLimit | None = None
     overflows_at_floor: int = Field(100, ge=1)
-    """Fail as LossScaleCollapsed after this many skipped steps with fp16's scale at its floor."""
+    """Fail with reason LossScaleCollapsed after this many overflows at the minimum fp16 loss
+    scale."""
 
 
 class Wandb(Model):
-    """Weights & Biases. It reads WANDB_API_KEY and its other variables from spec.env."""
+    """Log to Weights & Biases. Set WANDB_API_KEY and other wandb variables in spec.env."""
 
     project: Text = Field(min_length=1, max_length=128)
-    """The project."""
+    """Project name."""
     entity: Text | None = Field(None, min_length=1, max_length=128)
-    """The team or user."""
+    """Team or user that owns the project."""
     name: Text | None = Field(None, min_length=1, max_length=128)
-    """The run's name. By default, that of its folder."""
+    """Run name. Defaults to the name of the run's folder."""
     offline: bool = False
-    """Write to the run's folder only, for `wandb sync`."""
+    """Whether to log only to the run's folder, for a later `wandb sync`."""
 
 
 class Logging(Model):
-    """What is recorded besides metrics.jsonl, which has every step."""
+    """Logging in addition to metrics.jsonl, which records every step."""
 
     tensorboard: bool = False
-    """Write TensorBoard's events to the run's folder."""
+    """Whether to write TensorBoard event files to the run's folder."""
     wandb: Wandb | None = None
     every: Span = Span(steps=10)
-    """How often the trackers get a step. By default, every 10. They get every validation."""
+    """How often to log to TensorBoard and wandb. Defaults to every 10 steps. Validation results are
+    always logged."""
     histograms: Span | None = None
-    """How often they get histograms of the weights and gradients. By default, never."""
+    """How often to log histograms of the weights and gradients. Disabled by default."""
     samples: bool = False
-    """For debugging: add the samples that each rank took to each line of metrics.jsonl."""
+    """Whether to record in metrics.jsonl which samples each rank trained on, for debugging."""
 
 
 class Profile(Model):
-    """Look closely at some steps, which slows them. `dsjob report` draws what is found."""
+    """Profile selected steps, which slows them down. `dsjob report` shows the results."""
 
     steps: list[Annotated[int, Field(ge=1)]] = Field(min_length=1, max_length=100)
-    """Their numbers, from 1."""
+    """Steps to profile, counting from 1."""
     ranks: list[Annotated[int, Field(ge=0)]] = Field([0], min_length=1, max_length=100)
-    """The ranks that do it."""
+    """Ranks to profile."""

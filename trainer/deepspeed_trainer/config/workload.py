@@ -1,34 +1,80 @@
-"""What the settings of all workloads share."""
+"""Settings that several workloads share."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import FilePath, Model, Text
+from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, refusal
 
 Split = Literal["tensor", "sequence", "pipeline"]
 
 
+_ALL_SIZES = Cel(
+    "has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)",
+    "layers, hidden and heads must be set together",
+)
+HEADS_DIVIDE = Cel(
+    "!has(self.hidden) || !has(self.heads) || self.hidden % self.heads == 0",
+    "must be a multiple of heads",
+    "hidden",
+)
+
+
 class WorkloadSettings(Model):
-    # Paths whose contents a resumed run compares, and settings that no step depends on.
+    """The base class of each workload's settings."""
+
+    # Prefixes of the fields that may change when a run resumes: paths, whose contents are compared
+    # instead, and settings that do not affect training.
     free_to_change: ClassVar[tuple[str, ...]] = ()
 
-    def cannot_split(self, split: Split, ways: int) -> str | None:
-        """Why that kind of parallelism won't work, as far as the settings tell."""
+    def cannot_split(self, split: Split, degree: int) -> str | None:
+        """Return an error message if the settings rule out this kind and size of parallelism."""
         return "can't be used with this workload"
 
 
+class SizedModel(Model):
+    """Explicit sizes of a transformer."""
+
+    cel: ClassVar[tuple[Cel, ...]] = (_ALL_SIZES,)
+
+    layers: int | None = Field(None, ge=1, le=1024)
+    """Number of transformer blocks."""
+    hidden: int | None = Field(None, ge=2, le=65536)
+    """Hidden size."""
+    heads: int | None = Field(None, ge=1, le=1024)
+    """Number of attention heads."""
+
+    @property
+    def sizes(self) -> tuple[int, int, int] | None:
+        """The layers, hidden size and heads, if they are known without loading a model."""
+        if self.layers and self.hidden and self.heads:
+            return self.layers, self.hidden, self.heads
+        return None
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if len({self.layers is None, self.hidden is None, self.heads is None}) > 1:
+            raise _ALL_SIZES.broken()
+        if HEADS_DIVIDE in self.cel and self.hidden and self.heads and self.hidden % self.heads:
+            lower = self.hidden // self.heads * self.heads
+            nearest = " or ".join(str(n) for n in (lower, lower + self.heads) if n)
+            raise refusal(f"{HEADS_DIVIDE.message}, such as {nearest}", "hidden")
+        return self
+
+
 class Pretrained(Model):
+    """The source of a pretrained model."""
+
     pretrained: FilePath | None = None
-    """A model's folder, or its name on the Hugging Face hub. HF_TOKEN is its token."""
+    """Model folder or Hugging Face Hub ID. Set HF_TOKEN for private or gated models."""
     revision: Text | None = Field(None, min_length=1, max_length=256)
-    """A branch, tag or commit on the hub. A run keeps to the commit that it began with."""
+    """Branch, tag or commit on the Hub. A run stays pinned to the commit that it started with."""
 
 
 class Synthetic(Model):
-    """Random tokens, for measuring speed."""
+    """Random tokens, for benchmarking."""
 
     samples: int = Field(1_000_000, ge=1, le=1 << 40)
-    """Samples in an epoch."""
+    """Number of samples per epoch."""
     vocabulary: int = Field(50304, ge=256, le=1 << 22)
-    """Tokens that a model with no tokenizer has."""
+    """Vocabulary size, if the model has no tokenizer."""

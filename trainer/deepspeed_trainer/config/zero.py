@@ -1,38 +1,54 @@
-"""ZeRO's settings that follow from a model's size. The engine and the estimate share them."""
+"""ZeRO settings that depend on the model's size, shared by the engine and `dsjob estimate`."""
+
+import math
 
 from deepspeed_trainer.config.train import Train
 
-# Summed in bf16, gradients are off by 1% at 64 micro-batches, and by a third at 1,024.
+# Accumulated in bf16, gradients are off by 1% at 64 micro-batches, and by a third at 1,024.
 MANY_MICRO_BATCHES = 8
-# In elements. DeepSpeed's own buckets hold 500M, which it allocates however small the model is.
-LARGEST_BUCKET, _SMALLEST_BUCKET = 50_000_000, 4_000_000
-# Shares of a rank's memory for weights, gradients and Adam's state. Activations need the rest.
-_ROOMY, _TIGHT = 0.25, 0.6
+# In elements. DeepSpeed's default is 500M, which it allocates however small the model is.
+LARGEST_BUCKET = 50_000_000
+_SMALLEST_BUCKET = 4_000_000
+# Fractions of a rank's memory for weights, gradients and Adam's state. Activations need the rest.
+_MAX_FRACTION_BELOW_STAGE_2 = 0.25
+_MAX_FRACTION_AT_STAGE_2 = 0.6
 
 
 def bucket_size(trained: int) -> int:
-    """Several to a model, so that one can travel while the next fills."""
+    """Return the size in elements of a gradient bucket, for this many trainable parameters.
+
+    A model gets several buckets, so that one can be reduced while the next fills.
+    """
     size = min(max(trained // 4, _SMALLEST_BUCKET), trained, LARGEST_BUCKET)
-    return -(-size // 1024) * 1024  # DeepSpeed wants an even one
+    return math.ceil(size / 1024) * 1024  # DeepSpeed requires an even size
 
 
 def is_left_open(train: Train) -> bool:
-    """Whether no setting names or needs a stage."""
-    is_plain = train.parallel.tensor == 1 and not train.offload.least_stage
-    return train.parallel.zero is None and train.zero_stage == 2 and is_plain
+    """Return whether the ZeRO stage is automatic, because no setting names or requires one."""
+    is_unconstrained = train.parallel.tensor == 1 and not train.offload.least_stage
+    return train.parallel.zero is None and train.zero_stage == 2 and is_unconstrained
 
 
 def fitting_stage(
     train: Train, precision: str, ranks: int, parameters: int, trained: int, memory: float
 ) -> int:
-    """The quickest that leaves room. Stage 1 sends gradients once a step, stage 2 once a
-    micro-batch, and stage 3 the weights too. Stage 0 copies least, but in 16 bits every rank would
-    update and cast a master of all weights."""
-    if precision == "fp32" and 4 * parameters + 12 * trained <= _ROOMY * memory:
+    """Return the fastest ZeRO stage that leaves enough of `memory` for activations.
+
+    Stage 1 communicates gradients once per step, stage 2 once per micro-batch, and stage 3 the
+    parameters too. Stage 0 copies least, but in 16-bit precision every rank would update and cast
+    the fp32 master copy of all weights.
+    """
+    fits_stage_0 = 4 * parameters + 12 * trained <= _MAX_FRACTION_BELOW_STAGE_2 * memory
+    if precision == "fp32" and fits_stage_0:
         return 0
-    size, count = 4 if precision == "fp32" else 2, train.micro_batches(ranks)[1]
-    common, gradients = size * parameters + 12 * trained / ranks, size * trained
-    needs_fp32_sums = precision == "bf16" and count >= MANY_MICRO_BATCHES
-    if count > 1 and not needs_fp32_sums and common + gradients <= _ROOMY * memory:
+    itemsize = 4 if precision == "fp32" else 2
+    weights_and_state = itemsize * parameters + 12 * trained / ranks
+    gradients = itemsize * trained
+    _, accumulation_steps = train.micro_batches(ranks)
+    needs_fp32_accumulation = precision == "bf16" and accumulation_steps >= MANY_MICRO_BATCHES
+    fits_stage_1 = weights_and_state + gradients <= _MAX_FRACTION_BELOW_STAGE_2 * memory
+    if accumulation_steps > 1 and not needs_fp32_accumulation and fits_stage_1:
         return 1
-    return 3 if ranks > 1 and common + gradients / ranks > _TIGHT * memory else 2
+    if ranks > 1 and weights_and_state + gradients / ranks > _MAX_FRACTION_AT_STAGE_2 * memory:
+        return 3
+    return 2

@@ -1,1 +1,1 @@
-"""`spec.deepspeed` beside `spec.train`."""
+"""Support for a DeepSpeed config (`spec.deepspeed`) in a job that has `spec.train`."""

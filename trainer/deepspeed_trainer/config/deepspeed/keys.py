@@ -1,8 +1,8 @@
-"""What `train` makes of each key of a DeepSpeed config."""
+"""How `train` treats each key of a DeepSpeed config."""
 
 import re
 
-SAME_MEANING = {
+EQUIVALENT_FIELDS = {
     "train_batch_size": "globalBatchSize",
     "train_micro_batch_size_per_gpu": "microBatchSize",
     "gradient_clipping": "optimizer.gradientClipping",
@@ -25,10 +25,11 @@ SAME_MEANING = {
     "zero_optimization.offload_param.device": "offload.parameters",
     "zero_optimization.offload_param.nvme_path": "offload.path",
 }
-OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "lamb": "lamb"}  # its Adam decouples the decay
+# DeepSpeed's Adam uses decoupled weight decay by default, so it is AdamW.
+OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "lamb": "lamb"}
 SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
 CURVES = {"log": "logarithmic", "linear": "linear"}
-PASSED_ON = (
+PASSTHROUGH = (
     "aio",
     "comms_logger",
     "communication_data_type",
@@ -42,8 +43,8 @@ PASSED_ON = (
     "wall_clock_breakdown",
     "zero_optimization",
 )
-# Others move values to where engines/zero.py would not find them, or need DeepSpeed's optimizers.
-ZERO_PASSED_ON = re.compile(
+# Other ZeRO keys move tensors to where the engine can't find them, or need DeepSpeed's optimizers.
+ZERO_PASSTHROUGH = re.compile(
     r"(stage3_)?(max_live_parameters|max_reuse_distance|module_granularity_threshold"
     r"|(param|model)_persistence_threshold|prefetch_bucket_size|use_all_reduce_for_fetch_params)"
     r"|(allgather|reduce)_bucket_size|allgather_partitions|contiguous_gradients|leaf_module\..*"
@@ -51,8 +52,8 @@ ZERO_PASSED_ON = re.compile(
     r"|reduce_scatter|sub_group_size|use_multi_rank_bucket_allreduce|zero_hpz_partition_size"
     r"|offload_(optimizer|param)\.(buffer_count|buffer_size|fast_init|max_in_cpu|pin_memory)"
 )
-# These choose a kernel or quiet a check, and the trainer makes those choices itself.
-HARMLESS = (
+# These select a kernel or silence a check, which the trainer decides for itself.
+IGNORED = (
     "fp16.auto_cast",
     "optimizer.legacy_fusion",
     "optimizer.params.torch_adam",
@@ -62,8 +63,8 @@ HARMLESS = (
     "zero_optimization.stage3_gather_16bit_weights_on_model_save",
     "zero_optimization.stage3_gather_fp16_weights_on_model_save",
 )
-# These are for a script's own code, or for work that `train` does in its own way.
-NO_EFFECT = (
+# These apply only to a user's script, or to features that `train` implements differently.
+IGNORED_WITH_WARNING = (
     "activation_checkpointing",
     "checkpoint",
     "comet",

@@ -1,6 +1,6 @@
-"""Moving values from a DeepSpeed config into `train`, and remembering where each came from.
+"""Moves values from a DeepSpeed config into `train`, and records where each came from.
 
-A key is a dotted path in the config, and a field is one in `train`.
+A "key" is a dotted path in the DeepSpeed config, and a "field" is a dotted path in `train`.
 """
 
 import copy
@@ -13,55 +13,63 @@ from deepspeed_trainer.config.train import Train
 
 
 class ConfigError(ValueError):
-    pass
+    """A DeepSpeed config is invalid, is unsupported, or conflicts with `train`."""
 
 
 class Merge:
+    """A merge in progress. It removes keys from `config` as they are handled."""
+
     def __init__(self, given: dict[str, Any], config: dict[str, Any]) -> None:
         self.config = config
         self._given = given
-        self._suggested: dict[str, Any] = {}
+        self._defaults: dict[str, Any] = {}
         self._sources: dict[str, str] = {}
 
     def peek(self, key: str) -> Any:
+        """Return a value of the config without removing it."""
         return _find(self.config, key)
 
-    def take(self, key: str) -> Any:
-        """Remove a value from the config. None if it is absent or "auto"."""
+    def pop(self, key: str) -> Any:
+        """Remove a value from the config and return it, or None if it is absent or "auto"."""
         parent, _, name = key.rpartition(".")
-        holder = self.peek(parent) if parent else self.config
-        value = holder.pop(name, None) if isinstance(holder, dict) else None
-        if isinstance(value, float) and value.is_integer():  # people write 1e3
+        section = self.peek(parent) if parent else self.config
+        value = section.pop(name, None) if isinstance(section, dict) else None
+        if isinstance(value, float) and value.is_integer():  # configs often write integers as 1e3
             return int(value)
         return None if value == "auto" else value
 
     def given(self, field: str) -> Any:
+        """Return the value that `train` or the config has set for a field, if any."""
         return _find(self._given, field)
 
     def source(self, field: str) -> str:
+        """Return the key or field that set a field, for error messages."""
         return self._sources.get(field, f"spec.train.{field}")
 
-    def claim(self, key: str, field: str, value: Any) -> None:
+    def assign(self, key: str, field: str, value: Any) -> None:
+        """Set `field` to the value of `key`, unless that is None. Raise if they conflict."""
         if value is None:
             return
         if self.given(field) not in (None, value):
-            raise self.contradiction(key, value, field)
+            raise self.conflict(key, value, field)
         _put(self._given, field, value)
         self._sources.setdefault(field, key)
 
-    def contradiction(self, key: str, value: Any, field: str) -> ConfigError:
+    def conflict(self, key: str, value: Any, field: str) -> ConfigError:
         return ConfigError(
             f"{key} asks for {value}, but {self.source(field)} is {self.given(field)}. "
             'Remove one, or write "auto" here'
         )
 
-    def suggest_unless(self, key: str, field: str, value: Any) -> None:
+    def default_if_absent(self, key: str, field: str, value: Any) -> None:
+        """Use `value` as the default for `field` if the config lacks `key`."""
         if self.peek(key) is None:
-            self._suggested[field] = value
+            self._defaults[field] = value
 
     def train(self) -> Train:
+        """Validate and return the settings merged so far."""
         settings = copy.deepcopy(self._given)
-        for field, value in self._suggested.items():
+        for field, value in self._defaults.items():
             if self.given(field) is None:
                 _put(settings, field, value)
         try:

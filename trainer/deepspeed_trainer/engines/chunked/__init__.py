@@ -1,1 +1,1 @@
-"""The `chunked` engine: a model's state in chunks, which move between GPU, host and disk."""
+"""The `chunked` engine: model state is packed into chunks that move between GPU, host and disk."""

@@ -1,4 +1,4 @@
-"""Activation offload: what a forward pass keeps for the backward one waits a tier further down."""
+"""Activation offloading: tensors saved for the backward pass move to the next slower tier."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,13 +8,13 @@ import torch
 
 from deepspeed_trainer.engines.chunked.tiers import File
 
-_WORTH_MOVING = 16 << 10  # bytes
+_MIN_BYTES = 16 << 10  # smaller tensors are not worth moving
 
 Restore = Callable[[], torch.Tensor]
 
 
 class Activations:
-    """From a GPU they go to the host, and from the host to a file."""
+    """Offloads activations from a GPU to host memory, or from the CPU to a file."""
 
     def __init__(self, device: torch.device, folder: Path | None) -> None:
         self._device = device
@@ -23,21 +23,21 @@ class Activations:
 
     @contextlib.contextmanager
     def offloaded(self) -> Iterator[None]:
-        """Around a forward pass. The backward pass of the one before must be over."""
+        """Offload the tensors saved in a forward pass. The previous backward pass must be over."""
         self._end = 0
-        with torch.autograd.graph.saved_tensors_hooks(self._put_away, lambda restore: restore()):
+        with torch.autograd.graph.saved_tensors_hooks(self._offload, lambda restore: restore()):
             yield
 
     def close(self) -> None:
         if self._file:
             self._file.close()
 
-    def _put_away(self, tensor: torch.Tensor) -> Restore:
+    def _offload(self, tensor: torch.Tensor) -> Restore:
         tensor = tensor.detach()
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-        if not is_plain or tensor.device != self._device or tensor.nbytes < _WORTH_MOVING:
+        if not is_plain or tensor.device != self._device or tensor.nbytes < _MIN_BYTES:
             return lambda: tensor
-        # With its gaps and repeats as they are, since attention's kernels count on strides.
+        # Copy the underlying memory and keep the strides, on which attention kernels depend.
         shape, strides = tensor.shape, tensor.stride()
         length = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         flat = tensor.as_strided([length], [1])
@@ -45,16 +45,19 @@ class Activations:
         return lambda: restore().as_strided(shape, strides)
 
     def _to_host(self, flat: torch.Tensor) -> Restore:
-        kept = torch.empty_like(flat, device="cpu", pin_memory=True).copy_(flat, non_blocking=True)
-        return lambda: kept.to(self._device, non_blocking=True)
+        on_host = torch.empty_like(flat, device="cpu", pin_memory=True)
+        on_host.copy_(flat, non_blocking=True)
+        return lambda: on_host.to(self._device, non_blocking=True)
 
     def _to_file(self, flat: torch.Tensor, file: File) -> Restore:
-        offset, size, dtype = self._end, flat.nbytes, flat.dtype
+        offset = self._end
+        size, dtype = flat.nbytes, flat.dtype  # `restore` must not keep `flat` alive
         file.write(flat.view(torch.uint8), offset)
         self._end += size
 
         def restore() -> torch.Tensor:
-            file.read(buffer := torch.empty(size, dtype=torch.uint8), offset)
+            buffer = torch.empty(size, dtype=torch.uint8)
+            file.read(buffer, offset)
             return buffer.view(dtype)
 
         return restore

@@ -1,4 +1,4 @@
-"""PyTorch's fused Adam, a chunk at a time, on the device where that chunk's state is at home."""
+"""PyTorch's fused Adam, applied one chunk at a time."""
 
 import collections
 from collections.abc import Container, Iterator
@@ -15,51 +15,61 @@ from deepspeed_trainer.engines.optimizers import parameter_groups
 
 
 class ChunkedAdam:
+    """Updates each chunk on the device where its optimizer state resides."""
+
     def __init__(self, shards: Shards, model: torch.nn.Module, config: Optimizer) -> None:
-        self._shards, self._config = shards, config
+        self._shards = shards
+        self._config = config
         groups = {p: group for group in parameter_groups(model, config) for p in group["params"]}
         self._groups = {name: groups[p] for name, p in model.named_parameters() if p in groups}
-        self._steps = collections.Counter[str]()  # a weight with no gradient takes none
-        self._has_averages = False
+        self._steps = collections.Counter[str]()  # a parameter without a gradient skips the step
+        self._has_moments = False
 
     @torch.no_grad()
     def step(self, rates: Rates, factor: float, reached: Container[str]) -> None:
-        """`factor` unscales and clips the gradient."""
-        shards, fastest = self._shards, self._chunks_at_home_in_the_fastest_tier()
-        self._has_averages = True
+        """Update the parameters named in `reached`. `factor` unscales and clips the gradients."""
+        shards = self._shards
+        resident = self._count_chunks_in_fastest_tier()
+        self._has_moments = True
         for chunk in range(shards.layout.trained):
-            tier = 0 if chunk < fastest else len(shards.store.memories) - 1
+            tier = 0 if chunk < resident else len(shards.store.memories) - 1
             keys = [Key(kind, chunk) for kind in shards.kinds.updated]
-            with shards.hold(*keys, tier=tier, changing=True) as (gradient, *state):
+            with shards.hold(*keys, tier=tier, write=True) as (gradient, *state):
                 for slot, _, span in shards.parts[chunk]:
                     if slot.name in reached:
-                        own = gradient[span].float()
-                        own = own if factor == 1 else own.mul_(factor)
-                        self._update(slot.name, own, [t[span] for t in state[: len(STATE)]], rates)
+                        grad = gradient[span].float()
+                        if factor != 1:
+                            grad.mul_(factor)
+                        self._update(slot.name, grad, [t[span] for t in state[: len(STATE)]], rates)
                 if shards.kinds.is_mixed:
-                    state[-1].copy_(state[0])
+                    state[-1].copy_(state[0])  # refresh the 16-bit weights
             shards.store.discard(Key(GRADIENT, chunk))
 
     def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
-        """With `updates`, they are being filled."""
+        """Yield the weights and the optimizer state of this rank.
+
+        Pass `updates`, the number of steps taken, to load a checkpoint into the yielded tensors.
+        """
         if updates is not None:
             self._steps = collections.Counter(dict.fromkeys(self._groups, updates))
-            self._has_averages = updates > 0
+            self._has_moments = updates > 0
         for chunk in range(self._shards.layout.trained):
-            for kind in STATE if self._has_averages else (WEIGHT,):
-                yield from self._shards.pieces(Key(kind, chunk), changing=updates is not None)
+            for kind in STATE if self._has_moments else (WEIGHT,):
+                yield from self._shards.pieces(Key(kind, chunk), write=updates is not None)
 
     def _update(
         self, name: str, gradient: torch.Tensor, state: list[torch.Tensor], rates: Rates
     ) -> None:
-        config, group, (weight, mean, square) = self._config, self._groups[name], state
+        config = self._config
+        group = self._groups[name]
+        weight, exp_avg, exp_avg_sq = state
         adam(
-            [weight],
-            [gradient],
-            [mean],
-            [square],
-            [],
-            [gradient.new_full((), self._steps[name])],
+            params=[weight],
+            grads=[gradient],
+            exp_avgs=[exp_avg],
+            exp_avg_sqs=[exp_avg_sq],
+            max_exp_avg_sqs=[],
+            state_steps=[gradient.new_full((), self._steps[name])],
             fused=True,
             decoupled_weight_decay=config.name == "adamw",
             amsgrad=False,
@@ -72,10 +82,13 @@ class ChunkedAdam:
         )
         self._steps[name] += 1
 
-    def _chunks_at_home_in_the_fastest_tier(self) -> int:
-        """As many as fit beside the weights and gradients. To update the others on the host moves
-        a third of the bytes, or less."""
-        kinds, needs = self._shards.kinds, self._shards.kinds.needs()
-        each = len(STATE) * kinds.sizes[WEIGHT]
-        others = needs.state - kinds.layout.trained * each + needs.in_use
-        return (self._shards.store.memories[0].budget - others) // each
+    def _count_chunks_in_fastest_tier(self) -> int:
+        """Return how many chunks' optimizer state fits there, beside the weights and gradients.
+
+        The other chunks are updated on the host, which moves at most a third as many bytes.
+        """
+        kinds = self._shards.kinds
+        needs = kinds.needs()
+        per_chunk = len(STATE) * kinds.sizes[WEIGHT]
+        others = needs.state - kinds.layout.trained * per_chunk + needs.in_use
+        return (self._shards.store.memories[0].budget - others) // per_chunk

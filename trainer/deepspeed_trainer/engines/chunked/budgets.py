@@ -1,4 +1,4 @@
-"""Whether the tiers can hold a model, and the least that each must give."""
+"""Checks that a model fits in the tiers, and computes each tier's minimum budget."""
 
 import math
 from typing import NamedTuple
@@ -12,59 +12,62 @@ _FIELDS = {GPU: "chunks.gpuMemory", HOST: "chunks.hostMemory", DISK: "chunks.dis
 
 
 class Limit(NamedTuple):
-    """Of a tier, for one rank."""
+    """The capacity of a tier for one rank, in bytes."""
 
     free: int
-    given: int | None = None  # by the job
-    sharers: int = 1  # ranks, among which the job's figure is divided
+    configured: int | None = None  # in the job's spec
+    ranks: int = 1  # that share the configured size
 
     @property
     def most(self) -> int:
-        return self.free if self.given is None else min(self.free, self.given // self.sharers)
+        if self.configured is None:
+            return self.free
+        return min(self.free, self.configured // self.ranks)
 
 
 def floors(needs: Needs, limits: dict[str, Limit]) -> dict[str, int]:
-    """The least budget of each tier that is to be used. Raises if they can't work."""
-    least = {HOST: needs.in_use}
-    if GPU in limits:  # and a chunk on its way through the host
-        least = {GPU: needs.in_use, HOST: needs.in_use + needs.largest}
-    for tier, size in least.items():
+    """Return the minimum budget of each tier to be used. Raise JobError if the model can't fit."""
+    minimum = {HOST: needs.in_use}
+    if GPU in limits:  # the host also stages one chunk in transit
+        minimum = {GPU: needs.in_use, HOST: needs.in_use + needs.largest}
+    for tier, size in minimum.items():
         if limits[tier].most < size:
-            raise _refusal(f"The chunks in use at once need {_wanted(tier, size, limits[tier])}.")
+            requirement = _describe_requirement(tier, size, limits[tier])
+            raise _capacity_error(f"The chunks in use at once need {requirement}.")
     if DISK in limits and limits[DISK].most >= needs.state:
-        return least | {DISK: needs.state}
+        return minimum | {DISK: needs.state}
 
     total = needs.state + needs.in_use
-    if GPU in limits:  # two chunks must be able to change places
+    if GPU in limits:  # two chunks must be able to swap tiers
         total += 2 * needs.largest
-        least[GPU] = max(least[GPU], min(limits[GPU].most, total - limits[HOST].most))
-    least[HOST] = max(least[HOST], total - least.get(GPU, 0))
-    if limits[HOST].most >= least[HOST]:
-        return least
-    disk = f"chunks.path on a disk with {in_words(needs.state * limits[HOST].sharers)} free"
+        minimum[GPU] = max(minimum[GPU], min(limits[GPU].most, total - limits[HOST].most))
+    minimum[HOST] = max(minimum[HOST], total - minimum.get(GPU, 0))
+    if limits[HOST].most >= minimum[HOST]:
+        return minimum
+    disk = f"chunks.path on a disk with {_format_size(needs.state * limits[HOST].ranks)} free"
     if DISK in limits:
-        disk = _wanted(DISK, needs.state, limits[DISK])
-    memory = _wanted(HOST, least[HOST], limits[HOST])
-    raise _refusal(f"The model's state needs {memory}, or else {disk}.")
+        disk = _describe_requirement(DISK, needs.state, limits[DISK])
+    memory = _describe_requirement(HOST, minimum[HOST], limits[HOST])
+    raise _capacity_error(f"The model's state needs {memory}, or else {disk}.")
 
 
-def in_words(size: int) -> str:
-    """Rounded up, and as a job would write it."""
-    unit, suffix = next(
-        (unit, suffix)
-        for unit, suffix in ((1 << 30, "Gi"), (1 << 20, "Mi"), (1 << 10, "Ki"))
-        if size >= 100 * unit or suffix == "Ki"
-    )
-    return f"{math.ceil(size / unit)}{suffix}"
+def _format_size(size: int) -> str:
+    """Format a size in bytes as a quantity such as 512Mi, rounded up."""
+    for unit, suffix in ((1 << 30, "Gi"), (1 << 20, "Mi")):
+        if size >= 100 * unit:
+            return f"{math.ceil(size / unit)}{suffix}"
+    return f"{math.ceil(size / 1024)}Ki"
 
 
-def _wanted(tier: str, size: int, limit: Limit) -> str:
-    least = in_words(size * limit.sharers)
+def _describe_requirement(tier: str, size: int, limit: Limit) -> str:
+    """Describe what would give each rank `size` bytes: a higher setting, or more free space."""
+    minimum = _format_size(size * limit.ranks)
     if size <= limit.free:
-        return f"{_FIELDS[tier]} of at least {least}"
+        return f"{_FIELDS[tier]} of at least {minimum}"
     place = {GPU: "of each GPU", HOST: "of each worker's memory", DISK: "in chunks.path"}[tier]
-    return f"{least} {place}, where {in_words(max(limit.free, 0) * limit.sharers)} is free for them"
+    free = _format_size(max(limit.free, 0) * limit.ranks)
+    return f"{minimum} {place}, where {free} is free for them"
 
 
-def _refusal(problem: str) -> JobError:
+def _capacity_error(problem: str) -> JobError:
     return JobError(failures.INVALID_SPEC, f"spec.train.chunks: {problem}")

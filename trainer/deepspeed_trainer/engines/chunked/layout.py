@@ -1,4 +1,4 @@
-"""Where each parameter lies in the chunks, and which part of a chunk a rank keeps."""
+"""The layout of parameters in chunks, and of each chunk across the ranks."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,25 +7,28 @@ from typing import NamedTuple
 
 import torch
 
-_ALIGNMENT = 64  # elements, as the fastest kernels want of a matrix
-_PAGE = 2048  # elements of 16 bits. Direct I/O takes whole pages.
-_ENOUGH = 4 << 20  # elements, from which a move or a collective runs at full speed
-_CANDIDATES = 32
-_IN_USE = 4  # so many chunks' worth of the fastest memory is the price of their size
+_ALIGNMENT = 64  # elements, which the fastest matrix kernels require
+_PAGE = 2048  # 16-bit elements. Direct I/O transfers whole pages.
+_FULL_SPEED_SIZE = 4 << 20  # elements at which a move or a collective reaches full speed
+_CANDIDATES = 32  # chunk sizes to try
+_CHUNKS_IN_USE = 4  # in the fastest memory at a time, which is the cost of a larger size
 
 
 class Slot(NamedTuple):
+    """The position of a parameter in a chunk."""
+
     name: str
     shape: torch.Size
     chunk: int
     start: int
 
     def within(self, chunk: torch.Tensor) -> torch.Tensor:
+        """Return the parameter's flat view of the unsharded chunk."""
         return chunk[self.start : self.start + self.shape.numel()]
 
 
 class Part(NamedTuple):
-    """What a rank's shard of a chunk has of a parameter."""
+    """The overlap of a parameter with a rank's shard of a chunk."""
 
     slot: Slot
     start: int  # in the flattened parameter
@@ -34,16 +37,20 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The assignment of parameters to chunks of equal size."""
+
     size: int  # of each chunk, in elements
     ranks: int
     chunks: list[list[Slot]]
-    trained: int  # so many chunks, the first ones, have the trained parameters
+    trained: int  # the number of chunks with trainable parameters, which come first
 
     @property
     def shard(self) -> int:
+        """The number of elements in one rank's shard of a chunk."""
         return self.size // self.ranks
 
     def parts(self, chunk: int, rank: int) -> Iterator[Part]:
+        """Yield the parts of parameters that lie in a rank's shard of a chunk."""
         first = rank * self.shard
         for slot in self.chunks[chunk]:
             start = max(slot.start, first)
@@ -53,23 +60,26 @@ class Layout:
 
 
 def lay_out(parameters: Mapping[str, torch.Tensor], ranks: int) -> Layout:
-    """With the size that wastes least, of those from the least that will do to twice that."""
+    """Pack parameters into chunks, of the least wasteful size from the minimum to twice that."""
     trained = {name: p.shape for name, p in parameters.items() if p.requires_grad}
     frozen = {name: p.shape for name, p in parameters.items() if not p.requires_grad}
     counts = [p.numel() for p in parameters.values()]
-    least = max(*counts, min(sum(counts) // 64, _ENOUGH), 1)
+    minimum = max(*counts, min(sum(counts) // 64, _FULL_SPEED_SIZE), 1)
 
     def of_size(size: int) -> Layout:
-        first = _packed(trained, size, 0)
-        return Layout(size, ranks, first + _packed(frozen, size, len(first)), len(first))
+        trained_chunks = _pack(trained, size, first=0)
+        frozen_chunks = _pack(frozen, size, first=len(trained_chunks))
+        return Layout(size, ranks, trained_chunks + frozen_chunks, trained=len(trained_chunks))
 
-    sizes = {_rounded(least * (1 + n / _CANDIDATES), ranks * _PAGE) for n in range(_CANDIDATES + 1)}
+    sizes = {
+        _round_up(minimum * (1 + n / _CANDIDATES), ranks * _PAGE) for n in range(_CANDIDATES + 1)
+    }
     layouts = map(of_size, sorted(sizes))
-    return min(layouts, key=lambda layout: layout.size * (len(layout.chunks) + _IN_USE))
+    return min(layouts, key=lambda layout: layout.size * (len(layout.chunks) + _CHUNKS_IN_USE))
 
 
-def _packed(shapes: Mapping[str, torch.Size], size: int, first: int) -> list[list[Slot]]:
-    """In the model's order, which is near to the order of use."""
+def _pack(shapes: Mapping[str, torch.Size], size: int, first: int) -> list[list[Slot]]:
+    """Pack parameters in the model's order, which is close to the order of use."""
     chunks: list[list[Slot]] = []
     end = 0
     for name, shape in shapes.items():
@@ -77,9 +87,9 @@ def _packed(shapes: Mapping[str, torch.Size], size: int, first: int) -> list[lis
             chunks.append([])
             end = 0
         chunks[-1].append(Slot(name, shape, first + len(chunks) - 1, end))
-        end += _rounded(shape.numel(), _ALIGNMENT)
+        end += _round_up(shape.numel(), _ALIGNMENT)
     return chunks
 
 
-def _rounded(count: float, unit: int) -> int:
+def _round_up(count: float, unit: int) -> int:
     return math.ceil(count / unit) * unit

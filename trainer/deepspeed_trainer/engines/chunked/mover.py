@@ -1,5 +1,4 @@
-"""Moves chunks in the background. One thread does it in order, so room that one move makes is
-there for the next, and nothing is read before it was written."""
+"""Asynchronous transfers of chunks between tiers."""
 
 import collections
 import time
@@ -19,76 +18,93 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Chunk:
-    """As it will be once the moves that were ordered are done."""
+    """The state of a chunk once all submitted moves have completed."""
 
     key: Key
     size: int  # bytes
     memory: Memory | None = None
     buffer: "Future[torch.Tensor] | None" = None
-    offset: int | None = None  # its place on the disk
-    is_on_disk: bool = False  # as it is now
+    offset: int | None = None  # in the disk's file
+    is_on_disk: bool = False  # the disk's copy is up to date
     is_filled: bool = False
-    is_copy: bool = False  # its owner can make it again, so it is dropped rather than moved
+    is_recomputable: bool = False  # so eviction drops it instead of moving it
     holders: int = 0
-    last_use: Any = None  # a CUDA event, since a GPU runs behind its program
+    last_use: Any = None  # a CUDA event, since kernels run asynchronously
 
 
 class Mover:
+    """Moves chunks on one background thread.
+
+    Moves run in order, so the memory that one frees is available to the next, and nothing is read
+    before it has been written.
+    """
+
     def __init__(self, device: torch.device, disk: Disk | None) -> None:
         self.moved = collections.Counter[str]()  # bytes, by "from-to"
         self.waited = 0.0
         self.placements: list[Placement] | None = None
         self._disk = disk
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1, "chunks", self._begin)
+        self._thread = ThreadPoolExecutor(
+            max_workers=1, thread_name_prefix="chunks", initializer=self._init_thread
+        )
         self._failure: BaseException | None = None
 
-    def bring(self, chunk: Chunk, target: Memory) -> None:
-        """From another memory or the disk. One that was never filled is zeros."""
+    def move_to(self, chunk: Chunk, target: Memory) -> None:
+        """Move a chunk into `target` from another memory or the disk. A new chunk is zeroed."""
+        # Read these now: the chunk's fields change before the move runs.
         source, old, offset, last_use = chunk.memory, chunk.buffer, chunk.offset, chunk.last_use
         disk = self._disk if chunk.is_on_disk else None
 
         def move() -> torch.Tensor:
-            buffer = target.take(chunk.size)
+            buffer = target.acquire(chunk.size)
             if source and old:
-                _await(last_use)
-                buffer.copy_(old.result())  # it returns when the copy is done
-                source.give_back(old.result())
+                _synchronize(last_use)
+                buffer.copy_(old.result())  # a blocking copy
+                source.release(old.result())
             elif disk and offset is not None:
                 disk.file.read(buffer, offset)
             else:
-                _clear(buffer)
-            _await(self._stream)
-            self.note(chunk.key, target.name)
+                _zero(buffer)
+            _synchronize(self._stream)
+            self.record(chunk.key, target.name)
             return buffer
 
         if source or disk:
             self.moved[f"{source.name if source else DISK}-{target.name}"] += chunk.size
         if source:
-            source.promised -= chunk.size
-        target.promised += chunk.size
-        chunk.memory, chunk.buffer, chunk.last_use = target, self.order(move), None
+            source.reserved -= chunk.size
+        target.reserved += chunk.size
+        chunk.memory = target
+        chunk.buffer = self.submit(move)
+        chunk.last_use = None
 
-    def put_on_disk(self, chunk: Chunk) -> None:
-        disk, buffer = self._disk, chunk.buffer
+    def move_to_disk(self, chunk: Chunk) -> None:
+        """Evict a chunk to the disk. It is written only if the disk's copy is stale."""
+        disk = self._disk
+        buffer = chunk.buffer
         assert disk
         assert buffer
         assert chunk.memory
         if not chunk.is_on_disk:
             offset = disk.reserve(chunk.size) if chunk.offset is None else chunk.offset
-            chunk.offset, chunk.is_on_disk = offset, True
+            chunk.offset = offset
+            chunk.is_on_disk = True
             self.moved[f"{chunk.memory.name}-{DISK}"] += chunk.size
-            self.order(lambda: disk.file.write(buffer.result(), offset))
-        self._vacate(chunk, DISK)
+            self.submit(lambda: disk.file.write(buffer.result(), offset))
+        self._release(chunk, DISK)
 
     def drop(self, chunk: Chunk) -> None:
+        """Free a chunk's memory and disk space."""
         if self._disk and chunk.offset is not None:
-            self._disk.vacate(chunk.offset, chunk.size)
-        self._vacate(chunk, None)
+            self._disk.release(chunk.offset, chunk.size)
+        self._release(chunk, None)
 
-    def order(self, action: Callable[[], T]) -> "Future[T]":
-        def unless_failed() -> T:
-            if self._failure:  # no one waits for a write, so whoever waits next is told
+    def submit(self, action: Callable[[], T]) -> "Future[T]":
+        """Run `action` on the background thread, after everything submitted before it."""
+
+        def run() -> T:
+            if self._failure:  # nothing waits for a write, so the next move raises its error
                 raise self._failure
             try:
                 return action()
@@ -96,52 +112,54 @@ class Mover:
                 self._failure = error
                 raise
 
-        return self._thread.submit(unless_failed)
+        return self._thread.submit(run)
 
     def wait(self, future: "Future[T]") -> T:
+        """Return the future's result, and count the time as waiting."""
         began = time.perf_counter()
         result = future.result()
         self.waited += time.perf_counter() - began
         return result
 
-    def finish(self) -> None:
-        """Returns when all that was ordered is done."""
-        self.order(lambda: None).result()
+    def synchronize(self) -> None:
+        """Block until all submitted moves have completed."""
+        self.submit(lambda: None).result()
 
-    def note(self, key: Key, tier: str | None) -> None:
+    def record(self, key: Key, tier: str | None) -> None:
+        """Record a chunk's new tier, if a profile is being taken."""
         if (placements := self.placements) is not None:
             placements.append(Placement(time.monotonic(), *key, tier))
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _vacate(self, chunk: Chunk, whereabouts: str | None) -> None:
+    def _release(self, chunk: Chunk, tier: str | None) -> None:
         memory, buffer, last_use = chunk.memory, chunk.buffer, chunk.last_use
 
         def free() -> None:
             if memory and buffer:
-                _await(last_use)
-                memory.give_back(buffer.result())
-            self.note(chunk.key, whereabouts)
+                _synchronize(last_use)
+                memory.release(buffer.result())
+            self.record(chunk.key, tier)
 
         if memory:
-            memory.promised -= chunk.size
+            memory.reserved -= chunk.size
         chunk.memory = chunk.buffer = chunk.last_use = None
-        self.order(free)
+        self.submit(free)
 
-    def _begin(self) -> None:
+    def _init_thread(self) -> None:
         if self._stream:
             torch.cuda.set_device(self._stream.device)
             torch.cuda.set_stream(self._stream)
 
 
-def _await(work: Any) -> None:
+def _synchronize(work: Any) -> None:
     if work is not None:
         work.synchronize()
 
 
-def _clear(buffer: torch.Tensor) -> None:
+def _zero(buffer: torch.Tensor) -> None:
     if buffer.is_cpu:
-        buffer.numpy().fill(0)  # PyTorch would start a second team of threads for this one
+        buffer.numpy().fill(0)  # PyTorch would start a second thread pool for this thread
     else:
         buffer.zero_()

@@ -1,4 +1,4 @@
-"""A rank's shards of the chunks, as tensors of their types."""
+"""Typed access to a rank's shards of the chunks."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,20 +13,26 @@ from deepspeed_trainer.engines.chunked.trace import Key
 
 
 class Shards:
+    """Views the store's byte buffers as tensors of each kind's dtype."""
+
     def __init__(self, kinds: Kinds, store: Store, rank: int) -> None:
-        self.kinds, self.layout, self.store = kinds, kinds.layout, store
+        self.kinds = kinds
+        self.layout = kinds.layout
+        self.store = store
         self.parts: list[list[Part]] = [
             list(self.layout.parts(chunk, rank)) for chunk in range(len(self.layout.chunks))
         ]
 
     @contextlib.contextmanager
     def hold(
-        self, *keys: Key, tier: int = 0, changing: bool = False, copy: bool = False
+        self, *keys: Key, tier: int = 0, write: bool = False, recomputable: bool = False
     ) -> Iterator[list[torch.Tensor]]:
-        with self.store.hold(*keys, tier=tier, changing=changing, copy=copy) as buffers:
+        """Like `Store.hold`, but yield typed tensors."""
+        with self.store.hold(*keys, tier=tier, write=write, recomputable=recomputable) as buffers:
             yield [b.view(self.kinds.types[k.kind]) for k, b in zip(keys, buffers, strict=True)]
 
-    def pieces(self, key: Key, changing: bool = False) -> Iterator[TensorShard]:
-        with self.hold(key, tier=self.store.nearest_tier(key), changing=changing) as (shard,):
+    def pieces(self, key: Key, write: bool = False) -> Iterator[TensorShard]:
+        """Yield the part of each parameter that lies in this rank's shard of a chunk."""
+        with self.hold(key, tier=self.store.nearest_tier(key), write=write) as (shard,):
             for slot, start, span in self.parts[key.chunk]:
                 yield TensorShard(slot.name, key.kind, shard[span], tuple(slot.shape), start=start)

@@ -1,4 +1,4 @@
-"""The places where a chunk can be. Only the mover's thread takes, fills and frees their memory."""
+"""The tiers that hold chunks. Only the mover's thread allocates, fills and frees their memory."""
 
 import collections
 import contextlib
@@ -17,27 +17,34 @@ GPU, HOST, DISK = "gpu", "host", "disk"
 
 
 class Memory:
-    def __init__(self, name: str, device: torch.device, budget: int, pins: bool = False) -> None:
-        self.name, self.device, self.budget, self._pins = name, device, budget, pins
-        self.promised = 0  # bytes, once the moves that were ordered are done
-        self.taken = 0  # bytes now, with the spare buffers
-        self._spare: list[torch.Tensor] = []  # kept, as new memory is slow to touch and to pin
+    """A pool of byte buffers in GPU or host memory."""
 
-    def take(self, size: int) -> torch.Tensor:
-        for number, buffer in enumerate(self._spare):
+    def __init__(self, name: str, device: torch.device, budget: int, pins: bool = False) -> None:
+        self.name = name
+        self.device = device
+        self.budget = budget
+        self._pins = pins
+        self.reserved = 0  # bytes, once all submitted moves have completed
+        self.taken = 0  # bytes allocated now, including cached buffers
+        self._cached: list[torch.Tensor] = []  # new memory is slow to fault in and to pin
+
+    def acquire(self, size: int) -> torch.Tensor:
+        """Return a buffer of `size` bytes, reusing a cached one if possible."""
+        for index, buffer in enumerate(self._cached):
             if len(buffer) == size:
-                return self._spare.pop(number)
+                return self._cached.pop(index)
         self.trim(self.budget - size)
         buffer = self._allocate(size)
         self.taken += size
         return buffer
 
-    def give_back(self, buffer: torch.Tensor) -> None:
-        self._spare.append(buffer)
+    def release(self, buffer: torch.Tensor) -> None:
+        self._cached.append(buffer)
 
-    def trim(self, most: int) -> None:
-        while self._spare and self.taken > most:
-            buffer = self._spare.pop()
+    def trim(self, limit: int) -> None:
+        """Free cached buffers until at most `limit` bytes are allocated, or none is cached."""
+        while self._cached and self.taken > limit:
+            buffer = self._cached.pop()
             self.taken -= len(buffer)
             if self._pins:
                 torch.cuda.check_error(_cuda().cudaHostUnregister(buffer.data_ptr()))
@@ -45,22 +52,22 @@ class Memory:
     def _allocate(self, size: int) -> torch.Tensor:
         if self.device.type != "cpu":
             return torch.empty(size, dtype=torch.uint8, device=self.device)
-        # Unlike malloc's, this memory is aligned for direct I/O, and leaves when it is freed.
+        # Unlike malloc's, this memory is aligned for direct I/O, and returns to the OS when freed.
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
         buffer = torch.frombuffer(pages, dtype=torch.uint8)
-        if self._pins:  # PyTorch's own pinned memory is rounded up, and kept once it is freed
+        if self._pins:  # PyTorch's own pinned memory is rounded up, and cached when freed
             torch.cuda.check_error(_cuda().cudaHostRegister(buffer.data_ptr(), size, 0))
         return buffer
 
 
 class File:
-    """It has no name, so not even a killed rank leaves it behind."""
+    """An unnamed temporary file, which not even a killed rank leaves behind."""
 
     def __init__(self, folder: Path, direct: bool) -> None:
         self._folder = folder
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        if direct:  # or the page cache would take the memory that we have just made free
-            with contextlib.suppress(OSError):  # not every file system can
+        if direct:  # otherwise the page cache would use the memory that eviction just freed
+            with contextlib.suppress(OSError):  # not every file system supports it
                 flags = fcntl.fcntl(self._file, fcntl.F_GETFL)
                 fcntl.fcntl(self._file, fcntl.F_SETFL, flags | os.O_DIRECT)
 
@@ -74,30 +81,35 @@ class File:
         self._file.close()
 
     def _transfer(self, call: Callable[..., int], buffer: torch.Tensor, offset: int) -> None:
-        rest = buffer.numpy().data
+        remaining = buffer.numpy().data
         try:
-            while rest:  # a call takes 2 GiB at most
-                if not (count := call(self._file.fileno(), [rest], offset)):
-                    raise OSError(errno.EIO, "The file of chunks is cut short")
-                rest, offset = rest[count:], offset + count
+            while remaining:  # one call transfers at most 2 GiB
+                if not (count := call(self._file.fileno(), [remaining], offset)):
+                    raise OSError(errno.EIO, "The chunk file is truncated")
+                remaining = remaining[count:]
+                offset += count
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self._folder)) from error
 
 
 class Disk:
+    """Allocates space for chunks in a file."""
+
     def __init__(self, folder: Path, budget: int) -> None:
-        self.file, self.budget = File(folder, direct=True), budget
+        self.file = File(folder, direct=True)
+        self.budget = budget
         self.length = 0
-        self._vacant: dict[int, list[int]] = collections.defaultdict(list)  # offsets, by size
+        self._free_offsets: dict[int, list[int]] = collections.defaultdict(list)  # by size
 
     def reserve(self, size: int) -> int:
-        if self._vacant[size]:
-            return self._vacant[size].pop()
+        """Return the offset of an unused range of `size` bytes."""
+        if self._free_offsets[size]:
+            return self._free_offsets[size].pop()
         self.length += size
         return self.length - size
 
-    def vacate(self, offset: int, size: int) -> None:
-        self._vacant[size].append(offset)
+    def release(self, offset: int, size: int) -> None:
+        self._free_offsets[size].append(offset)
 
 
 def _cuda() -> Any:

@@ -1,4 +1,4 @@
-"""The order in which the last step used the chunks. It is only ever advice."""
+"""The order in which the last step accessed the chunks. It affects only speed, never results."""
 
 import bisect
 import collections
@@ -6,57 +6,69 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_NEAR = 32  # uses
-_MISSES_UNTIL_LOST = 3
+_LOOKAHEAD = 32  # accesses
+_MISSES_BEFORE_RESYNC = 3
 
 
 class Key(NamedTuple):
+    """Identifies a chunk by its kind and its index in the layout."""
+
     kind: str
     chunk: int
 
 
-class Use(NamedTuple):
+class Access(NamedTuple):
+    """One access: the chunks held together, and the index of the memory that they were in."""
+
     keys: tuple[Key, ...]
     tier: int
 
 
 class Trace:
+    """Predicts the next accesses by tracking this step's position in the last step's."""
+
     def __init__(self) -> None:
-        self._uses: list[Use] = []
-        self._places: dict[Key, list[int]] = {}
-        self._seen: list[Use] = []
+        self._accesses: list[Access] = []
+        self._positions: dict[Key, list[int]] = {}
+        self._seen: list[Access] = []
         self._next = self._misses = 0
 
     def rewind(self) -> None:
-        self._seen, self._next, self._misses = [], 0, 0
+        self._seen = []
+        self._next = self._misses = 0
 
     def learn(self) -> None:
-        """Expect again what was seen since the last rewind."""
-        if self._seen != self._uses:
-            self._uses, self._places = self._seen, collections.defaultdict(list)
-            for place, use in enumerate(self._uses):
-                for key in use.keys:
-                    self._places[key].append(place)
+        """Make the accesses since the last rewind the new trace."""
+        if self._seen != self._accesses:
+            self._accesses = self._seen
+            self._positions = collections.defaultdict(list)
+            for position, access in enumerate(self._accesses):
+                for key in access.keys:
+                    self._positions[key].append(position)
         self.rewind()
 
-    def see(self, use: Use) -> bool:
-        """False if it only repeats the last. A stray use does not lose our place."""
-        if self._seen and self._seen[-1] == use:
+    def record(self, access: Access) -> bool:
+        """Record an access and advance the position. Return False if it repeats the last one.
+
+        An isolated unexpected access does not change the position.
+        """
+        if self._seen and self._seen[-1] == access:
             return False
-        self._seen.append(use)
-        distance = self.distance(use.keys[0])
-        self._misses = 0 if distance < _NEAR else self._misses + 1
-        if distance < _NEAR or (self._misses >= _MISSES_UNTIL_LOST and distance < math.inf):
-            self._next = (self._next + int(distance) + 1) % len(self._uses)
+        self._seen.append(access)
+        distance = self.distance(access.keys[0])
+        self._misses = 0 if distance < _LOOKAHEAD else self._misses + 1
+        if distance < _LOOKAHEAD or (self._misses >= _MISSES_BEFORE_RESYNC and distance < math.inf):
+            self._next = (self._next + int(distance) + 1) % len(self._accesses)
         return True
 
     def distance(self, key: Key) -> float:
-        """How many uses come before its next one, which may be in the next step."""
-        if not (places := self._places.get(key)):
+        """Return the number of accesses until the chunk's next one, possibly in the next step."""
+        if not (positions := self._positions.get(key)):
             return math.inf
-        place = places[bisect.bisect_left(places, self._next) % len(places)]
-        return (place - self._next) % len(self._uses)
+        position = positions[bisect.bisect_left(positions, self._next) % len(positions)]
+        return (position - self._next) % len(self._accesses)
 
-    def coming(self) -> Iterator[Use]:
-        for distance in range(min(_NEAR, len(self._uses))):
-            yield self._uses[(self._next + distance) % len(self._uses)]
+    def upcoming(self) -> Iterator[Access]:
+        """Yield the accesses that are expected next."""
+        for distance in range(min(_LOOKAHEAD, len(self._accesses))):
+            yield self._accesses[(self._next + distance) % len(self._accesses)]

@@ -1,4 +1,4 @@
-"""The weights that the model computes with: their first values, and whole chunks of them."""
+"""The weights that the model computes with."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import torch
 from deepspeed_trainer.contracts import GRADIENT, WEIGHT, FirstWeights
 from deepspeed_trainer.engines.chunked.exchange import Exchange
 from deepspeed_trainer.engines.chunked.kinds import GATHERED, WORKING
-from deepspeed_trainer.engines.chunked.proxy_tensor import StandIn, replace_parameters
+from deepspeed_trainer.engines.chunked.proxy_tensor import ProxyTensor, replace_parameters
 from deepspeed_trainer.engines.chunked.shards import Shards
 from deepspeed_trainer.engines.chunked.trace import Key
 from dsjob_runtime import failures
@@ -16,64 +16,79 @@ from dsjob_runtime.failures import JobError
 
 
 class Weights:
+    """Initializes the weight chunks, and all-gathers them on demand for the proxy tensors."""
+
     def __init__(self, shards: Shards, exchange: Exchange) -> None:
-        self._shards, self._exchange = shards, exchange
-        self._kinds, self._layout, self._store = shards.kinds, shards.layout, shards.store
-        self.blank: set[str] = set()  # with no first value, so a checkpoint must fill them
-        exchange.offer(self._gather)
+        self._shards = shards
+        self._exchange = exchange
+        self._kinds = shards.kinds
+        self._layout = shards.layout
+        self._store = shards.store
+        self.blank: set[str] = set()  # uninitialized parameters, which a checkpoint must fill
+        exchange.register(self._gather)
 
     def take_over(self, model: torch.nn.Module, first: FirstWeights, device: torch.device) -> None:
-        """One weight at a time, and only those of which this rank keeps a part."""
-        built, stand_ins = dict(model.named_parameters()), {}
+        """Copy the initial weights into chunks, and replace the parameters with proxy tensors.
+
+        It loads one weight at a time, and only those of which this rank has a shard.
+        """
+        parameters = dict(model.named_parameters())
+        proxies = {}
         for chunk, slots in enumerate(self._layout.chunks):
             key = Key(WEIGHT, chunk) if chunk < self._layout.trained else self._kinds.working(chunk)
-            for piece in self._shards.pieces(key, changing=True):
-                given = first(piece.name, built[piece.name].shape)
-                whole = built[piece.name].detach() if given is None else given
-                if whole.is_meta:
-                    self.blank.add(piece.name)
+            for shard in self._shards.pieces(key, write=True):
+                initial = first(shard.name, parameters[shard.name].shape)
+                full = parameters[shard.name].detach() if initial is None else initial
+                if full.is_meta:
+                    self.blank.add(shard.name)
                 else:
-                    piece.values.copy_(whole.flatten().narrow(0, piece.start, len(piece.values)))
+                    shard.values.copy_(full.flatten().narrow(0, shard.start, len(shard.values)))
             for slot in slots:
-                form = torch.empty(slot.shape, dtype=self._kinds.dtype, device="meta")
-                stand_in, old = StandIn.of(slot, form, device, self._lend), built[slot.name]
-                stand_ins[old] = torch.nn.Parameter(stand_in, old.requires_grad)
-        replace_parameters(model, stand_ins)
+                template = torch.empty(slot.shape, dtype=self._kinds.dtype, device="meta")
+                proxy = ProxyTensor.create(slot, template, device, self._hold_full)
+                old = parameters[slot.name]
+                proxies[old] = torch.nn.Parameter(proxy, old.requires_grad)
+        replace_parameters(model, proxies)
 
     def require_values(self) -> None:
+        """Raise JobError if a parameter is still uninitialized."""
         if self.blank:
             problem = f"it has weights_by_name, but no initial_weight for {min(self.blank)}"
             raise JobError(failures.INVALID_SPEC, f"spec.train.custom.class: {problem}")
 
     def outdate(self) -> None:
-        """The fp32 weights are about to change, so forget all that was made from them."""
+        """Discard the copies derived from the fp32 weights, which are about to change."""
         for chunk in range(self._layout.trained):
             self._store.discard(Key(WORKING, chunk), Key(GATHERED, chunk))
 
     @contextlib.contextmanager
-    def _lend(self, chunk: int) -> Iterator[torch.Tensor]:
+    def _hold_full(self, chunk: int) -> Iterator[torch.Tensor]:
+        """Yield an unsharded chunk of weights."""
         if self._layout.ranks == 1:
-            with self._own(chunk) as whole:
-                yield whole
+            with self._hold_shard(chunk) as full:
+                yield full
             return
-        is_missing = (key := Key(GATHERED, chunk)) not in self._store
-        with self._shards.hold(key) as (whole,):
+        key = Key(GATHERED, chunk)
+        is_missing = key not in self._store
+        with self._shards.hold(key) as (full,):
             if is_missing:
-                self._exchange.ask(self._gather, chunk)
-            yield whole
+                self._exchange.request(self._gather, chunk)
+            yield full
 
     def _gather(self, chunk: int) -> None:
-        gathered = self._shards.hold(Key(GATHERED, chunk), changing=True, copy=True)
-        with gathered as (whole,), self._own(chunk) as shard:
-            torch.distributed.all_gather_single(whole, shard)
+        gathered = self._shards.hold(Key(GATHERED, chunk), write=True, recomputable=True)
+        with gathered as (full,), self._hold_shard(chunk) as shard:
+            torch.distributed.all_gather_single(full, shard)
 
     @contextlib.contextmanager
-    def _own(self, chunk: int) -> Iterator[torch.Tensor]:
-        shards, key = self._shards, self._kinds.working(chunk)
-        if key not in self._store:  # no update has made it, or its gradient has its place
+    def _hold_shard(self, chunk: int) -> Iterator[torch.Tensor]:
+        """Yield this rank's shard of a chunk, in the compute dtype."""
+        shards = self._shards
+        key = self._kinds.working(chunk)
+        if key not in self._store:  # no update has created it yet, or its gradient replaced it
             displaced = self._kinds.reuses and Key(GRADIENT, chunk) in self._store
-            made = shards.hold(key, changing=True, copy=displaced)
-            with made as (shard,), shards.hold(Key(WEIGHT, chunk)) as (exact,):
-                shard.copy_(exact)
+            working = shards.hold(key, write=True, recomputable=displaced)
+            with working as (shard,), shards.hold(Key(WEIGHT, chunk)) as (master,):
+                shard.copy_(master)
         with shards.hold(key) as (shard,):
             yield shard
