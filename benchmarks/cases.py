@@ -1,4 +1,4 @@
-"""The work whose speed is measured, at a size that suits the machine."""
+"""The benchmarked workloads, sized for this machine."""
 
 import json
 from pathlib import Path
@@ -35,29 +35,32 @@ def vit():
 
 
 def conversations(storage):
-    """Each paragraph of Python's reference answers the one before, so the lengths are real."""
+    """Write chat data with realistic lengths, and return a `train` spec for it.
+
+    Each paragraph of Python's language reference answers the previous one.
+    """
     paragraphs = [" ".join(text.split()) for text in CORPUS.split("\n\n") if text.strip()]
     pairs = list(zip(paragraphs[::2], paragraphs[1::2], strict=False))
-    rows = 16 if GPUS else 8
-    spread = pairs[:: max(1, len(pairs) // (STEPS * RANKS * rows))]
-    records = [json.dumps({"instruction": a, "output": b}) + "\n" for a, b in spread]
+    batch_per_rank = 16 if GPUS else 8
+    selected = pairs[:: max(1, len(pairs) // (STEPS * RANKS * batch_per_rank))]
+    records = [json.dumps({"instruction": a, "output": b}) + "\n" for a, b in selected]
     Path(storage, "chat.jsonl").write_text("".join(records * RANKS))
-    core = tokenizers.ByteLevelBPETokenizer()
-    core.train_from_iterator(paragraphs, 1024, special_tokens=["</s>"], show_progress=False)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(paragraphs, 1024, special_tokens=["</s>"], show_progress=False)
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core._tokenizer, eos_token="</s>", chat_template=_CHAT
+        tokenizer_object=tokenizer._tokenizer, eos_token="</s>", chat_template=_CHAT
     ).save_pretrained(Path(storage, "tokenizer"))
     model, data = gpt()["gpt"]["model"], {"path": "chat.jsonl", "sequenceLength": 512}
-    return _train(rows, gpt={"model": model, "data": data, "tokenizer": "tokenizer"})
+    return _train(batch_per_rank, gpt={"model": model, "data": data, "tokenizer": "tokenizer"})
 
 
 def manifest(train):
     return job(ranksPerWorker=RANKS, gpusPerWorker=GPUS, train=train)
 
 
-def _train(rows, **workload):
+def _train(batch_per_rank, **workload):
     return workload | {
-        "globalBatchSize": rows * RANKS,
+        "globalBatchSize": batch_per_rank * RANKS,
         "optimizer": {"lr": LEARNING_RATE, "weightDecay": 0, "betas": [0.9, 0.999], "eps": 1e-8},
         "stop": {"steps": STEPS},
     }

@@ -1,4 +1,4 @@
-"""A job on two nodes, through seeded faults, beside the same job left in peace."""
+"""Injects seeded faults into a two-node job, and compares it with an undisturbed run."""
 
 import argparse
 import json
@@ -21,12 +21,16 @@ for maps in glob.glob("/proc/[0-9]*/maps"):
     if "/libmpi." in open(maps).read():
         os.kill(int(maps.split("/")[2]), int(sys.argv[1]))
 """
-_STEPS_BETWEEN = 12  # more than between checkpoints, so that the job gets on
+_STEPS_BETWEEN = 12  # more than the checkpoint interval, so that the job makes progress
 
 
 class Chaos:
+    """A running job, and the faults that can be injected into it."""
+
     def __init__(self, space, seed, steps):
-        self.space, self.chance, self.steps = space, random.Random(seed), steps
+        self.space = space
+        self.rng = random.Random(seed)
+        self.steps = steps
         self.files = self.start("chaos")
         self.recoveries = defaultdict(list)
 
@@ -34,7 +38,7 @@ class Chaos:
         manifest = example("tiny-gpt.yaml")
         manifest["metadata"]["name"] = name
         manifest["spec"] |= {
-            "gpusPerWorker": 1,  # made up, and only there to be held
+            "gpusPerWorker": 1,  # a fake GPU, which is only allocated
             "env": [{"name": "OMP_NUM_THREADS", "value": "1"}],
             "runPolicy": {"backoffLimit": 50, "hangTimeoutSeconds": 5},
         }
@@ -48,10 +52,11 @@ class Chaos:
         return RunFiles(self.space.cluster.state / "shared" / self.space.name / name)
 
     def suffer(self, fault):
+        """Inject a fault, and time the recovery until the next finished step."""
         self.wait_for_step(len(self.files.lines) + _STEPS_BETWEEN)
         pods = [p for p in self.space.pods("chaos") if "deletionTimestamp" not in p["metadata"]]
         attempt, began = self.attempt(), time.monotonic()
-        repair = fault(self, pods[0], self.chance.choice(pods[1:]))
+        repair = fault(self, pods[0], self.rng.choice(pods[1:]))
         eventually(lambda: self.attempt() > attempt, 240, lambda: self.space.describe("chaos"))
         self.wait_for_a_new_step()
         self.recoveries[fault.__name__].append(time.monotonic() - began)
@@ -95,19 +100,19 @@ class Chaos:
         return lambda: run(*cluster.script, "node-start", node.removeprefix("node"))
 
     def killed_operator(self, launcher, worker):
-        """With a worker too, or training would not even notice."""
+        """Also delete a worker, since training would not notice the operator alone."""
         leader = self.space.deployment.leader()
         self.space.cluster.kubectl("-n", SYSTEM, "delete", "pod", leader, "--force")
         self.deleted_worker(launcher, worker)
 
     def finish(self):
-        """The two jobs' statuses, once their losses are known to be the same."""
+        """Check that the losses equal an undisturbed job's, and return both jobs' statuses."""
         disturbed = self.space.wait("chaos", phase="Succeeded", seconds=600)
-        peaceful = self.start("peace")
-        calm = self.space.wait("peace", phase="Succeeded", restarts=0, seconds=600)
+        baseline = self.start("baseline")
+        undisturbed = self.space.wait("baseline", phase="Succeeded", restarts=0, seconds=600)
         assert self.files.each("step") == list(range(1, self.steps + 1))
-        assert self.files.each("loss") == peaceful.each("loss")
-        return disturbed, calm
+        assert self.files.each("loss") == baseline.each("loss")
+        return disturbed, undisturbed
 
 
 FAULTS = [
@@ -131,11 +136,11 @@ def measure(space, seed):
     chaos = Chaos(space, seed, steps=700)
     for fault in faults:
         chaos.suffer(fault)
-    disturbed, calm = chaos.finish()
+    disturbed, undisturbed = chaos.finish()
     for name, seconds in chaos.recoveries.items():
         print(f"{name}: {len(seconds)} times, {statistics.median(seconds):.1f} s to the next step")
-    for words, status in ((f"{len(faults)} faults", disturbed), ("No faults", calm)):
-        print(f"{words}: goodput {status['goodput']} over {status['run']['heldSeconds']} s")
+    for label, status in ((f"{len(faults)} faults", disturbed), ("No faults", undisturbed)):
+        print(f"{label}: goodput {status['goodput']} over {status['run']['heldSeconds']} s")
     print("The losses are the same, bit for bit.")
 
 

@@ -1,4 +1,4 @@
-"""For a benchmark that runs whole jobs."""
+"""Runs complete jobs with `dsjob run`."""
 
 import json
 import subprocess
@@ -14,6 +14,7 @@ def start(manifest, storage):
 
 
 def result_of(manifest, storage):
+    """Run a job to completion and return its result.json."""
     if code := start(manifest, storage).wait():
         sys.exit(code)
     return json.loads(Path(storage, manifest["metadata"]["name"], "result.json").read_text())

@@ -1,4 +1,4 @@
-"""The largest `gpt` that one GPU and its host can train: chunks, and ZeRO-3 with CPU offload.
+"""The largest `gpt` that one GPU and its host can train: chunked, and ZeRO-3 with CPU offload.
 
 It tries the presets in order until a job fails, so it fills the host's memory. Use an idle machine.
 """
@@ -14,15 +14,15 @@ from tests.helpers import eventually, job
 from tests.train_jobs import RunFiles
 
 STEPS = 3
-WAYS = {
+ENGINES = {
     "chunked": {"engine": "chunked"},
     "ZeRO-3 with offload": {"offload": {"optimizer": "cpu", "parameters": "cpu"}},
 }
 
 
-def step_seconds(preset, way):
-    """None if it did not live to take its steps. It is killed there, before it saves."""
-    train = cases.gpt() | way | {"globalBatchSize": 1, "activationCheckpointing": True}
+def step_seconds(preset, engine):
+    """Return the last step's time, or None if the job failed. It is killed before it saves."""
+    train = cases.gpt() | engine | {"globalBatchSize": 1, "activationCheckpointing": True}
     train["gpt"]["model"], train["stop"] = {"preset": preset}, {"steps": 1000}
     policy = {"backoffLimit": 0, "gracePeriodSeconds": 0}
     manifest = job(gpusPerWorker=min(cases.GPUS, 1), train=train, runPolicy=policy)
@@ -37,9 +37,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("presets", nargs="*", default=list(PRESETS))
     presets = parser.parse_args().presets
-    for name, way in WAYS.items():
+    for name, engine in ENGINES.items():
         for preset in presets:
-            if (seconds := step_seconds(preset, way)) is None:
+            if (seconds := step_seconds(preset, engine)) is None:
                 print(f"{name}, {preset}: fails", flush=True)
                 break
-            print(f"{name}, {preset}: {seconds:.2f} s a step", flush=True)
+            print(f"{name}, {preset}: {seconds:.2f} s per step", flush=True)

@@ -1,4 +1,4 @@
-"""What the workloads learn of real data. Arguments choose some of them by name."""
+"""Model quality of the workloads on real data. Pass names to run only some of them."""
 
 import gzip
 import json
@@ -24,12 +24,14 @@ def bert(storage):
     manifest = example("bert-tiny.yaml")
     (storage / "corpus.txt").write_text(CORPUS)
     text = open_workload("bert", manifest["spec"]["train"]["bert"], storage).training_samples()
-    shares = np.unique_counts(text.corpus.tokens).counts / len(text.corpus.tokens)
-    return result_of(manifest, storage)["validation"] | {"unigram": float(-shares @ np.log(shares))}
+    frequencies = np.unique_counts(text.corpus.tokens).counts / len(text.corpus.tokens)
+    return result_of(manifest, storage)["validation"] | {
+        "unigram": float(-frequencies @ np.log(frequencies))
+    }
 
 
 def budget(storage):
-    """The 24-hour recipe in two minutes, with an interruption."""
+    """Run the 24-hour recipe in two minutes, with an interruption."""
     small = {
         "bert": {"model": {"preset": "tiny"}, "data": {"shards": None, "path": "corpus.txt"}},
         "globalBatchSize": 16,
@@ -89,10 +91,10 @@ def vit(storage):
 
 def vlm(storage):
     subprocess.run([sys.executable, ROOT / "examples/digits.py", storage / "digits"], check=True)
-    right = {}
+    correct = {}
     for name in ("vlm-connector", "vlm-tune"):
         result_of(example(f"{name}.yaml"), storage)
-        asking = [
+        command = [
             DSJOB,
             "predict",
             storage / name,
@@ -102,13 +104,15 @@ def vlm(storage):
             "--tokens",
             "3",
         ]
-        rows = list(map(json.loads, subprocess.check_output(asking).splitlines()))
-        right[name] = f"{sum(row['answer'] == row['expected'] for row in rows)} of {len(rows)}"
-    return right
+        rows = list(map(json.loads, subprocess.check_output(command).splitlines()))
+        correct[name] = f"{sum(row['answer'] == row['expected'] for row in rows)} of {len(rows)}"
+    return correct
 
 
 if __name__ == "__main__":
     for run in (forecast, vit, budget, bert, vlm):
         if run.__name__ in (sys.argv[1:] or [run.__name__]):
             with tempfile.TemporaryDirectory() as folder:
-                print(f"{run.__name__}:", run(Path(folder)) or "its data is absent", flush=True)
+                print(
+                    f"{run.__name__}:", run(Path(folder)) or "skipped: data not found", flush=True
+                )

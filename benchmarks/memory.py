@@ -1,4 +1,4 @@
-"""A rank's peak memory as its sequence, or its model, is shared among more ranks."""
+"""A rank's peak memory as the sequence or the model is split across more ranks."""
 
 import tempfile
 
@@ -7,13 +7,13 @@ import torch
 from benchmarks.jobs import result_of
 from tests.helpers import job
 
-WAYS = (1, 2, 4)
-# So that the allocator gives back what is freed, and the host's peak is what was in use at once.
+RANK_COUNTS = (1, 2, 4)
+# Makes malloc return freed memory to the OS, so that peak RSS is what was in use at once.
 ENV = [{"name": "MALLOC_MMAP_THRESHOLD_", "value": "65536"}]
 
 
 def peak_mib(ranks, train):
-    gpus = ranks * (torch.cuda.device_count() >= max(WAYS))
+    gpus = ranks if torch.cuda.device_count() >= max(RANK_COUNTS) else 0
     train = train | {"stop": {"steps": 2}, "checkpoint": {"background": False}}
     manifest = job(ranksPerWorker=ranks, gpusPerWorker=gpus, env=ENV, train=train)
     with tempfile.TemporaryDirectory() as storage:
@@ -38,15 +38,16 @@ def text(hidden, ranks):
 
 
 def show(title, make, large, small):
-    """Beyond what a rank needs for the same job at next to no size."""
-    idle = peak_mib(1, make(small, 1))
-    beyond = [peak_mib(ranks, make(large, ranks)) - idle for ranks in WAYS]
-    shares = (
-        f"{n}: {mib:.0f} MiB ({mib / beyond[0]:.2f})" for n, mib in zip(WAYS, beyond, strict=True)
+    """Print the peak memory above a baseline: the same job at a negligible size."""
+    baseline = peak_mib(1, make(small, 1))
+    extra = [peak_mib(ranks, make(large, ranks)) - baseline for ranks in RANK_COUNTS]
+    results = (
+        f"{n}: {mib:.0f} MiB ({mib / extra[0]:.2f})"
+        for n, mib in zip(RANK_COUNTS, extra, strict=True)
     )
-    print(f"{title}, beyond {idle:.0f} MiB.", ", ".join(shares))
+    print(f"{title}, above a baseline of {baseline:.0f} MiB.", ", ".join(results))
 
 
 if __name__ == "__main__":
     show("Activations of 8,001 tokens, by parallel.sequence", volume, 40, 2)
-    show("Training 120M weights, by parallel.pipeline", text, 768, 8)
+    show("Training 120M parameters, by parallel.pipeline", text, 768, 8)

@@ -1,4 +1,4 @@
-"""From SIGKILL of a rank to the next finished step: dsjob beside torchrun, on the same script."""
+"""Time from SIGKILL of a rank to the next finished step: dsjob and torchrun, on the same script."""
 
 import argparse
 import json
@@ -39,7 +39,7 @@ def torchrun(folder):
 
 def recovery_seconds(command):
     variables = {
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # or torchrun hangs in the restart
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # otherwise torchrun hangs on restart
         "GLOO_SOCKET_IFNAME": "lo",
         "PATH": f"{PROGRAMS}:{os.environ['PATH']}",
         **({} if GPUS else {"CUDA_VISIBLE_DEVICES": ""}),
@@ -58,8 +58,8 @@ def recovery_seconds(command):
                 eventually(lambda: len(steps()) > 55, 120)
                 victim, killed = steps()[-1][0], time.time()
                 os.kill(int(victim), signal.SIGKILL)
-                again = eventually(lambda: [at for pid, at in steps() if pid != victim], 120)
-                return float(again[0]) - killed
+                later_steps = eventually(lambda: [at for pid, at in steps() if pid != victim], 120)
+                return float(later_steps[0]) - killed
             finally:
                 process.terminate()
 
@@ -67,9 +67,13 @@ def recovery_seconds(command):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    kinds = {"dsjob": dsjob, "torchrun": torchrun, "cold": lambda folder: dsjob(folder, warm=False)}
+    launchers = {
+        "dsjob": dsjob,
+        "torchrun": torchrun,
+        "cold": lambda folder: dsjob(folder, warm=False),
+    }
     rounds = [
-        {name: recovery_seconds(command) for name, command in kinds.items()}
+        {name: recovery_seconds(command) for name, command in launchers.items()}
         for _ in range(parser.parse_args().rounds)
     ]
     print("Recovery:", compare(rounds, "dsjob", "torchrun"))

@@ -9,7 +9,7 @@ import deepspeed
 import torch
 
 folder = Path(sys.argv[1])
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or each start runs the compiler
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # avoids a JIT build on each start
 deepspeed.init_distributed(
     "nccl" if torch.cuda.is_available() else "gloo", auto_mpi_discovery=False
 )

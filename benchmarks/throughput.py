@@ -1,7 +1,7 @@
-"""Training speed, and the time to the first step, beside the scripts that people would write.
+"""Training speed and time to the first step, compared with typical training scripts.
 
-Each side is a whole job, as a user would start it. Both begin from the same weights and take the
-same batches, so their mean losses show that they did the same work.
+Each side is a complete job, launched as a user would. Both start from the same weights and train on
+the same batches, so equal mean losses show that they did the same work.
 """
 
 import argparse
@@ -29,29 +29,29 @@ from deepspeed_trainer.registry import make_workload
 from tests.helpers import ROOT
 
 
-class Race(NamedTuple):
+class Comparison(NamedTuple):
     train: Callable[[Path], dict]
-    zero: int | None  # on both sides. None: dsjob's default, and no DeepSpeed for the peer.
+    zero: int | None  # on both sides. None: dsjob's default, and no DeepSpeed in the baseline.
     peers: tuple[str, ...]
 
 
-RACES = {
-    "gpt-zero-2": Race(lambda _: cases.gpt(), 2, ("trainer", "bare_deepspeed")),
-    "gpt-zero-3": Race(lambda _: cases.gpt(), 3, ("trainer",)),
-    "gpt-defaults": Race(lambda _: cases.gpt(), None, ("ddp",)),
-    "bert": Race(lambda _: cases.bert(), None, ("trainer",)),
-    "conversations": Race(cases.conversations, None, ("trainer",)),
+COMPARISONS = {
+    "gpt-zero-2": Comparison(lambda _: cases.gpt(), 2, ("trainer", "bare_deepspeed")),
+    "gpt-zero-3": Comparison(lambda _: cases.gpt(), 3, ("trainer",)),
+    "gpt-defaults": Comparison(lambda _: cases.gpt(), None, ("ddp",)),
+    "bert": Comparison(lambda _: cases.bert(), None, ("trainer",)),
+    "conversations": Comparison(cases.conversations, None, ("trainer",)),
 }
 
 
-class Lap(NamedTuple):
-    start: float  # seconds until the first step had ended
-    step: float  # the mean of those after the warm-up, with all that comes between them
+class Measurement(NamedTuple):
+    start: float  # seconds until the first step ended
+    step: float  # mean seconds per step after the warm-up, including time between steps
     loss: float
 
 
-def lay_out(train, folder):
-    """For the peers: dsjob's first weights, and its samples in its order."""
+def save_inputs(train, folder):
+    """Save dsjob's initial weights and its samples, in order, for the baselines."""
     config = Train.model_validate(train)
     workload = make_workload(config, Context(config.seed, folder, folder / "cache"))
     workload.prepare()
@@ -67,7 +67,7 @@ def lay_out(train, folder):
 
 
 def labelled(tensors):
-    """One sample, as transformers takes it."""
+    """Convert one sample to the format of transformers."""
     inputs = tensors.get("inputs", tensors.get("input_ids"))[0]
     labels = torch.full_like(inputs, -100)
     labels[tensors.get("chosen", slice(None))] = tensors["targets"].flatten()
@@ -76,7 +76,7 @@ def labelled(tensors):
 
 
 def seconds_until_written(file, command):
-    """It waits for the command's end too."""
+    """Run a command to completion, and return how long it took to write to `file`."""
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryFile("w+") as log:
         began = time.monotonic()
@@ -94,17 +94,17 @@ def mean_step(clocks):
     return (clocks[-1] - clocks[cases.WARM_STEPS - 1]) / (len(clocks) - cases.WARM_STEPS)
 
 
-def ours(train, folder):
+def run_dsjob(train, folder):
     shutil.rmtree(folder / "job", ignore_errors=True)
     (folder / "job.yaml").write_text(json.dumps(cases.manifest(train)))
     metrics, command = folder / "job/metrics.jsonl", [DSJOB, "run", folder / "job.yaml"]
     start = seconds_until_written(metrics, [*command, "--storage", folder])
     lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     loss = statistics.mean(line["loss"] for line in lines)
-    return Lap(start, mean_step([line["clock"] for line in lines]), loss)
+    return Measurement(start, mean_step([line["clock"] for line in lines]), loss)
 
 
-def theirs(peer, train, zero, folder):
+def run_baseline(peer, train, zero, folder):
     settings = {
         "batch": train["globalBatchSize"],
         "lr": cases.LEARNING_RATE,
@@ -118,32 +118,39 @@ def theirs(peer, train, zero, folder):
     command = [*torchrun, "--master-addr=127.0.0.1", "-m", f"benchmarks.peers.{peer}", folder]
     start = seconds_until_written(folder / "stepped", command)
     result = json.loads((folder / "result.json").read_text())
-    return Lap(start, mean_step(result["clocks"]), result["loss"])
+    return Measurement(start, mean_step(result["clocks"]), result["loss"])
 
 
 def run(name, rounds):
-    race, laps = RACES[name], []
+    comparison, measurements = COMPARISONS[name], []
     with tempfile.TemporaryDirectory() as path:
         folder = Path(path)
-        train = race.train(folder) | {"parallel": {"zero": race.zero}}
-        lay_out(train, folder)
+        train = comparison.train(folder) | {"parallel": {"zero": comparison.zero}}
+        save_inputs(train, folder)
         for _ in range(rounds):
-            own = ours(train, folder)
-            laps.append((own, {p: theirs(p, train, race.zero, folder) for p in race.peers}))
-    for peer in race.peers:
-        pairs = [(own, others[peer]) for own, others in laps]
-        print(f"{name}, dsjob beside {peer}:")
-        for part, words in (("step", "a step"), ("start", "to the first step")):
+            own = run_dsjob(train, folder)
+            measurements.append(
+                (
+                    own,
+                    {p: run_baseline(p, train, comparison.zero, folder) for p in comparison.peers},
+                )
+            )
+    for peer in comparison.peers:
+        pairs = [(own, others[peer]) for own, others in measurements]
+        print(f"{name}, dsjob versus {peer}:")
+        for part, label in (("step", "per step"), ("start", "to the first step")):
             own, other = ([getattr(pair[side], part) for pair in pairs] for side in (0, 1))
             ratios = spread([b / a for a, b in zip(own, other, strict=True)])
-            print(f"  {words}: {spread(own)} s and {spread(other)} s; {ratios} times as fast")
+            print(f"  {label}: {spread(own)} s and {spread(other)} s; {ratios} times as fast")
         print(f"  mean loss: {pairs[0][0].loss:.5f} and {pairs[0][1].loss:.5f}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("races", nargs="*", metavar="|".join(RACES), default=list(RACES))
+    parser.add_argument(
+        "comparisons", nargs="*", metavar="|".join(COMPARISONS), default=list(COMPARISONS)
+    )
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    for name in arguments.races:
+    for name in arguments.comparisons:
         run(name, arguments.rounds)

@@ -1,6 +1,6 @@
-# The best BERT that eight small GPUs can make in a day, after Izsak, Berchansky and Levy (2021).
+# Pretrains BERT on eight small GPUs in 24 hours, following Izsak, Berchansky and Levy (2021).
 # It needs train_shard_N.hdf5 and test_shard_N.hdf5 in the folder `shards` on the storage. For raw
-# text, write `data: {path: corpus}` and add `holdOut: 0.001` to the validation.
+# text, set `data: {path: corpus}` and add `holdOut: 0.001` to `validation`.
 apiVersion: dsjob.io/v1
 kind: DeepSpeedJob
 metadata: {name: bert-24h}
@@ -16,7 +16,7 @@ spec:
     globalBatchSize: 4096
     microBatchSize: 32
     optimizer: {lr: 0.001, betas: [0.9, 0.98], eps: 1.0e-6, weightDecay: 0.01, gradientClipping: 0}
-    # All that follows is in parts of this time, so it is the one thing to change for another budget.
+    # The fractions below are relative to this time, so change only this for a different budget.
     stop: {time: 24h}
     schedule: {name: linear, warmup: {fraction: 0.06}}
     validation:

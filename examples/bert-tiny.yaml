@@ -1,4 +1,4 @@
-# A tiny BERT on real English, on two CPU ranks.
+# Pretrains a tiny BERT on English text, on two CPU ranks.
 #   mkdir -p runs && python examples/corpus.py >runs/corpus.txt
 #   dsjob run examples/bert-tiny.yaml --storage runs
 #   echo 'The [MASK] of the expression is returned.' | dsjob predict runs/bert-tiny /dev/stdin --top 3

@@ -1,4 +1,4 @@
-"""Print real English that every Python has: its language reference, as `help()` shows it."""
+"""Print a small English corpus that ships with Python: the language reference from `help()`."""
 
 import sys
 from pydoc_data.topics import topics

@@ -1,4 +1,4 @@
-# A workload of your own. It needs spirals.py at the storage root:
+# A custom workload. It needs spirals.py at the storage root:
 #   dsjob run examples/custom.yaml --storage examples
 apiVersion: dsjob.io/v1
 kind: DeepSpeedJob

@@ -1,6 +1,7 @@
 """Save scikit-learn's 1,797 handwritten digits (UCI, by Alpaydin and Kaynak) under a folder.
 
-They go into train/ and test/ by class for vit.yaml, with questions about them for vlm-*.yaml.
+It writes train/ and test/ with a folder per class, for vit.yaml, and question-answer records in
+train.jsonl and test.jsonl, for vlm-*.yaml.
 """
 
 import json
@@ -10,13 +11,15 @@ from pathlib import Path
 from PIL import Image
 from sklearn.datasets import load_digits  # pip install scikit-learn
 
-root, digits, questions = Path(sys.argv[1]), load_digits(), {"train": [], "test": []}
+root = Path(sys.argv[1])
+digits = load_digits()
+questions = {"train": [], "test": []}
 for number, (values, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
-    part = "train" if number % 5 else "test"
-    file = f"{part}/{digit}/{number:04d}.png"
+    split = "train" if number % 5 else "test"
+    file = f"{split}/{digit}/{number:04d}.png"
     (root / file).parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray((values * 255 / 16).astype("uint8")).save(root / file)
     record = {"image": file, "instruction": "<image>Which digit is this?", "output": str(digit)}
-    questions[part].append(json.dumps(record) + "\n")
-for part, lines in questions.items():
-    (root / f"{part}.jsonl").write_text("".join(lines))
+    questions[split].append(json.dumps(record) + "\n")
+for split, lines in questions.items():
+    (root / f"{split}.jsonl").write_text("".join(lines))

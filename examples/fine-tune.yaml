@@ -1,4 +1,5 @@
-# Teaches a small chat model four made-up facts with LoRA. It needs facts.jsonl at the storage root:
+# Fine-tunes a small chat model on four made-up facts with LoRA.
+# It needs facts.jsonl at the storage root:
 #   dsjob run examples/fine-tune.yaml --storage examples
 apiVersion: dsjob.io/v1
 kind: DeepSpeedJob

@@ -1,4 +1,4 @@
-# The next three days' highest temperatures in Seattle, from the two weeks before.
+# Forecasts Seattle's daily maximum temperature for the next three days, from the last two weeks.
 #   pip install vega-datasets && mkdir -p runs && python examples/weather.py >runs/weather.csv
 #   dsjob run examples/forecast.yaml --storage runs
 #   dsjob predict runs/forecast runs/weather.csv --plot runs/forecast.png | tail

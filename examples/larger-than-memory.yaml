@@ -1,4 +1,4 @@
-# A model with 1.6 GB of training state, in 128 MiB for each worker's chunks and the rest on disk:
+# Trains a model with 1.6 GB of state, keeping 128 MiB per worker in memory and the rest on disk:
 #   dsjob run examples/larger-than-memory.yaml --storage DIR && dsjob report DIR/larger-than-memory
 apiVersion: dsjob.io/v1
 kind: DeepSpeedJob
@@ -9,8 +9,8 @@ spec:
   train:
     engine: chunked
     chunks:
-      hostMemory: 128Mi # by default, what the pod's memory limit leaves
-      path: chunks # on a cluster, better a local disk from spec.volumeMounts
+      hostMemory: 128Mi # defaults to what is free under the pod's memory limit
+      path: chunks # on a cluster, prefer a local disk from spec.volumeMounts
     gpt:
       model: {layers: 32, hidden: 512, heads: 8}
       data: {synthetic: {vocabulary: 1024}, sequenceLength: 64}

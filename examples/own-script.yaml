@@ -1,4 +1,4 @@
-# Your own DeepSpeed script, with an ordinary config. It needs train.py on the claim named `runs`.
+# Your own DeepSpeed script, with an ordinary config. It needs train.py on the PVC named `runs`.
 apiVersion: dsjob.io/v1
 kind: DeepSpeedJob
 metadata: {name: own-script}

@@ -1,4 +1,4 @@
-"""A workload of your own, for custom.yaml: telling interleaved spirals apart."""
+"""A custom workload, for custom.yaml: classify points on interleaved spirals."""
 
 import math
 
@@ -9,9 +9,9 @@ from deepspeed_trainer.contracts import Batch, Samples, Work, Workload
 
 class Points(Samples):
     def __init__(self, count, arms, seed):
-        chance = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(seed)
         self.arms = torch.arange(count) % arms
-        radius = 0.1 + torch.rand(count, generator=chance)
+        radius = 0.1 + torch.rand(count, generator=generator)
         angle = 2 * math.pi * (self.arms / arms + radius / 2)
         self.points = radius[:, None] * torch.stack([angle.cos(), angle.sin()], dim=1)
 

@@ -1,4 +1,4 @@
-# A small language model on two CPU workers. It needs a claim named `runs` with corpus.txt on it.
+# A small language model on two CPU workers. It needs a PVC named `runs` with corpus.txt on it.
 apiVersion: dsjob.io/v1
 kind: DeepSpeedJob
 metadata: {name: tiny-gpt}

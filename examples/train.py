@@ -1,4 +1,4 @@
-"""An ordinary DeepSpeed script, which knows nothing of dsjob. It learns to add eight numbers."""
+"""An ordinary DeepSpeed script, with no dsjob code in it. It learns to add eight numbers."""
 
 import argparse
 
@@ -6,7 +6,7 @@ import deepspeed
 import torch
 
 parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
-parser.add_argument("--local_rank", type=int)  # the deepspeed command passes it
+parser.add_argument("--local_rank", type=int)  # passed by the deepspeed launcher
 arguments = parser.parse_args()
 model = torch.nn.Linear(8, 1)
 engine, optimizer, _, _ = deepspeed.initialize(

@@ -1,5 +1,5 @@
-# A transformers Trainer script, started as on one machine, that loses no step to an eviction.
-# It needs trainer_script.py and corpus.txt on the claim named `runs`.
+# A transformers Trainer script, launched as on a single machine. An eviction loses no steps.
+# It needs trainer_script.py and corpus.txt on the PVC named `runs`.
 apiVersion: dsjob.io/v1
 kind: DeepSpeedJob
 metadata: {name: trainer-script}

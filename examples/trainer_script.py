@@ -1,6 +1,7 @@
 """A transformers Trainer script that saves when its job is evicted, and resumes from there.
 
-Only SaveAndStop knows of dsjob. Metrics, progress and hang detection need no change at all.
+Only the calls to `job.should_stop` are specific to dsjob. Metrics, progress and hang detection
+need no changes to the script.
 """
 
 import argparse
@@ -19,9 +20,9 @@ class SaveAndStop(transformers.TrainerCallback):
 
 
 def last_checkpoint(output):
-    """The Trainer writes its state last, so a save that a fault cut short has none."""
-    whole = [state.parent for state in output.glob("checkpoint-*/trainer_state.json")]
-    return max(whole, key=lambda folder: int(folder.name.split("-")[1]), default=None)
+    """Return the newest complete checkpoint. The Trainer writes trainer_state.json last."""
+    complete = [state.parent for state in output.glob("checkpoint-*/trainer_state.json")]
+    return max(complete, key=lambda folder: int(folder.name.split("-")[1]), default=None)
 
 
 parser = argparse.ArgumentParser()
@@ -29,15 +30,15 @@ parser.add_argument("--text", type=Path, required=True)
 parser.add_argument("--output", type=Path, required=True)
 parser.add_argument("--deepspeed", required=True)
 parser.add_argument("--steps", type=int, default=300)
-parser.add_argument("--local_rank")  # the deepspeed command passes it
-given = parser.parse_args()
+parser.add_argument("--local_rank")  # passed by the deepspeed launcher
+args = parser.parse_args()
 
 transformers.set_seed(0)
-settings = transformers.TrainingArguments(
-    given.output,
-    deepspeed=given.deepspeed,
+training_args = transformers.TrainingArguments(
+    args.output,
+    deepspeed=args.deepspeed,
     use_cpu=not torch.cuda.is_available(),
-    max_steps=given.steps,
+    max_steps=args.steps,
     learning_rate=0.003,
     logging_steps=10,
     save_steps=100,
@@ -48,11 +49,11 @@ sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4}
 model = transformers.LlamaForCausalLM(
     transformers.LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes)
 )
-windows = torch.tensor(list(given.text.read_bytes())).unfold(0, 64, 64)
+windows = torch.tensor(list(args.text.read_bytes())).unfold(0, 64, 64)
 rows = [{"input_ids": window, "labels": window} for window in windows]
 
-trainer = transformers.Trainer(model, settings, train_dataset=rows, callbacks=[SaveAndStop()])
-resumed = last_checkpoint(given.output)
+trainer = transformers.Trainer(model, training_args, train_dataset=rows, callbacks=[SaveAndStop()])
+resumed = last_checkpoint(args.output)
 trainer.train(resume_from_checkpoint=resumed and str(resumed))
 if not job.should_stop():
-    trainer.save_model(given.output / "model")
+    trainer.save_model(args.output / "model")

@@ -1,4 +1,4 @@
-# Measures a ViT of 315M weights on volumes of 262,144 tokens, each shared by four GPUs.
+# Benchmarks a 315M-parameter ViT on volumes of 262,144 tokens, each split across four GPUs.
 apiVersion: dsjob.io/v1
 kind: DeepSpeedJob
 metadata: {name: vit-long}

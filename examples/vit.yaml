@@ -1,4 +1,4 @@
-# A small ViT learns handwritten digits, on two CPU ranks.
+# Trains a small ViT to classify handwritten digits, on two CPU ranks.
 #   pip install scikit-learn && python examples/digits.py runs/digits
 #   dsjob run examples/vit.yaml --storage runs
 #   dsjob predict runs/vit runs/digits/test/7
@@ -16,7 +16,7 @@ spec:
         validationPath: digits/test
         size: [8, 8]
         channels: 1
-        augment: [] # a mirrored digit is another one
+        augment: [] # flipping would change the digit
     globalBatchSize: 64
     optimizer: {lr: 0.003, weightDecay: 0.05}
     schedule: {name: cosine, warmup: {fraction: 0.1}}

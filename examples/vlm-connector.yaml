@@ -1,4 +1,4 @@
-# The first of two stages: only the connector learns, between a frozen encoder and language model.
+# Stage 1 of 2: trains only the connector, between a frozen vision encoder and language model.
 #   pip install scikit-learn && python examples/digits.py runs/digits
 #   dsjob run examples/vlm-connector.yaml --storage runs
 #   dsjob predict runs/vlm-connector runs/digits/test/7/0240.png --question 'Which digit is this?'
@@ -17,8 +17,8 @@ spec:
       data:
         path: digits/train.jsonl
         validationPath: digits/test.jsonl
-        augment: [] # a mirrored digit is another one
-        # The model's own, less the system turn that it would put before each question.
+        augment: [] # flipping would change the digit
+        # The model's template, without its default system message.
         chatTemplate: |-
           {% for m in messages %}<|im_start|>{{ m.role }}
           {{ m.content }}<|im_end|>

@@ -1,4 +1,4 @@
-# The second stage, after vlm-connector.yaml: the language model learns too.
+# Stage 2 of 2, after vlm-connector.yaml: also fine-tunes the language model.
 #   dsjob run examples/vlm-tune.yaml --storage runs
 #   dsjob predict runs/vlm-tune runs/digits/test.jsonl
 apiVersion: dsjob.io/v1
@@ -12,12 +12,12 @@ spec:
       vision: {pretrained: facebook/dinov2-small, imageSize: 28}
       connector: {type: linear}
       language: {pretrained: HuggingFaceTB/SmolLM2-135M-Instruct}
-      lora: {rank: 8, alpha: 32} # without it, all of the language model learns
+      lora: {rank: 8, alpha: 32} # remove this for full fine-tuning
       data:
         path: digits/train.jsonl
         validationPath: digits/test.jsonl
-        augment: [] # a mirrored digit is another one
-        # The model's own, less the system turn that it would put before each question.
+        augment: [] # flipping would change the digit
+        # The model's template, without its default system message.
         chatTemplate: |-
           {% for m in messages %}<|im_start|>{{ m.role }}
           {{ m.content }}<|im_end|>

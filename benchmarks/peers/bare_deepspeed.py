@@ -1,4 +1,4 @@
-"""A bare DeepSpeed loop, with fused AdamW and the very config that dsjob ran with."""
+"""A bare DeepSpeed loop, with fused AdamW and exactly the config that dsjob ran with."""
 
 import deepspeed
 import torch
@@ -6,7 +6,7 @@ import transformers
 
 from benchmarks.peers import case
 
-deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}  # or it would run the compiler
+deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}  # avoids a JIT build
 deepspeed.init_distributed("nccl" if case.ON_GPU else "gloo")
 model = transformers.AutoModelForCausalLM.from_pretrained(case.MODEL).train()
 engine, *_ = deepspeed.initialize(

@@ -1,4 +1,4 @@
-"""What a peer is given, and what it tells. The peers know nothing else of dsjob."""
+"""The inputs and the results of a baseline script. The baselines use nothing else from dsjob."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 FOLDER = Path(sys.argv[1])
 MODEL = FOLDER / "model"
 SETTINGS = json.loads((FOLDER / "case.json").read_text())
-SAMPLES = torch.load(FOLDER / "samples.pt")  # in the order in which dsjob takes them
+SAMPLES = torch.load(FOLDER / "samples.pt")  # in dsjob's order
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 ROWS = SETTINGS["batch"] // RANKS
 ON_GPU = torch.cuda.is_available()

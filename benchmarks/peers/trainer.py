@@ -1,11 +1,11 @@
-"""The Trainer of transformers: with DeepSpeed if the case names a stage, or else with DDP."""
+"""The transformers Trainer: with DeepSpeed if the case has a ZeRO stage, or else with DDP."""
 
 import torch
 import transformers
 
 from benchmarks.peers import case
 
-# As its documentation has them, without offload.
+# The configs from the transformers documentation, without offload.
 ZERO = {
     2: {"allgather_bucket_size": 5e8, "reduce_bucket_size": 5e8},
     3: {
@@ -19,7 +19,7 @@ ZERO = {
 def deepspeed_config(stage):
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}  # or it would run the compiler
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}  # avoids a JIT build
     return {
         "zero_optimization": {"stage": stage, "overlap_comm": True, **ZERO[stage]},
         "bf16": {"enabled": "auto"},
@@ -55,6 +55,6 @@ arguments = transformers.TrainingArguments(
 (architecture,) = transformers.AutoConfig.from_pretrained(case.MODEL).architectures
 model = getattr(transformers, architecture).from_pretrained(case.MODEL)
 trainer = transformers.Trainer(model, arguments, case.padded, case.SAMPLES, callbacks=[Clock()])
-# BERT takes any argument, so the Trainer would believe that it sums its loss over the ranks.
+# BERT accepts **kwargs, so the Trainer would assume that it normalizes its loss across ranks.
 trainer.model_accepts_loss_kwargs = "CausalLM" in architecture
 case.finish(torch.tensor(trainer.train().training_loss, device=arguments.device))
