@@ -15,20 +15,20 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from deepspeed_operator.controller.api import Api
-from deepspeed_operator.controller.children.pods import Pods
-from deepspeed_operator.controller.creating import each
+from deepspeed_operator.controller.children.pods import PodBuilder
+from deepspeed_operator.controller.creation import run_concurrently
 from tests.helpers import job
 from tests.unit.operator.facts import SETTINGS, make_job, status
 
 SPEC = {"command": ["python", "train.py"], "gpusPerWorker": 1}
-REST_SECONDS = 70  # longer than the time between the operator's lists
-OURS = ("deepspeedjobs", "pods", "services", "secrets", "networkpolicies", "events")
+IDLE_SECONDS = 70  # longer than the time between the operator's lists
+RESOURCES = ("deepspeedjobs", "pods", "services", "secrets", "networkpolicies", "events")
 
 
 def manifest(kind, name, pods, **extra):
-    made = job(name, workers=pods - 1, **SPEC, **extra)  # and the launcher
+    body = job(name, workers=pods - 1, **SPEC, **extra)  # and the launcher
     if kind == "job":
-        worker = Pods(make_job(**SPEC), status("Pending"), SETTINGS).manifest(0)
+        worker = PodBuilder(make_job(**SPEC), status("Pending"), SETTINGS).manifest(0)
         template = {
             "metadata": {"annotations": worker["metadata"]["annotations"]},
             "spec": worker["spec"],
@@ -39,23 +39,23 @@ def manifest(kind, name, pods, **extra):
             "parallelism": pods,
             "template": template,
         }
-        made |= {"apiVersion": "batch/v1", "kind": "Job", "spec": spec}
-    made["metadata"]["namespace"] = "default"
-    return made
+        body |= {"apiVersion": "batch/v1", "kind": "Job", "spec": spec}
+    body["metadata"]["namespace"] = "default"
+    return body
 
 
 async def seconds_until_all_pods_exist(api, manifests, pods):
-    where = "/api/v1/namespaces/default/pods"
-    version = (await api.call("GET", where, limit="1"))["metadata"]["resourceVersion"]
-    began = time.perf_counter()
-    submitting = asyncio.create_task(each(manifests, api.create))
+    path = "/api/v1/namespaces/default/pods"
+    version = (await api.call("GET", path, limit="1"))["metadata"]["resourceVersion"]
+    start = time.perf_counter()
+    submitting = asyncio.create_task(run_concurrently(manifests, api.create))
     while True:  # the API server ends a watch that falls behind in a burst
-        async with await api.stream("GET", where, watch="true", resourceVersion=version) as watch:
+        async with await api.stream("GET", path, watch="true", resourceVersion=version) as watch:
             line = None
             async for line in watch.content:
                 pods -= line.startswith(b'{"type":"ADDED"')
                 if not pods:
-                    seconds = time.perf_counter() - began
+                    seconds = time.perf_counter() - start
                     await submitting
                     return seconds
         version = json.loads(line)["object"]["metadata"]["resourceVersion"] if line else version
@@ -63,7 +63,7 @@ async def seconds_until_all_pods_exist(api, manifests, pods):
 
 @contextlib.contextmanager
 def operator():
-    """With the chart's account, so that it is authorised and throttled as in its pod."""
+    """Run the operator as the chart's service account, so that RBAC and throttling apply."""
     config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
     token = subprocess.check_output(["kubectl", "create", "token", "dsjob"], text=True)
     config["users"][0]["user"] = {"token": token.strip()}
@@ -97,7 +97,7 @@ async def writes(api):
         for family in families
         for sample in family.samples
         if sample.name == "apiserver_request_total"
-        and sample.labels["resource"] in OURS
+        and sample.labels["resource"] in RESOURCES
         and sample.labels["verb"] not in ("GET", "LIST", "WATCH")
     )
 
@@ -107,7 +107,7 @@ def cpu_seconds(process):
 
 
 async def main(mode, kind, jobs, pods):
-    # The scheduler would take minutes to mark thousands of pods, and that is no rest.
+    # The scheduler would take minutes to mark thousands of pods, so the cluster would not be idle.
     unscheduled = {"spec": {"schedulerName": "none"}}
     extra = (
         {"workerTemplate": unscheduled, "launcherTemplate": unscheduled} if mode == "hold" else {}
@@ -124,11 +124,11 @@ async def main(mode, kind, jobs, pods):
 
             await until_idle()
             started, written = cpu_seconds(process), await writes(api)
-            await asyncio.sleep(REST_SECONDS)
+            await asyncio.sleep(IDLE_SECONDS)
             peak = Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
             return {
                 "cpu": started - before,
-                "resting_cpu": (cpu_seconds(process) - started) / REST_SECONDS,
+                "resting_cpu": (cpu_seconds(process) - started) / IDLE_SECONDS,
                 "writes": await writes(api) - written,
                 "megabytes": int(peak) * 1024 / 1e6,
             }

@@ -1,4 +1,4 @@
-"""The operator beside Kubernetes' own Job controller: `make bench`.
+"""Compare the operator with Kubernetes' Job controller: `make bench`.
 
 Each measurement gets a new control plane with no nodes, so none pays for another's leftovers.
 """

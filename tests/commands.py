@@ -1,4 +1,4 @@
-"""The `dsjob` command as a shell would start it, with no cluster but one that a test gives."""
+"""Run the `dsjob` command as a shell would, with no cluster unless a test provides one."""
 
 import os
 import subprocess
@@ -13,6 +13,7 @@ NO_CLUSTER = {
 
 
 def ended(command, code=0, **options):
+    """Run a command, and assert that it exits with `code` and prints no traceback."""
     options = {"env": NO_CLUSTER, "input": "", "timeout": 300, **options}
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == code, done.stdout + done.stderr

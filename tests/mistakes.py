@@ -1,4 +1,4 @@
-"""Mistakes in a job, each with the path that its refusal must name, here and on a cluster."""
+"""Invalid jobs, each with the field path that its error must name, locally and on a cluster."""
 
 from deepspeed_operator.controller.children.merging import merge
 from tests.helpers import example
@@ -15,7 +15,7 @@ MISTAKES = {
     "misspelt-deep": (train(optimizer={"learningRate": 1}), "spec.train.optimizer.learningRate"),
     "too-few-workers": ({"minWorkers": 3}, "spec.minWorkers"),
     "elastic-in-kueue": ({"minWorkers": 1, "scheduling": {"provider": "kueue"}}, "spec.minWorkers"),
-    "uneven-cut": (train(parallel={"tensor": 4}), "spec.train.parallel.tensor"),
+    "indivisible-tensor-parallel": (train(parallel={"tensor": 4}), "spec.train.parallel.tensor"),
     "no-workers": ({"workers": 0}, "spec.workers"),
     "too-many-workers": ({"workers": 2049}, "spec.workers"),
     "text-for-a-number": ({"workers": "2"}, "spec.workers"),
@@ -66,7 +66,7 @@ MISTAKES = {
     ),
 }
 
-# Those that `dsjob run` can pass over.
+# Those that `dsjob run` ignores.
 CLUSTER_MISTAKES = {
     "pod-field": (
         {"workerTemplate": {"spec": {"nodeSelecter": {}}}},

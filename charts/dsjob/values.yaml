@@ -2,22 +2,22 @@
 namespaces: []
 
 crd:
-  # Install and upgrade the CRD with the chart. `helm uninstall` leaves it, and so every job.
+  # Install and upgrade the CRD with the chart. `helm uninstall` keeps it, and all jobs.
   install: true
 
 rbac:
-  # Give the holders of `view`, `edit` and `admin` the usual rights on DeepSpeedJobs.
+  # Aggregate permissions on DeepSpeedJobs into the `view`, `edit` and `admin` roles.
   aggregate: true
 
 operator:
-  # Every job's pods also pull this image, for the init container that brings the runtime.
+  # Every job's pods also pull this image, for the init container that installs the runtime.
   image: localhost/dsjob-operator:0.1.0
   imagePullPolicy: IfNotPresent
   imagePullSecrets: []
-  # One leads, and the others wait for its Lease.
+  # One replica is the leader, and the others wait for its Lease.
   replicas: 2
   logLevel: info
-  # How often all jobs and pods are listed, to mend what a watch missed.
+  # How often all jobs and pods are listed, to repair what a watch missed.
   resyncSeconds: 60
   resources:
     requests: {cpu: 100m, memory: 128Mi}
@@ -30,16 +30,16 @@ operator:
   priorityClassName: ""
 
 jobs:
-  # For a job with no spec.image.
+  # The default for spec.image.
   image: localhost/dsjob-trainer:0.1.0
-  # What spec.gpusPerWorker requests.
+  # The resource that spec.gpusPerWorker requests.
   gpuResourceName: nvidia.com/gpu
   # The user, group and fsGroup of jobs' pods. null leaves them to the image or to OpenShift.
   runAsUser: 1000
-  # How long a job keeps nodes for only some of its workers before it may let go of them for
-  # another job. docs/scheduling.md has the rules.
+  # How long a partially scheduled job holds its pods before it may release them for another job.
+  # See docs/tasks/scheduling.md.
   holdSeconds: 60
-  # Merged into all jobs' pods, below each job's own templates. For example:
+  # Merged into all jobs' pods, and overridden by each job's templates. For example:
   #   spec: {runtimeClassName: nvidia, imagePullSecrets: [{name: registry}]}
   podTemplate: {}
   networkPolicy:
@@ -49,8 +49,8 @@ jobs:
       - namespaceSelector: {}
 
 monitoring:
-  # These two are made only where the Prometheus Operator's CRDs exist. kube-prometheus-stack
-  # heeds them only with its own label, such as `labels: {release: kube-prometheus-stack}`.
+  # These two are created only where the Prometheus Operator's CRDs exist. kube-prometheus-stack
+  # selects them only by its label, such as `labels: {release: kube-prometheus-stack}`.
   podMonitor:
     # Without it, pods get prometheus.io/scrape annotations.
     enabled: true
@@ -64,5 +64,5 @@ monitoring:
     enabled: true
     labels: {grafana_dashboard: "1"}
     annotations: {}
-    # By default the release's.
+    # Defaults to the release's namespace.
     namespace: ""

@@ -1,14 +1,16 @@
-"""What goes wrong for a reason that can be told in words, with no traceback."""
+"""Errors that are reported as a message, without a traceback."""
 
-# With dsjob installed, pip takes the extra's list from that copy, wherever it came from.
+# Once dsjob is installed, pip resolves the extra from that copy, wherever it came from.
 NEEDS_TRAINER = "needs the extra `trainer`: pip install 'dsjob[trainer]'"
 
 
 class DsjobError(Exception):
+    """The base class of dsjob's errors. The CLI exits with `exit_code`."""
+
     exit_code = 1
 
 
 class BadInput(DsjobError):
-    """A file or an argument was refused, and nothing was done."""
+    """A file or an argument is invalid. Nothing was changed."""
 
     exit_code = 2

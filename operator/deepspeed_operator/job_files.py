@@ -1,4 +1,4 @@
-"""What a job's launcher and agents get from its spec, wherever it runs."""
+"""The files, command and settings that a spec gives to a job's launcher and agents."""
 
 import json
 import posixpath
@@ -18,9 +18,10 @@ _TRAIN_FILE = "train.json"
 
 
 def job_files(spec: Spec) -> dict[str, str]:
+    """Return the files that the launcher and the agents read, by name."""
     files = {IDENTITY_FILE: new_identity()}
     if spec.train:
-        # Only what the user gave: the image's trainer, which may be older, has its own defaults.
+        # Only the fields that the user set: the image's trainer may be older, with other defaults.
         files[_TRAIN_FILE] = json.dumps(spec.train.as_given())
     if config := spec.deepspeed_config():
         files[_DEEPSPEED_FILE] = config
@@ -32,12 +33,14 @@ def output_dir(spec: Spec, job_name: str, storage: str) -> str:
 
 
 def rank_command(spec: Spec, python: str, folder: str) -> list[str]:
+    """Return the command that each rank runs. `folder` holds the job's files."""
     if spec.command:
         return [*spec.command, *(spec.args or ())]
     return [python, "-m", "deepspeed_trainer", f"{folder}/{_TRAIN_FILE}"]
 
 
 def plan_fields(spec: Spec) -> dict[str, Any]:
+    """Return the fields that the launcher's and the agents' plans share."""
     return {
         "grace_seconds": spec.run_policy.grace_period_seconds,
         "ranks_per_worker": spec.ranks_on_a_worker,
@@ -49,13 +52,16 @@ def agent_plan_fields(spec: Spec) -> dict[str, Any]:
     return {
         "warm_spare": spec.run_policy.warm_spares,
         "gpus": spec.gpus_per_worker,
-        "hook": spec.metrics.hook and not spec.train,  # the trainer measures itself
+        "hook": spec.metrics.hook and not spec.train,  # the trainer reports its metrics directly
         "peak_tflops": spec.metrics.peak_tflops,
     }
 
 
 def file_variables(spec: Spec, folder: str, storage: str, output: str) -> dict[str, str]:
-    """Set before the user's own variables, so that those and the command can say $(NAME)."""
+    """Return the DSJOB_* path variables.
+
+    They are set before the user's variables, so that those and the command can use $(NAME).
+    """
     variables = {"DSJOB_STORAGE_DIR": storage, "DSJOB_OUTPUT_DIR": output}
     if spec.deepspeed is not None or spec.deepspeed_text is not None:
         variables["DSJOB_DEEPSPEED_CONFIG"] = f"{folder}/{_DEEPSPEED_FILE}"
@@ -63,7 +69,10 @@ def file_variables(spec: Spec, folder: str, storage: str, output: str) -> dict[s
 
 
 def new_identity() -> str:
-    """A key and its self-signed certificate. They end with the job, so they need no expiry."""
+    """Return a private key and self-signed certificate as PEM.
+
+    They are deleted with the job, so they need no expiry.
+    """
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "dsjob")])
     certificate = (
@@ -77,5 +86,7 @@ def new_identity() -> str:
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return (secret + certificate.public_bytes(pem)).decode()
+    private_key = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return (private_key + certificate.public_bytes(pem)).decode()

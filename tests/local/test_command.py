@@ -1,4 +1,4 @@
-"""The verbs that need no cluster, on real files."""
+"""The subcommands that need no cluster, on real files."""
 
 import json
 import re
@@ -16,8 +16,8 @@ from tests.helpers import ROOT, job, python
 GPT = ROOT / "examples" / "tiny-gpt.yaml"
 
 
-def test_every_new_job_trains_as_it_is(run):
-    """But for fewer steps."""
+def test_every_init_template_trains(run):
+    """Only the number of steps is changed."""
     cases = {}
     for name in (path.stem for path in TEMPLATES.glob("*.yaml")):
         new = yaml.safe_load(dsjob("init", name, "--name", "1", cwd=run.storage).stdout)
@@ -36,16 +36,16 @@ def test_a_local_run_takes_a_name_and_settings(tmp_path):
 
 
 def test_a_dry_run_needs_no_cluster():
-    words = ["--workers", 2, "--gpus", 8, "--dry-run=client", "-o", "yaml", "--code", TEMPLATES]
+    args = ["--workers", 2, "--gpus", 8, "--dry-run=client", "-o", "yaml", "--code", TEMPLATES]
     command = ["python", "My Train.py", "--dry-run", "-n", "1e-3", "--", "y"]
-    body = yaml.safe_load(dsjob("submit", *words, "--", *command).stdout)
+    body = yaml.safe_load(dsjob("submit", *args, "--", *command).stdout)
     assert body["metadata"]["name"].startswith("my-train-")
     assert body["spec"].pop("code")
     assert body["spec"] == {"workers": 2, "gpusPerWorker": 8, "command": command}
 
 
 @pytest.mark.parametrize(
-    ("words", "code", "told"),
+    ("args", "code", "message"),
     [
         (["init", "gtp"], 2, "There is no workload gtp"),
         (["submit"], 2, "Give one file, or a command after --"),
@@ -59,8 +59,8 @@ def test_a_dry_run_needs_no_cluster():
         (["estimate", ROOT / "examples" / "own-script.yaml", "--gpu", "l4"], 2, "spec.command"),
     ],
 )
-def test_a_mistake_gets_a_sentence(words, code, told):
-    assert told in dsjob(*words, code=code).stderr
+def test_bad_usage_prints_an_error_message(args, code, message):
+    assert message in dsjob(*args, code=code).stderr
 
 
 def test_help_and_completion_load_nothing_heavy():
@@ -68,10 +68,15 @@ def test_help_and_completion_load_nothing_heavy():
     packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in loaded.splitlines()}
     assert "typer" in packages
     assert packages.isdisjoint({"kubernetes", "pydantic", "rich", "torch", "yaml"})
-    asked = {"_DSJOB_COMPLETE": "complete_bash", "COMP_WORDS": "dsjob init g", "COMP_CWORD": "2"}
-    assert dsjob(env=NO_CLUSTER | asked).stdout.split() == ["gpt"]
+    completion = {
+        "_DSJOB_COMPLETE": "complete_bash",
+        "COMP_WORDS": "dsjob init g",
+        "COMP_CWORD": "2",
+    }
+    assert dsjob(env=NO_CLUSTER | completion).stdout.split() == ["gpt"]
 
 
+@pytest.mark.slow
 def test_the_plain_install_has_no_torch_and_names_the_extra(tmp_path):
     """From a wheel, outside the checkout."""
     venv.create(folder := tmp_path / "venv")
@@ -81,22 +86,23 @@ def test_the_plain_install_has_no_torch_and_names_the_extra(tmp_path):
     ended([*pip, "install", "--no-compile", *wanted])
     assert not list(folder.glob("lib/*/site-packages/torch*"))
     text = ended([folder / "bin" / "kubectl-dsjob", "init", "gpt"], cwd=tmp_path).stdout
-    for verb, code in (["validate"], 0), (["run"], 2), (["estimate", "--gpu", "l4"], 2):
-        done = ended([folder / "bin" / "dsjob", *verb, "-"], code, input=text, cwd=tmp_path)
+    for subcommand, code in (["validate"], 0), (["run"], 2), (["estimate", "--gpu", "l4"], 2):
+        done = ended([folder / "bin" / "dsjob", *subcommand, "-"], code, input=text, cwd=tmp_path)
         assert ("pip install 'dsjob[trainer]'" in done.stderr) == bool(code)
 
 
 @pytest.mark.parametrize(
-    ("registry", "words"), [("", "Say where to push"), ("https://127.0.0.1", "no https://")]
+    ("registry", "message"), [("", "Say where to push"), ("https://127.0.0.1", "no https://")]
 )
-def test_making_images_needs_a_registry(registry, words):
+def test_making_images_needs_a_registry(registry, message):
     done = subprocess.run(
         ["make", "-C", ROOT, "images", f"REGISTRY={registry}"], capture_output=True, text=True
     )
     assert done.returncode
-    assert words in done.stderr
+    assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_estimates_are_near_the_measured_peaks():
     command = [sys.executable, "-m", "benchmarks.estimates", "long, recomputed"]
     printed = ended(command, cwd=ROOT).stdout

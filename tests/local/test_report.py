@@ -18,16 +18,16 @@ def browse():
         unavailable("It needs Chromium")
     with sync_playwright() as driver, driver.chromium.launch(executable_path=program) as browser:
 
-        def opened(path, width=1280):
-            page, noise = browser.new_page(viewport={"width": width, "height": 800}), []
-            page.on("console", lambda message: noise.append(message.text))
-            page.on("request", lambda request: noise.append(request.url))
+        def open_page(path, width=1280):
+            page, activity = browser.new_page(viewport={"width": width, "height": 800}), []
+            page.on("console", lambda message: activity.append(message.text))
+            page.on("request", lambda request: activity.append(request.url))
             page.goto(path.as_uri())
-            assert len(noise) == 1, noise  # the page itself
+            assert len(activity) == 1, activity  # the page itself
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             return page
 
-        yield opened
+        yield open_page
 
 
 def headlines(page):
@@ -42,13 +42,13 @@ def test_a_trained_run_is_drawn(run, browse):
     browse(files.folder / "report.html", width=390)
     page = browse(files.folder / "report.html")
 
-    told = headlines(page)
-    assert (told["Steps"], told["Attempts"]) == ("60", "1")
-    assert float(told["Last loss"]) == pytest.approx(files.result["loss"], rel=1e-3)
+    shown = headlines(page)
+    assert (shown["Steps"], shown["Attempts"]) == ("60", "1")
+    assert float(shown["Last loss"]) == pytest.approx(files.result["loss"], rel=1e-3)
     assert page.locator("figcaption b").all_inner_texts() == [
         "Loss",
         "Learning rate",
-        "Samples a second",
+        "Samples per second",
         "Host resident memory of rank 0, GiB",
     ]
     # The curve is the losses, by the chart's own axis.
@@ -68,19 +68,27 @@ def test_a_trained_run_is_drawn(run, browse):
     assert sum(widths) == pytest.approx(page.locator("#phases").bounding_box()["width"], abs=2)
 
 
-def test_a_scripts_attempts_are_drawn_and_its_words_stay_text(run, browse):
+@pytest.mark.slow
+def test_a_scripts_attempts_are_drawn_and_its_text_is_escaped(run, browse):
     code = f"""
-import os, time
+import os
 from dsjob_runtime import job
 first = os.environ["DSJOB_ATTEMPT"] == "1"
 for step in range(9) if first else range(4, 13):
     job.report(step=step, loss=float("nan") if step > 9 else 1 + first)
-    time.sleep(0.2)
 if first:
     raise ValueError({MARKUP!r})
 """
     run(job(command=python(code), output="<i>run"))
-    (folder := run.storage / "<i>run").joinpath("metrics.jsonl").write_text('{"step": "its own"}\n')
+    folder = run.storage / "<i>run"
+    (folder / "metrics.jsonl").write_text('{"step": "the script wrote this"}\n')
+    # Give each attempt a fixed duration, so that the timeline does not depend on the machine.
+    log = folder / "dsjob-log.jsonl"
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    assert records == sorted(records, key=lambda record: (record["time"], record["attempt"]))
+    for record in records:
+        record["time"] = 10 * record["attempt"] + (9 if record["event"] == "ended" else 0)
+    log.write_text("".join(json.dumps(record) + "\n" for record in records))
     run.dsjob("report", folder, run.storage / "page.html")
     page = browse(run.storage / "page.html")
 
@@ -95,7 +103,8 @@ if first:
     assert one["x"] + one["width"] <= two["x"] + 1
 
 
-def test_a_long_or_damaged_run_is_drawn_and_another_folder_is_refused(run, browse):
+@pytest.mark.slow
+def test_a_long_or_damaged_run_is_drawn_and_another_folder_is_rejected(run, browse):
     folder = run.storage
     assert "has no steps to report" in run.dsjob("report", folder, code=2)
 

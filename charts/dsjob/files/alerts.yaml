@@ -1,4 +1,4 @@
-# A Prometheus rule file. docs/monitoring.md says what to do about each alert.
+# A Prometheus rule file. docs/tasks/monitoring.md explains what to do about each alert.
 groups:
   - name: dsjob
     rules:
@@ -10,7 +10,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.dsjob }} has finished no step for 30 minutes."
+          summary: "{{ $labels.namespace }}/{{ $labels.dsjob }} has not completed a step for 30 minutes."
       - alert: DsjobRestartLoop
         expr: |
           max by (namespace, dsjob) (dsjob_job_restarts)
@@ -53,7 +53,7 @@ groups:
         expr: max by (namespace, dsjob) (dsjob_checkpoint_age_seconds) > 2 * 3600
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.dsjob }} has saved nothing for {{ $value | humanizeDuration }}."
+          summary: "{{ $labels.namespace }}/{{ $labels.dsjob }} has not saved a checkpoint for {{ $value | humanizeDuration }}."
       - alert: DsjobGpusIdle
         expr: max by (namespace, dsjob) (dsjob_gpus_idle) > 0
         for: 30m
@@ -65,4 +65,4 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No replica of the dsjob operator leads, or none is scraped.
+          summary: No replica of the dsjob operator is the leader, or none is scraped.

@@ -25,7 +25,7 @@ subjects:
 {{- mergeOverwrite (include "dsjob.labels" (first .) | fromYaml) (last . | default dict) | toJson }}
 {{- end }}
 
-{{/* Empty if there is none, and then pods are annotated. */}}
+{{/* Empty if there is no PodMonitor, in which case pods get scrape annotations. */}}
 {{- define "dsjob.hasPodMonitor" -}}
 {{- if and .Values.monitoring.podMonitor.enabled (.Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PodMonitor") }}yes{{ end }}
 {{- end }}

@@ -45,7 +45,7 @@ rules:
     resources: [deepspeedjobs]
     verbs: [list, watch, delete] # delete: for ttlSecondsAfterFinished
   - apiGroups: [dsjob.io]
-    # finalizers: some clusters ask for it of whoever sets blockOwnerDeletion
+    # finalizers: some clusters require it to set blockOwnerDeletion
     resources: [deepspeedjobs/status, deepspeedjobs/finalizers]
     verbs: [update]
   - apiGroups: [""]

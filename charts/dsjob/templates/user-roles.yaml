@@ -2,7 +2,7 @@
 {{- $verbs := dict "view" (list "get" "list" "watch") "edit" (list "create" "update" "patch" "delete" "deletecollection") }}
 {{- range $role, $granted := $verbs }}
 ---
-{{- /* Kubernetes itself gathers view into edit, and edit into admin. */}}
+{{- /* Kubernetes itself aggregates view into edit, and edit into admin. */}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -10,10 +10,11 @@ from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.api.status import Status
 from deepspeed_trainer.config.base import Cel
 
-# What the operator alone acts on. All else is in the pods, or in the launcher's hands.
+# Only the operator acts on these. Every other field is baked into the pods or the launcher's plan.
 _EDITABLE_WHILE_RUNNING = ("suspend", "activeDeadlineSeconds", "startDeadlineSeconds")
 _ALWAYS_EDITABLE = ("ttlSecondsAfterFinished", "cleanPodPolicy")
 
+# The printer columns: name, type, JSON path and priority (1 shows only with `-o wide`).
 _COLUMNS = (
     ("Phase", "string", ".status.phase", 0),
     ("Workers", "integer", ".status.workers", 0),
@@ -29,7 +30,7 @@ _COLUMNS = (
 
 def definition() -> Schema:
     spec = structural(Spec)
-    spec["x-kubernetes-validations"] += map(validation, _fixed_fields(spec))
+    spec["x-kubernetes-validations"] += map(validation, _immutable_fields(spec))
     schema = {
         "description": "Trains a model with DeepSpeed on a launcher pod and worker pods.",
         "type": "object",
@@ -39,9 +40,9 @@ def definition() -> Schema:
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
             "spec": spec,
-            "status": structural(Status, tell_defaults=False),
+            "status": structural(Status, describe_defaults=False),
         },
-        "x-kubernetes-validations": list(map(validation, _fixed_once_finished())),
+        "x-kubernetes-validations": list(map(validation, _immutable_once_finished())),
     }
     version = {
         "name": resource.VERSION,
@@ -83,7 +84,7 @@ def definition() -> Schema:
     }
 
 
-def _fixed_fields(spec: Schema) -> Iterator[Cel]:
+def _immutable_fields(spec: Schema) -> Iterator[Cel]:
     policy = spec["properties"]["runPolicy"]["properties"]
     editable = ("workers", "runPolicy", *_EDITABLE_WHILE_RUNNING, *_ALWAYS_EDITABLE)
     paths = [name for name in spec["properties"] if name not in editable]
@@ -92,7 +93,7 @@ def _fixed_fields(spec: Schema) -> Iterator[Cel]:
         yield Cel(_unchanged(path), "can't be changed: delete the job and apply it again", path)
 
 
-def _fixed_once_finished() -> Iterator[Cel]:
+def _immutable_once_finished() -> Iterator[Cel]:
     unfinished = "!(oldSelf.?status.?phase.orValue('') in ['Succeeded', 'Failed'])"
     for path in ("spec.workers", *(f"spec.runPolicy.{name}" for name in _EDITABLE_WHILE_RUNNING)):
         yield Cel(
@@ -101,7 +102,10 @@ def _fixed_once_finished() -> Iterator[Cel]:
 
 
 def _unchanged(path: str) -> str:
-    """Comparing the optional values would be shorter, but the API server can't bound its cost."""
+    """Return a CEL rule that the field at `path` is unchanged.
+
+    Comparing the optional values would be shorter, but the API server can't bound its cost.
+    """
     has = ".?" + path.replace(".", ".?") + ".hasValue()"
     return f"self{has} == oldSelf{has} && (!self{has} || self.{path} == oldSelf.{path})"
 

@@ -1,4 +1,4 @@
-"""The parts of a pod that a job can set. What Kubernetes may extend is left for it to check."""
+"""The pod fields that a job can set. Those that Kubernetes may extend are validated by it."""
 
 from typing import Any, Self
 
@@ -14,59 +14,59 @@ Opaque = dict[str, Any]
 
 
 class Variable(Model):
-    """An environment variable, as in a pod."""
+    """An environment variable, as in a container."""
 
     name: str = Field(pattern=r"^[ -<>-~]+$")
-    """Its name."""
+    """Name of the variable."""
     value: Text | None = None
-    """Its value. $(NAME) stands for an earlier variable, and $$ for a dollar sign."""
+    """Value of the variable. $(NAME) expands to an earlier variable, and $$ to a dollar sign."""
     value_from: Opaque | None = None
-    """Where its value comes from, as in a pod."""
+    """Source of the value, such as a secretKeyRef, as in a container."""
 
 
 class Resources(Model):
-    """What each worker asks for, beside its GPUs."""
+    """Compute resources of each worker. Request GPUs with gpusPerWorker."""
 
     requests: Opaque | None = None
-    """As in a pod."""
+    """Minimum resources of each worker, as in a container."""
     limits: Opaque | None = None
-    """As in a pod."""
+    """Maximum resources of each worker, as in a container."""
     claims: list[Opaque] | None = None
-    """As in a pod. The claims themselves go in workerTemplate.spec.resourceClaims."""
+    """Resource claims that each worker uses. Define them in workerTemplate.spec.resourceClaims."""
 
 
 class Storage(Model):
     """The volume that holds data and results. It is mounted at /storage on every worker."""
 
     claim_name: ObjectName
-    """A PersistentVolumeClaim. Workers on several nodes need one that is ReadWriteMany."""
+    """Name of a PersistentVolumeClaim. It must be ReadWriteMany if workers span nodes."""
 
 
 class Code(Model):
     """Files to unpack at /dsjob/code on every worker, which is then the default workingDir."""
 
     secret_name: ObjectName
-    """A Secret with the key code-v1.tar.xz. `dsjob submit --code` makes one."""
+    """Name of a Secret with the key code-v1.tar.xz. `dsjob submit --code` creates one."""
 
 
 class TemplateMetadata(Model):
-    """Added to the pod's own."""
+    """Metadata to add to the pod."""
 
     labels: dict[str, str] | None = None
-    """The pod's labels."""
+    """Labels to add to the pod."""
     annotations: dict[str, str] | None = None
-    """The pod's annotations."""
+    """Annotations to add to the pod."""
 
 
 class PodTemplate(Model):
-    """Merged over the pod that the operator makes, whose container is named main."""
+    """Overrides merged into the pod that the operator creates. Its container is named main."""
 
     metadata: TemplateMetadata | None = None
     spec: Opaque | None = None
-    """Any fields of a pod's spec."""
+    """Any fields of a PodSpec."""
 
     def as_patch(self) -> Opaque:
-        """Unlike as_json, it keeps the nulls that remove a default."""
+        """Return the template as a patch. Unlike as_json, keep the nulls that remove a default."""
         return {
             "metadata": self.metadata.as_json() if self.metadata else {},
             "spec": self.spec or {},
@@ -84,7 +84,9 @@ class PodTemplate(Model):
             path = f"spec.containers[{index}]"
             if container.get("name") != MAIN_CONTAINER:
                 if "image" not in container:
-                    raise refusal(f"has no image. The job's own is named {MAIN_CONTAINER}", path)
-            elif taken := sorted(container.keys() & {"image", "command", "args"}):
-                raise refusal(f"set spec.{taken[0]} of the job instead", f"{path}.{taken[0]}")
+                    raise refusal(
+                        f"has no image. The job's container is named {MAIN_CONTAINER}", path
+                    )
+            elif reserved := sorted(container.keys() & {"image", "command", "args"}):
+                raise refusal(f"set spec.{reserved[0]} of the job instead", f"{path}.{reserved[0]}")
         return self

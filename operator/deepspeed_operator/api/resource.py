@@ -1,4 +1,4 @@
-"""The DeepSpeedJob as a whole, and its names."""
+"""The DeepSpeedJob resource and its API names."""
 
 from typing import Literal
 
@@ -24,7 +24,7 @@ class Metadata(Model):
 
 
 class DeepSpeedJob(Model):
-    """A job as a file holds it."""
+    """A DeepSpeedJob manifest."""
 
     api_version: Literal["dsjob.io/v1"]
     kind: Literal["DeepSpeedJob"]

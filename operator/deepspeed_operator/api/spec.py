@@ -1,4 +1,4 @@
-"""`spec`: what the user asks for."""
+"""`spec`: the desired state of a job."""
 
 import json
 from typing import Annotated, Any, Literal, Self
@@ -8,7 +8,6 @@ from pydantic import Field, model_validator
 
 from deepspeed_operator.api.pod import Code, Opaque, PodTemplate, Resources, Storage, Variable
 from deepspeed_operator.api.policy import RunPolicy, Scheduling
-from deepspeed_operator.api.watching import Metrics
 from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, refusal
 from deepspeed_trainer.config.conflicts import conflicts
 from deepspeed_trainer.config.deepspeed.adopting import adopt
@@ -21,8 +20,8 @@ MAX_WORKERS = 2048
 MAX_CONFIG_CHARACTERS = 65536
 
 _ONE_PROGRAM = Cel("has(self.train) != has(self.command)", "give exactly one of train and command")
-_ARGS_FOLLOW = Cel("!has(self.args) || has(self.command)", "needs command", "args")
-_LAUNCH_FITS = Cel(
+_ARGS_NEED_COMMAND = Cel("!has(self.args) || has(self.command)", "needs command", "args")
+_PER_WORKER_NEEDS_COMMAND = Cel(
     "self.?launch.orValue('') != 'perWorker' || has(self.command)",
     "can be perWorker only with command",
     "launch",
@@ -31,23 +30,23 @@ _ONE_CONFIG = Cel(
     "!(has(self.deepspeed) && has(self.deepspeedText))",
     "give only one of deepspeed and deepspeedText",
 )
-_A_GPU_EACH = Cel(
+_ONE_GPU_PER_RANK = Cel(
     "!has(self.train) || !has(self.ranksPerWorker) || !has(self.gpusPerWorker)"
     " || self.gpusPerWorker == 0 || self.ranksPerWorker <= self.gpusPerWorker",
     "must not be more than gpusPerWorker, as each rank of train takes a GPU",
     "ranksPerWorker",
 )
-_MIN_FITS = Cel(
+_MIN_WITHIN_WORKERS = Cel(
     "!has(self.minWorkers) || self.minWorkers <= (has(self.workers) ? self.workers : 1)",
     "must not be more than workers",
     "minWorkers",
 )
-KUEUE_IS_RIGID = Cel(
+NO_ELASTIC_WITH_KUEUE = Cel(
     "!has(self.minWorkers) || self.?scheduling.?provider.orValue('') != 'kueue'",
     "can't be used with Kueue, whose groups have a fixed size",
     "minWorkers",
 )
-# Train.conflicts says the same, but too late for a job that is being resized.
+# `conflicts` checks this too, but too late for a job that is being resized.
 _GROUPS_DIVIDE = [
     Cel(
         "self.?workers.orValue(1) * self.?ranksPerWorker.orValue("
@@ -60,59 +59,73 @@ _GROUPS_DIVIDE = [
 ]
 
 
+class Metrics(Model):
+    """How the job's metrics are collected."""
+
+    hook: bool = True
+    """Instrument a command's DeepSpeed engine for metrics, progress and hang detection."""
+    peak_tflops: float | None = Field(None, gt=0, le=1_000_000)
+    """Peak TFLOPS of one rank's device, for MFU. Defaults to a built-in table of GPUs."""
+    linger_seconds: int = Field(0, ge=0, le=600)
+    """Maximum time that a worker waits for a final scrape after the job ends, holding its GPUs."""
+
+
 class Spec(Model):
-    """What to run, and on how many workers. Once applied, workers and runPolicy can be edited."""
+    """What to run, and on how many workers. Only workers and runPolicy can be edited later."""
 
     cel = (
         _ONE_PROGRAM,
-        _ARGS_FOLLOW,
-        _LAUNCH_FITS,
+        _ARGS_NEED_COMMAND,
+        _PER_WORKER_NEEDS_COMMAND,
         _ONE_CONFIG,
-        _A_GPU_EACH,
-        _MIN_FITS,
-        KUEUE_IS_RIGID,
+        _ONE_GPU_PER_RANK,
+        _MIN_WITHIN_WORKERS,
+        NO_ELASTIC_WITH_KUEUE,
         *_GROUPS_DIVIDE,
     )
 
     workers: int = Field(1, ge=1, le=MAX_WORKERS)
-    """Worker pods. Changing it restarts the ranks from a checkpoint."""
+    """Number of worker pods. Changing it restarts the ranks from a checkpoint."""
     min_workers: int | None = Field(None, ge=1, le=MAX_WORKERS)
-    """Go on with as few as this where there is no room for all, and grow back when there is."""
+    """Makes the job elastic: it runs on as few as this many workers while the cluster lacks
+    capacity, and scales back up when capacity returns."""
     gpus_per_worker: int = Field(0, ge=0, le=128)
-    """GPUs that each worker requests. 0 trains on the CPU."""
+    """Number of GPUs that each worker requests. 0 trains on the CPU."""
     ranks_per_worker: int | None = Field(None, ge=1, le=128)
-    """Processes in each worker. By default one for each GPU, or one if it has none."""
+    """Number of processes on each worker. Defaults to one per GPU, or one without GPUs."""
     storage: Storage | None = None
     output: FilePath | None = None
-    """The run's folder; a relative path starts at the storage root. By default, the job's name."""
+    """The run directory, absolute or relative to the storage root. Defaults to the job's name."""
 
     train: Train | None = None
     command: list[Text] | None = Field(None, min_length=1)
-    """Your own program. As in a pod, no shell reads it. It may begin with deepspeed or torchrun."""
+    """Your program, run without a shell as in a pod. It may begin with deepspeed or torchrun."""
     args: list[Text] | None = None
-    """Added to the command."""
+    """Arguments appended to the command."""
     launch: Literal["perRank", "perWorker"] = "perRank"
-    """The command runs once for each rank, or once on each worker and starts the ranks itself."""
+    """perRank runs the command once for each rank. perWorker runs it once on each worker, and the
+    command starts the ranks itself."""
     deepspeed: Opaque | None = None
-    """A DeepSpeed config. A command finds its file in DSJOB_DEEPSPEED_CONFIG. With train, its
-    values must agree with train's, or be "auto"."""
+    """A DeepSpeed config. A command finds its path in DSJOB_DEEPSPEED_CONFIG. With train, each
+    value must match train's or be "auto"."""
     deepspeed_text: str | None = Field(None, max_length=MAX_CONFIG_CHARACTERS)
-    """The same, as JSON text."""
+    """A DeepSpeed config as JSON text, instead of deepspeed."""
 
     image: Annotated[str, Field(pattern=r"^\S+$", max_length=512)] | None = None
-    """It needs Python 3.10 or later as python3. By default, the chart's trainer image."""
+    """Container image, with Python 3.10 or later as python3. Defaults to the chart's trainer
+    image."""
     code: Code | None = None
     working_dir: FilePath | None = None
-    """As in a pod."""
+    """Working directory of the ranks, as in a container."""
     env: list[Variable] | None = None
-    """As in a pod."""
+    """Environment variables of the launcher and the workers, as in a container."""
     env_from: list[Opaque] | None = None
-    """As in a pod."""
+    """ConfigMaps and Secrets to take environment variables from, as in a container."""
     resources: Resources | None = None
     volumes: list[Opaque] | None = None
-    """As in a pod. Only workers get them."""
+    """Volumes of the worker pods, as in a pod. The launcher does not get them."""
     volume_mounts: list[Opaque] | None = None
-    """As in a pod."""
+    """Volume mounts of the workers, as in a container."""
     worker_template: PodTemplate | None = None
     launcher_template: PodTemplate | None = None
 
@@ -120,23 +133,24 @@ class Spec(Model):
     scheduling: Scheduling = Scheduling()
     run_policy: RunPolicy = RunPolicy()
 
-    _parallel: Parallel = Parallel()  # with the groups of ranks that a DeepSpeed config makes
+    _parallel: Parallel = Parallel()  # includes the process groups that a DeepSpeed config defines
 
     @property
     def ranks_on_a_worker(self) -> int:
         return self.ranks_per_worker or self.gpus_per_worker or 1
 
     def can_run_on(self, workers: int) -> bool:
+        """Return whether minWorkers and the parallel layout allow this many workers."""
         suits = self._parallel.suits(workers * self.ranks_on_a_worker)
         return suits and workers >= (self.min_workers or 1)
 
     def deepspeed_config(self) -> str | None:
-        """As plain JSON. The text is read as DeepSpeed reads a file, comments and all."""
+        """Return the DeepSpeed config as plain JSON. Like DeepSpeed, accept comments in it."""
         if self.deepspeed_text is None:
             return None if self.deepspeed is None else json.dumps(self.deepspeed, indent=1)
         try:
             text = self.deepspeed_text.removeprefix("\ufeff")
-            config = hjson.loads(text, object_pairs_hook=_without_repeats)
+            config = hjson.loads(text, object_pairs_hook=_reject_duplicate_keys)
         except (ValueError, IndexError, OverflowError, RecursionError) as error:
             raise refusal(f"is not valid JSON: {error}", "deepspeedText") from error
         if not isinstance(config, dict) or not config:
@@ -148,12 +162,12 @@ class Spec(Model):
         has_config = [self.deepspeed is not None, self.deepspeed_text is not None]
         for rule, broken in (
             (_ONE_PROGRAM, bool(self.train) == bool(self.command)),
-            (_ARGS_FOLLOW, self.args is not None and not self.command),
-            (_LAUNCH_FITS, self.launch == "perWorker" and not self.command),
+            (_ARGS_NEED_COMMAND, self.args is not None and not self.command),
+            (_PER_WORKER_NEEDS_COMMAND, self.launch == "perWorker" and not self.command),
             (_ONE_CONFIG, all(has_config)),
-            (_A_GPU_EACH, self.train and 0 < self.gpus_per_worker < self.ranks_on_a_worker),
-            (_MIN_FITS, (self.min_workers or 0) > self.workers),
-            (KUEUE_IS_RIGID, self.min_workers and self.scheduling.provider == "kueue"),
+            (_ONE_GPU_PER_RANK, self.train and 0 < self.gpus_per_worker < self.ranks_on_a_worker),
+            (_MIN_WITHIN_WORKERS, (self.min_workers or 0) > self.workers),
+            (NO_ELASTIC_WITH_KUEUE, self.min_workers and self.scheduling.provider == "kueue"),
         ):
             if broken:
                 raise rule.broken()
@@ -184,7 +198,7 @@ class Spec(Model):
         self._parallel = train.parallel
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in pairs:
         if key in settings:

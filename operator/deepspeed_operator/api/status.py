@@ -1,4 +1,7 @@
-"""`status`: what the operator knows. It keeps nothing elsewhere, so a restart loses nothing."""
+"""`status`: the observed state of a job.
+
+It is the operator's only state, so a restart loses none.
+"""
 
 from datetime import datetime
 from typing import Any, Literal, Self
@@ -16,6 +19,7 @@ class StatusModel(Model):
     model_config = ConfigDict(extra="ignore", strict=False)
 
     def but(self, **changes: Any) -> Self:
+        """Return a copy with these fields replaced."""
         return self.model_copy(update=changes)
 
 
@@ -25,165 +29,165 @@ class Condition(StatusModel):
     type: str
     """Running, Suspended, Succeeded or Failed."""
     status: Literal["True", "False", "Unknown"]
-    """Whether it holds."""
+    """Whether the condition holds."""
     reason: str
-    """Why, in a word."""
+    """Machine-readable reason for the status."""
     message: str
-    """Why, in a sentence."""
+    """Human-readable explanation of the status."""
     last_transition_time: datetime
-    """When its status last changed."""
+    """When the status last changed."""
     observed_generation: int | None = None
-    """The metadata.generation that it speaks of."""
+    """The metadata.generation that the condition is based on."""
 
 
-class Figures(StatusModel):
+class TrainingMetrics(StatusModel):
     loss: float | None = None
     """The last step's loss."""
     validation_loss: float | None = None
-    """The last validation's loss."""
+    """The latest validation loss."""
     tflops: float | None = None
     """Model TFLOPS, summed over the ranks."""
     samples_per_second: float | None = None
     """Throughput, summed over the ranks."""
 
 
-class Progress(Figures):
-    """The latest step, a few seconds late."""
+class Progress(TrainingMetrics):
+    """Metrics of the latest step. They lag by a few seconds."""
 
     step: int
-    """Steps finished."""
+    """Number of completed steps."""
     total_steps: int | None = None
-    """The step at which the job stops, where that is known."""
+    """The step at which training ends, if known."""
     memory_bytes: int | None = None
-    """The most that a rank has needed of its GPU, or that one without a GPU holds of the host's."""
+    """Highest memory use of any rank: peak GPU memory, or host memory if it has no GPU."""
     kept_seconds: float | None = None
-    """Time in steps, not counting those that a fault undid."""
+    """Time spent in steps, excluding steps lost to a failure."""
     first_step: int | None = None
     """For a command: the step from which keptSeconds counts."""
     slow_rank: int | None = None
-    """A rank that is steadily slower than its peers."""
+    """A straggler: a rank that is consistently slower than its peers."""
     slow_ratio: float | None = None
-    """How many times their time it takes."""
+    """The straggler's time divided by that of its peers."""
 
 
-class Result(Figures):
-    """What a job that succeeded has left. Its rates are medians over the steps."""
+class Result(TrainingMetrics):
+    """The result of a job that succeeded. Rates are medians over its steps."""
 
     output: str
-    """The run's folder, as the workers saw it."""
+    """The run directory, as a path on the workers."""
     steps: int | None = None
-    """Steps finished."""
+    """Number of completed steps."""
     reason: str | None = None
     """Why training ended: BudgetSpent or NoImprovement."""
 
 
 class LastFailure(StatusModel):
-    """The latest failure, whether it was tried again or not."""
+    """The latest failure, whether or not it was retried."""
 
     reason: str
-    """The cause, in a word."""
+    """Machine-readable cause of the failure."""
     message: str
-    """The cause, in a sentence."""
+    """Human-readable explanation of the failure."""
     rank: int | None = None
     """The rank that failed."""
     exit_code: int | None = None
-    """Its exit code, or its pod's."""
+    """Exit code of the rank or its pod."""
     pod: str | None = None
-    """Where it ran."""
+    """The pod in which it failed."""
     node: str | None = None
-    """Where that pod ran."""
+    """The node of that pod."""
     log_tail: str | None = None
-    """Its last lines of output."""
+    """The last lines of its output."""
 
 
 class Images(StatusModel):
-    """Pinned at the first start, so that an upgrade never mixes versions inside a job."""
+    """Images pinned at the first start, so that an upgrade never mixes versions within a job."""
 
     job: str
-    """What the launcher and the workers run."""
+    """Image of the launcher and the workers."""
     runtime: str
-    """What brings them the launcher's and the agent's code."""
+    """Image of the init container that installs the launcher and the agent."""
 
 
 class Run(StatusModel):
-    """The operator's own bookkeeping. Programs should not rely on it."""
+    """The operator's internal state. Programs should not rely on it."""
 
     generation: int = 1
-    """Each generation has a launcher of its own."""
+    """The current generation of pods. Each generation has a new launcher."""
     oldest_generation: int = 1
-    """Workers made before this generation are no longer wanted."""
+    """Workers created before this generation are stale."""
     pods_started: bool = False
-    """Every pod of this generation has run, so one that is missing now is lost."""
+    """Whether every pod of this generation has run, so that a missing pod counts as lost."""
     images: Images | None = None
     first_workers: int | None = None
-    """spec.workers when the job began."""
+    """spec.workers when the job first started."""
     workers: int | None = None
-    """spec.workers when this generation began."""
+    """spec.workers when this generation started."""
     members: list[int] | None = None
-    """The workers that this generation uses, if not all."""
+    """Indices of the workers that this generation uses, if not all."""
     unfit_since: datetime | None = None
-    """Since when an elastic job's running workers have not been those that it uses."""
+    """Since when an elastic job's running workers have differed from those that it uses."""
     standby_at: datetime | None = None
-    """No worker that it does not use is made again until this time."""
+    """No standby worker is recreated before this time."""
     condemned: list[str] | None = None
-    """The uids of pods that we gave up on while they still looked alive."""
+    """UIDs of pods that the operator abandoned while they still appeared to be running."""
     attempts: int = 0
-    """Attempts begun."""
+    """Number of attempts started."""
     retries_spent: int = 0
     """Failures counted against backoffLimit."""
     repeats: int = 0
-    """Pods lost in a row for one reason, with no progress between."""
+    """Consecutive pod failures with the same reason and no progress in between."""
     lost_at_step: int | None = None
-    """The furthest step at which one was lost."""
+    """The highest step at which a pod failed."""
     notices_seen: int = 0
-    """This launcher's notices that have become Events."""
+    """Number of this launcher's notices that have been posted as Events."""
     setbacks: int = 0
-    """Generations given up since the job last ran."""
+    """Generations abandoned since the job was last Running."""
     not_before: datetime | None = None
-    """No pod is made until this time."""
+    """No pod is created before this time."""
     holding_since: datetime | None = None
-    """Since when the job has had room for only some of its workers."""
+    """Since when only some of the job's workers have been scheduled."""
     waiting_since: datetime | None = None
     """Since when the start deadline has been running."""
     active_since: datetime | None = None
     """Since when the active deadline has been running."""
     active_seconds: int = 0
-    """What it had counted before that."""
+    """Time counted against the active deadline before activeSince."""
     held_since: datetime | None = None
-    """Since when it has had running workers."""
+    """Since when the job has had running workers."""
     held_seconds: int = 0
-    """For how long it had them before that."""
+    """Time with running workers before heldSince."""
     supported: bool = False
-    """An earlier generation left the job's Service, Secret, NetworkPolicy and PodGroup."""
+    """Whether the Service, Secret, NetworkPolicy and PodGroup remain from an earlier generation."""
     released: bool = False
-    """They are gone."""
+    """Whether the Service, Secret, NetworkPolicy and PodGroup have been deleted."""
 
 
 class Status(StatusModel):
-    """What has become of the job."""
+    """The observed state of the job."""
 
     phase: Phase | None = None
-    """Where the job is in its life. Succeeded and Failed are final."""
+    """The job's phase in its life cycle. Succeeded and Failed are final."""
     reason: str = ""
-    """Why it is in this phase, in a word."""
+    """Machine-readable reason for the phase."""
     message: str = ""
-    """Why it is in this phase, in a sentence."""
+    """Human-readable explanation of the phase."""
     conditions: list[Condition] = Field(
         [],
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
-    """For `kubectl wait --for=condition=Succeeded`."""
+    """Standard conditions, as used by `kubectl wait --for=condition=Succeeded`."""
     observed_generation: int | None = None
-    """The metadata.generation that this status speaks of."""
+    """The metadata.generation that this status is based on."""
     workers: int = 0
-    """Workers that are running now."""
+    """Number of running workers."""
     progress: Progress | None = None
     restarts: int = 0
-    """Times that the ranks were started again after a fault."""
+    """Number of times that the ranks were restarted after a failure."""
     restarts_by_reason: dict[str, int] | None = None
-    """The same, by the fault's reason."""
+    """Number of restarts for each failure reason."""
     goodput: float | None = None
-    """The time in steps that were kept, over the time with running workers."""
+    """Time in steps that were not lost to a failure, divided by time with running workers."""
     last_failure: LastFailure | None = None
     result: Result | None = None
     start_time: datetime | None = None
@@ -200,4 +204,5 @@ class Status(StatusModel):
         return self.but(phase=phase, reason=reason, message=message)
 
     def with_run(self, **changes: Any) -> "Status":
+        """Return a copy with these fields of `run` replaced."""
         return self.but(run=self.run.but(**changes))

@@ -1,1 +1,1 @@
-"""The `dsjob` command, one file a verb."""
+"""The `dsjob` command, with one file per subcommand."""

@@ -7,26 +7,29 @@ import typer
 
 from deepspeed_operator.cli.options import Settings
 
-_DISAGREES, _NOT_CHECKED, _INTERRUPTED = 1, 2, 130
+# Exit codes.
+_DISAGREES = 1
+_NOT_CHECKED = 2
+_INTERRUPTED = 130
 
 
 def check(
-    file: Annotated[Path, typer.Argument(help="A DeepSpeedJob with spec.train.")],
+    file: Annotated[Path, typer.Argument(help="A DeepSpeedJob manifest with spec.train.")],
     storage: Annotated[
         Path,
-        typer.Option(exists=True, file_okay=False, help="The folder that stands for /storage."),
+        typer.Option(exists=True, file_okay=False, help="Local directory to use as /storage."),
     ] = Path(),
-    steps: Annotated[int, typer.Option(min=2, max=1000, help="How many steps to compare.")] = 5,
-    changed: Settings = None,
+    steps: Annotated[int, typer.Option(min=2, max=1000, help="Number of steps to compare.")] = 5,
+    overrides: Settings = None,
 ) -> None:
-    """Hold a job's first steps against plain PyTorch's. It exits with 1 if they disagree."""
+    """Compare a job's first steps with plain PyTorch. Exit with 1 if they disagree."""
     import asyncio
     import json
     import sys
     import tempfile
 
     from deepspeed_operator.api import manifest
-    from deepspeed_operator.cli.comparison import Way, disagreements, table
+    from deepspeed_operator.cli.comparison import CheckRun, disagreements, table
     from deepspeed_operator.cli.display import Display
     from deepspeed_operator.local.environment import CannotRunHere
     from deepspeed_operator.local.job import LocalJob
@@ -42,14 +45,14 @@ def check(
             steps,
             result,
         ]
-        job = manifest.load(file, manifest.parse_changes(changed or []))
+        job = manifest.load(file, manifest.parse_changes(overrides or []))
         if not job.spec.train:
             raise CannotRunHere(f"{file}: only a job with spec.train can be checked")
-        once = {"backoff_limit": 0, "warm_spares": False, "grace_period_seconds": 1}
+        single_attempt = {"backoff_limit": 0, "warm_spares": False, "grace_period_seconds": 1}
         changes = {
-            "command": [str(word).replace("$", "$$") for word in command],
+            "command": [str(arg).replace("$", "$$") for arg in command],
             "output": str(output),
-            "run_policy": job.spec.run_policy.model_copy(update=once),
+            "run_policy": job.spec.run_policy.model_copy(update=single_attempt),
         }
         spec = job.spec.model_copy(update=changes)
         local = LocalJob(job.model_copy(update={"spec": spec}), storage)
@@ -61,9 +64,9 @@ def check(
         if report.state != "succeeded":
             display.summary(report, output)
             raise typer.Exit(_NOT_CHECKED)
-        ways = {name: Way(**way) for name, way in json.loads(result.read_bytes()).items()}
+        runs = {name: CheckRun(**run) for name, run in json.loads(result.read_bytes()).items()}
 
-    problems = list(disagreements(**ways))
-    verdict = f"{job.metadata.name} {'disagrees' if problems else 'agrees'} with plain PyTorch."
-    typer.echo("\n".join(["", *table(**ways), "", *problems, verdict]))
+    problems = list(disagreements(**runs))
+    summary = f"{job.metadata.name} {'disagrees' if problems else 'agrees'} with plain PyTorch."
+    typer.echo("\n".join(["", *table(**runs), "", *problems, summary]))
     raise typer.Exit(_DISAGREES if problems else 0)

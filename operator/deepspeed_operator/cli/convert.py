@@ -5,33 +5,33 @@ from typing import Annotated, Literal
 
 import typer
 
-from deepspeed_operator.cli.printing import as_yaml, print_jobs
+from deepspeed_operator.cli.formatting import as_yaml, print_jobs
 
 
 def convert(
-    file: Annotated[Path, typer.Argument(help="With an MPIJob or a PyTorchJob, or several.")],
+    file: Annotated[Path, typer.Argument(help="A file with one or more MPIJobs or PyTorchJobs.")],
     output: Annotated[Literal["yaml", "json"], typer.Option("--output", "-o")] = "yaml",
 ) -> None:
-    """Print a Kubeflow job as a DeepSpeedJob. It warns of all that is not carried over."""
-    from deepspeed_operator.api import manifest, reading
-    from deepspeed_operator.kubeflow.converting import KINDS, converted
+    """Convert a Kubeflow job to a DeepSpeedJob, with a warning for each dropped field."""
+    from deepspeed_operator.api import manifest, yaml_io
+    from deepspeed_operator.kubeflow.convert import KINDS, convert_job
 
-    documents = reading.read(file)
+    documents = yaml_io.read(file)
     if not any(document.body.get("kind") in KINDS for document in documents):
-        found = manifest.kinds_of(documents)
-        raise reading.ManifestError(f"{file}: expected an {' or a '.join(KINDS)}, found {found}")
+        found = manifest.list_kinds(documents)
+        raise yaml_io.ManifestError(f"{file}: expected an {' or a '.join(KINDS)}, found {found}")
     bodies, problems = [], list[str]()
     for document in documents:
-        if document.body.get("kind") not in KINDS:  # such as its claim
+        if document.body.get("kind") not in KINDS:  # such as a PersistentVolumeClaim
             bodies.append(document.body)
             continue
-        job, warnings = converted(document)
+        job, warnings = convert_job(document)
         bodies.append(job)
         for warning in warnings:
             typer.echo(f"warning: {warning}", err=True)
         try:
-            manifest.checked(reading.Document(job, "mend in the result"))
-        except reading.ManifestError as error:
+            manifest.validate(yaml_io.Document(job, "fix in the result"))
+        except yaml_io.ManifestError as error:
             problems += error.problems
     if output == "json":
         print_jobs(bodies, output)

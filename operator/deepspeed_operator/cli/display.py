@@ -1,4 +1,4 @@
-"""A local run in the terminal: its output, a progress bar, and a closing summary."""
+"""Show a local run in the terminal: its output, a progress bar and a final summary."""
 
 import contextlib
 import json
@@ -16,9 +16,11 @@ from dsjob_runtime.wire.report import Report
 
 
 class Display:
+    """Prints a run's output, with a progress bar if stdout is a terminal."""
+
     def __init__(self, name: str) -> None:
         self._name = name
-        self._began = time.monotonic()
+        self._start_time = time.monotonic()
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -49,18 +51,24 @@ class Display:
                 self._console.print(Text.from_ansi("\n".join(lines)))
 
     def report(self, report: Report) -> None:
-        if not (now := report.progress):
+        if not (progress := report.progress):
             self._bar.update(self._task, description=report.state)
             return
-        step = f"step {now.step}" + (f"/{now.total_steps}" if now.total_steps else "")
-        words = "  ".join([step, *_figures(now.loss, now.tflops, now.samples_per_second)])
-        self._bar.update(self._task, description=words, completed=now.step, total=now.total_steps)
+        step = f"step {progress.step}" + (
+            f"/{progress.total_steps}" if progress.total_steps else ""
+        )
+        description = "  ".join(
+            [step, *_format_metrics(progress.loss, progress.tflops, progress.samples_per_second)]
+        )
+        self._bar.update(
+            self._task, description=description, completed=progress.step, total=progress.total_steps
+        )
 
     def summary(self, report: Report, output: Path) -> None:
         show = self._console.print
         restarts = f", after {report.restarts} restart(s)" if report.restarts else ""
         headline = (
-            f"{self._name} {report.state} in {time.monotonic() - self._began:.0f} s{restarts}"
+            f"{self._name} {report.state} in {time.monotonic() - self._start_time:.0f} s{restarts}"
         )
         show("\n" + headline, style="bold green" if report.state == "succeeded" else "bold red")
         if report.state == "failed" and (failure := report.failure):
@@ -69,22 +77,22 @@ class Display:
                 show(_indented(failure.log_tail))
             return
         if result := report.result:
-            figures = _figures(result.loss, result.tflops, result.samples_per_second)
+            metrics = _format_metrics(result.loss, result.tflops, result.samples_per_second)
             if result.validation_loss is not None:
-                figures.append(f"validation loss {result.validation_loss:.4f}")
+                metrics.append(f"validation loss {result.validation_loss:.4f}")
             early = " (stopped early: NoImprovement)" if result.reason == NO_IMPROVEMENT else ""
-            show(", ".join([f"{result.steps} steps{early}", *figures]))
-            # Only `train` gives a reason. A result.json beside a script's output is the script's.
+            show(", ".join([f"{result.steps} steps{early}", *metrics]))
+            # Only `train` sets a reason. Otherwise a result.json would be the user's script's.
             written = json.loads((output / "result.json").read_bytes()) if result.reason else {}
             if sample := written.get("sample"):
-                show("The model writes:")
+                show("Sample output:")
                 show(_indented(sample))
         show(f"Output: {output}")
 
 
-def _figures(loss: float | None, tflops: float | None, samples: float | None) -> list[str]:
-    forms = ((loss, "loss {:.4f}"), (tflops, "{:.3g} TFLOPS"), (samples, "{:.1f} samples/s"))
-    return [form.format(value) for value, form in forms if value is not None]
+def _format_metrics(loss: float | None, tflops: float | None, samples: float | None) -> list[str]:
+    formats = ((loss, "loss {:.4f}"), (tflops, "{:.3g} TFLOPS"), (samples, "{:.1f} samples/s"))
+    return [template.format(value) for value, template in formats if value is not None]
 
 
 def _indented(text: str) -> Text:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from deepspeed_operator.cli import options
-from deepspeed_operator.cli.printing import duration, print_data, size, table
+from deepspeed_operator.cli.formatting import duration, print_data, size, table
 from deepspeed_operator.cli.trainer import call_trainer
 from deepspeed_operator.errors import BadInput
 from deepspeed_trainer.tools.estimate.gpus import GPUS
@@ -18,50 +18,57 @@ if TYPE_CHECKING:
     from deepspeed_operator.api.spec import Spec
     from deepspeed_trainer.config.train import Train
 
-_PARTS = ("weights", "gradients", "optimizer", "activations", "buffers", "total")
+_MEMORY_PARTS = ("weights", "gradients", "optimizer", "activations", "buffers", "total")
 
 
 def estimate(
-    file: Annotated[Path, typer.Argument(help="A DeepSpeedJob with spec.train.")],
+    file: Annotated[Path, typer.Argument(help="A DeepSpeedJob manifest with spec.train.")],
     gpu: Annotated[str, typer.Option(help=", ".join(GPUS), autocompletion=lambda: list(GPUS))],
     gib: Annotated[
-        float | None, typer.Option("--gpu-memory", min=3, help="In GiB, if not that GPU's usual.")
+        float | None,
+        typer.Option(
+            "--gpu-memory", min=3, help="GPU memory in GiB. Defaults to that GPU's usual size."
+        ),
     ] = None,
     mfu: Annotated[
-        float, typer.Option(min=0.001, max=1, help="The part of its peak speed to assume.")
+        float, typer.Option(min=0.001, max=1, help="Model FLOPs utilization to assume.")
     ] = 0.4,
     storage: Annotated[
         Path,
-        typer.Option(exists=True, file_okay=False, help="The folder that stands for /storage."),
+        typer.Option(exists=True, file_okay=False, help="Local directory to use as /storage."),
     ] = Path(),
     settings: options.Settings = None,
     output: options.DataOutput = None,
 ) -> None:
-    """Work out a job's memory and time, and the settings that fit."""
+    """Estimate a job's memory use and run time, and find settings that fit."""
     from deepspeed_operator.api import manifest
 
     if (gpu := gpu.lower()) not in GPUS:
         raise typer.BadParameter(f"it must be one of {', '.join(GPUS)}", param_hint="--gpu")
     spec = manifest.load(file, manifest.parse_changes(settings or [])).spec
     ranks = spec.workers * spec.ranks_on_a_worker
-    asked = {"train": _train(spec, ranks).as_given(), "storage": str(storage.resolve())}
+    inputs = {"train": _train(spec, ranks).as_given(), "storage": str(storage.resolve())}
     with tempfile.TemporaryDirectory() as folder:
         request, reply = Path(folder, "request.json"), Path(folder, "answer.json")
-        request.write_text(json.dumps(asked | {"ranks": ranks, "gpu": gpu, "gib": gib, "mfu": mfu}))
+        request.write_text(
+            json.dumps(inputs | {"ranks": ranks, "gpu": gpu, "gib": gib, "mfu": mfu})
+        )
         if code := call_trainer("estimate", request, reply):
             raise typer.Exit(code)
         answer = json.loads(reply.read_bytes())
     if output:
         print_data(answer, output)
     else:
-        typer.echo("\n".join(_in_words(answer)))
+        typer.echo("\n".join(_describe(answer)))
 
 
 def _train(spec: "Spec", ranks: int) -> "Train":
     from deepspeed_trainer.config.deepspeed.adopting import adopt
 
     if not (train := spec.train):
-        raise BadInput("spec.command: can't be estimated, since only spec.train tells its model")
+        raise BadInput(
+            "spec.command: can't be estimated, since only spec.train describes the model"
+        )
     if config := spec.deepspeed_config():
         train = adopt(train, json.loads(config), ranks).train
     if train.engine not in ("deepspeed", "torch"):
@@ -69,25 +76,27 @@ def _train(spec: "Spec", ranks: int) -> "Train":
     return train
 
 
-def _in_words(answer: dict[str, Any]) -> Iterator[str]:
+def _describe(answer: dict[str, Any]) -> Iterator[str]:
     given, best, gpu, time = (answer[part] for part in ("asGiven", "cheapest", "gpu", "time"))
     count, trained = answer["parameters"], answer["trainedParameters"]
-    some = f", {trained:,} of them trained" * (trained < count)
-    yield f"{count:,} parameters{some}, in {answer['precision']}\n"
+    trainable = f", {trained:,} of them trainable" if trained < count else ""
+    yield f"{count:,} parameters{trainable}, in {answer['precision']}\n"
     columns = {"AS GIVEN": _column(given)} | ({"CHEAPEST": _column(best)} if best else {})
     rows = [{"": row} | {n: c[row] for n, c in columns.items()} for row in _column(given)]
     yield table(rows) + "\n"
-    room = f"{size(gpu['usableBytes'])} left for tensors of each {gpu['name']}'s {gpu['gib']:g}Gi"
-    yield f"As given it {'fits' if given['fits'] else 'does not fit'} in the {room}."
+    capacity = (
+        f"{size(gpu['usableBytes'])} left for tensors of each {gpu['name']}'s {gpu['gib']:g}Gi"
+    )
+    yield f"As given it {'fits' if given['fits'] else 'does not fit'} in the {capacity}."
     if not best or best["gpus"] > given["gpus"]:
         yield f"No setting fits on {given['gpus']} GPU(s)."
     if not time:
-        yield "Its time is not known: that takes 16 bits, and a workload that tells its FLOPs."
+        yield "Run time is unknown: it needs 16-bit precision and a workload that reports FLOPs."
     else:
-        whole = f", and {time['steps']:,} take {duration(time['seconds'])}" if time["steps"] else ""
-        yield f"At an MFU of {answer['mfu']:.0%} a step takes {time['stepSeconds']:.3g} s{whole}."
+        total = f", and {time['steps']:,} take {duration(time['seconds'])}" if time["steps"] else ""
+        yield f"At an MFU of {answer['mfu']:.0%} a step takes {time['stepSeconds']:.3g} s{total}."
     if best and best["memoryBytes"]["offloaded"]:
-        yield "A worker's host needs what is offloaded from all of its GPUs."
+        yield "A worker needs enough host memory for what all of its GPUs offload."
     yield from answer["notes"]
 
 
@@ -99,6 +108,6 @@ def _column(setting: dict[str, Any]) -> dict[str, str]:
         "activationCheckpointing": json.dumps(setting["activationCheckpointing"]),
         "microBatchSize": str(setting["microBatchSize"]),
         "Memory of each GPU:": "",
-        **{f"  {part}": size(setting["memoryBytes"][part]) for part in _PARTS},
+        **{f"  {part}": size(setting["memoryBytes"][part]) for part in _MEMORY_PARTS},
         "Offloaded from each": size(setting["memoryBytes"]["offloaded"]),
     }

@@ -19,21 +19,25 @@ def export(
     source: Annotated[
         Path,
         typer.Argument(
-            exists=True, file_okay=False, help="A checkpoint, or a run's folder for its newest."
+            exists=True,
+            file_okay=False,
+            help="A checkpoint, or a run directory to export its latest.",
         ),
     ],
-    target: Annotated[Path, typer.Argument(file_okay=False, help="A new or empty folder.")],
+    target: Annotated[Path, typer.Argument(file_okay=False, help="A new or empty directory.")],
     storage: Annotated[
         Path | None,
         typer.Option(
             exists=True,
             file_okay=False,
-            help="Where the job's relative paths start. By default, the run's folder's parent.",
+            help="Root of the job's relative paths. Defaults to the run directory's parent.",
         ),
     ] = None,
-    precision: Annotated[Precision, typer.Option(help="Of the weights.")] = Precision.fp32,
+    precision: Annotated[
+        Precision, typer.Option(help="Precision of the exported weights.")
+    ] = Precision.fp32,
 ) -> None:
-    """Write a checkpoint's model as safetensors. Plain transformers or PyTorch loads it."""
+    """Export a checkpoint's model as safetensors, for plain transformers or PyTorch."""
     if target.exists() and any(target.iterdir()):
         raise typer.BadParameter(f"{target} is not empty", param_hint="TARGET")
     source = source.resolve()

@@ -10,24 +10,26 @@ from deepspeed_operator.cli import options
 if TYPE_CHECKING:
     from deepspeed_operator.client import Client, Job
 
-_UNTOLD = ("", "Creating", "Connecting", "RestartingInPlace")  # brief, or in the log itself
+_QUIET_REASONS = ("", "Creating", "Connecting", "RestartingInPlace")  # brief, or already in the log
 
 
 def logs(
     job: options.JobName,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on through restarts, to the job's end.")
+        bool, typer.Option("--follow", "-f", help="Stream across restarts until the job finishes.")
     ] = False,
     ranks: Annotated[
         list[int] | None,
-        typer.Option("--rank", "-r", help="This rank's output. It can be repeated."),
+        typer.Option("--rank", "-r", help="Print this rank's output. Can be repeated."),
     ] = None,
-    tail: Annotated[int | None, typer.Option(min=0, help="Begin with the last so many.")] = None,
+    tail: Annotated[
+        int | None, typer.Option(min=0, help="Start with only this many recent lines.")
+    ] = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Print a job's log. That is what befell it and what rank 0 wrote, unless ranks are named."""
+    """Print a job's events and rank 0's output, or the output of chosen ranks."""
     client = options.connect(namespace, context, kubeconfig)
     if not print_log(client, job, follow, ranks or (), tail) and tail != 0:
         state = client.status(job).phase or "new"
@@ -37,22 +39,25 @@ def logs(
 def print_log(
     client: "Client", name: str, follow: bool, ranks: Sequence[int] = (), tail: int | None = None
 ) -> bool:
-    """Whether there was any."""
+    """Print a job's log, and return whether it had any lines."""
     from deepspeed_operator.client.logs import Logs
 
-    line, watch = None, _telling_waits(client.watch(name)) if follow else None
+    line = None
+    watch = _report_waits(client.watch(name)) if follow else None
     for line in Logs(client.connection, client.get(name), ranks).lines(tail, watch):
         typer.echo(line)
     return line is not None
 
 
-def _telling_waits(watch: Iterator["Job"]) -> Iterator["Job"]:
-    """Or a job that can't start would look like one that is silent."""
-    told = None
+def _report_waits(watch: Iterator["Job"]) -> Iterator["Job"]:
+    """Print why the job is waiting, or one that can't start would just look silent."""
+    last_reason = None
     for job in watch:
         status = job.status
-        waits = not (status.finished or status.phase == "Running" or status.reason in _UNTOLD)
-        if waits and status.reason != told:
+        waits = not (
+            status.finished or status.phase == "Running" or status.reason in _QUIET_REASONS
+        )
+        if waits and status.reason != last_reason:
             typer.echo(f"{job.name} is {status.phase}: {status.message}", err=True)
-        told = status.reason
+        last_reason = status.reason
         yield job

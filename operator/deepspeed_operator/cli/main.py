@@ -1,17 +1,17 @@
-"""The verbs of `dsjob`. Each imports what it needs when it runs, so that --help is quick."""
+"""The `dsjob` CLI. Each subcommand imports what it needs when it runs, so that --help is fast."""
 
 from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from deepspeed_operator.cli import changing
+from deepspeed_operator.cli import lifecycle
 from deepspeed_operator.cli.check import check
 from deepspeed_operator.cli.convert import convert
 from deepspeed_operator.cli.estimate import estimate
 from deepspeed_operator.cli.export import export
 from deepspeed_operator.cli.init import init
-from deepspeed_operator.cli.listing import list_jobs
+from deepspeed_operator.cli.list_jobs import list_jobs
 from deepspeed_operator.cli.logs import logs
 from deepspeed_operator.cli.operator import operator
 from deepspeed_operator.cli.options import Context, Kubeconfig, Namespace
@@ -26,7 +26,9 @@ from deepspeed_operator.cli.why import why
 from deepspeed_operator.errors import DsjobError
 
 
-class _Verbs(TyperGroup):
+class _Group(TyperGroup):
+    """Prints a DsjobError as a message, without a traceback."""
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
@@ -35,22 +37,24 @@ class _Verbs(TyperGroup):
             raise typer.Exit(error.exit_code) from error
 
 
-class _Changing(TyperCommand):
-    """--dry-run needs no value, and what follows -- is a job's command."""
+class _MutatingCommand(TyperCommand):
+    """Accepts --dry-run without a value, and for `submit` a job's command after --."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--" in args and self.name == "submit":
-            args, ctx.meta[COMMAND] = args[: args.index("--")], args[args.index("--") + 1 :]
+            separator = args.index("--")
+            ctx.meta[COMMAND] = args[separator + 1 :]
+            args = args[:separator]
         values = ("none", "client", "server")
-        words = [
-            "--dry-run=server" if word == "--dry-run" and following not in values else word
-            for word, following in zip(args, [*args[1:], None], strict=False)
+        expanded = [
+            "--dry-run=server" if arg == "--dry-run" and next_arg not in values else arg
+            for arg, next_arg in zip(args, [*args[1:], None], strict=False)
         ]
-        return super().parse_args(ctx, words)
+        return super().parse_args(ctx, expanded)
 
 
 app = typer.Typer(
-    cls=_Verbs,
+    cls=_Group,
     help="Train with DeepSpeed, on Kubernetes or on this machine.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     no_args_is_help=True,
@@ -60,7 +64,7 @@ app = typer.Typer(
 
 
 @app.callback()
-def _before_the_verb(
+def _global_options(
     ctx: typer.Context,
     namespace: Namespace = None,
     context: Context = None,
@@ -76,14 +80,14 @@ app.command()(estimate)
 app.command()(convert)
 app.command()(run)
 app.command()(check)
-app.command(cls=_Changing)(submit)
+app.command(cls=_MutatingCommand)(submit)
 app.command("list")(list_jobs)
 app.command()(logs)
 app.command()(top)
 app.command()(why)
 app.command()(wait)
-for _verb in (changing.suspend, changing.resume, changing.scale, changing.delete):
-    app.command(cls=_Changing)(_verb)
+for _subcommand in (lifecycle.suspend, lifecycle.resume, lifecycle.scale, lifecycle.delete):
+    app.command(cls=_MutatingCommand)(_subcommand)
 app.command()(export)
 app.command()(predict)
 app.command()(report)

@@ -1,4 +1,4 @@
-"""The parts of docs/ that `make generate` writes."""
+"""Write the generated pages of docs/, for `make generate`."""
 
 import sys
 from pathlib import Path
@@ -7,11 +7,13 @@ from deepspeed_operator.api import reference
 from deepspeed_operator.client import advice
 
 PAGES = {
-    "reference.md": reference.markdown,
+    "reference/deepspeedjob.md": reference.markdown,
     "deepspeedjob.schema.json": reference.json_schema,
-    "troubleshooting.md": advice.markdown,
+    "reference/troubleshooting.md": advice.markdown,
 }
 
 if __name__ == "__main__":
     for name, contents in PAGES.items():
-        Path(sys.argv[1], name).write_text(contents(), encoding="utf-8")
+        path = Path(sys.argv[1], name)
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(contents(), encoding="utf-8")

@@ -27,13 +27,13 @@ def operator(
     from deepspeed_trainer.config.base import explain
 
     try:
-        chosen = Settings.model_validate(yaml.safe_load(settings.read_bytes()) if settings else {})
+        parsed = Settings.model_validate(yaml.safe_load(settings.read_bytes()) if settings else {})
     except (ValidationError, yaml.YAMLError) as error:
         problems = explain(error, Settings) if isinstance(error, ValidationError) else [str(error)]
         raise typer.BadParameter("; ".join(problems), param_hint="--settings") from error
-    log_as_json(chosen.log_level)
+    log_as_json(parsed.log_level)
     try:
-        code = asyncio.run(serve(chosen, context))
+        code = asyncio.run(serve(parsed, context))
     except LoginError as error:
         typer.echo(f"Can't find a cluster to use: {error}", err=True)
         code = 1

@@ -1,4 +1,4 @@
-"""The options that several verbs share, spelt as kubectl spells them."""
+"""Options that several subcommands share, spelled as in kubectl."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -16,7 +16,7 @@ def connect(namespace: str | None, context: str | None, kubeconfig: str | None) 
     return Client(namespace, context, kubeconfig)
 
 
-def _job_names(ctx: typer.Context, incomplete: str) -> list[str]:
+def _complete_job_names(ctx: typer.Context, incomplete: str) -> list[str]:
     given = ctx.find_root().params | {name: value for name, value in ctx.params.items() if value}
     try:
         jobs = connect(given["namespace"], given["context"], given["kubeconfig"]).jobs()
@@ -25,42 +25,52 @@ def _job_names(ctx: typer.Context, incomplete: str) -> list[str]:
     return [job.name for job in jobs if job.name.startswith(incomplete)]
 
 
-def bare(name: str) -> str:
-    """kubectl's `-o name`, and ours, put the kind before it."""
+def strip_kind(name: str) -> str:
+    """Remove the `kind/` prefix that `-o name` prints, here and in kubectl."""
     kind, _, rest = name.partition("/")
     return rest if rest and kind.lower().startswith(("dsjob", "deepspeedjob")) else name
 
 
 Namespace = Annotated[
-    str | None, typer.Option("--namespace", "-n", help="By default, the context's.")
+    str | None, typer.Option("--namespace", "-n", help="Namespace. Defaults to the context's.")
 ]
-Context = Annotated[str | None, typer.Option(help="The kubeconfig's context to use.")]
-Kubeconfig = Annotated[str | None, typer.Option(help="In place of KUBECONFIG or ~/.kube/config.")]
+Context = Annotated[str | None, typer.Option(help="The kubeconfig context to use.")]
+Kubeconfig = Annotated[
+    str | None, typer.Option(help="Path of a kubeconfig, instead of KUBECONFIG or ~/.kube/config.")
+]
 
-JobName = Annotated[str, typer.Argument(metavar="JOB", autocompletion=_job_names, parser=bare)]
+JobName = Annotated[
+    str, typer.Argument(metavar="JOB", autocompletion=_complete_job_names, parser=strip_kind)
+]
 JobNames = Annotated[
-    list[str], typer.Argument(metavar="JOB...", autocompletion=_job_names, parser=bare)
+    list[str],
+    typer.Argument(metavar="JOB...", autocompletion=_complete_job_names, parser=strip_kind),
 ]
 AnyJobNames = Annotated[
-    list[str] | None, typer.Argument(metavar="[JOB]...", autocompletion=_job_names, parser=bare)
+    list[str] | None,
+    typer.Argument(metavar="[JOB]...", autocompletion=_complete_job_names, parser=strip_kind),
 ]
-Selector = Annotated[str, typer.Option("--selector", "-l", help="Labels, such as sweep=lr.")]
-Everywhere = Annotated[bool, typer.Option("--all-namespaces", "-A", help="In every namespace.")]
+Selector = Annotated[
+    str, typer.Option("--selector", "-l", help="Label selector, such as sweep=lr.")
+]
+AllNamespaces = Annotated[
+    bool, typer.Option("--all-namespaces", "-A", help="List jobs in all namespaces.")
+]
 
 Format = Literal["json", "yaml", "name"]
-Output = Annotated[Format | None, typer.Option("--output", "-o", help="Print it for a program.")]
+Output = Annotated[Format | None, typer.Option("--output", "-o", help="Output format.")]
 DataOutput = Annotated[
-    Literal["json", "yaml"] | None, typer.Option("--output", "-o", help="Print it for a program.")
+    Literal["json", "yaml"] | None, typer.Option("--output", "-o", help="Output format.")
 ]
 DryRun = Annotated[
     Literal["none", "client", "server"],
-    typer.Option(
-        help="Change nothing. With server, the cluster checks it too. Bare, it is server."
-    ),
+    typer.Option(help="Change nothing. With server, or no value, the cluster validates it too."),
 ]
 
-Name = Annotated[str | None, typer.Option(help="In place of the file's metadata.name.")]
+Name = Annotated[str | None, typer.Option(help="Override metadata.name.")]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="PATH=VALUE", help="Such as train.optimizer.lr=1e-3."),
+    typer.Option(
+        "--set", metavar="PATH=VALUE", help="Override a field, such as train.optimizer.lr=1e-3."
+    ),
 ]

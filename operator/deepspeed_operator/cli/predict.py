@@ -8,39 +8,48 @@ import typer
 
 from deepspeed_operator.cli.trainer import call_trainer
 
-_PICTURES = (".png", ".svg", ".pdf")
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def predict(
     model: Annotated[
-        Path, typer.Argument(exists=True, file_okay=False, help="An export, or a run's folder.")
+        Path,
+        typer.Argument(exists=True, file_okay=False, help="An exported model or a run directory."),
     ],
-    given: Annotated[
-        str, typer.Argument(metavar="INPUT", help="A table, texts or images, as the model takes.")
+    inputs: Annotated[
+        str,
+        typer.Argument(metavar="INPUT", help="A table, texts or images, depending on the model."),
     ],
     output: Annotated[
-        Literal["csv", "json"], typer.Option("--output", "-o", help="json is JSON Lines.")
+        Literal["csv", "json"],
+        typer.Option("--output", "-o", help="Output format. json writes JSON Lines."),
     ] = "csv",
-    top: Annotated[int | None, typer.Option(min=1, help="bert, vit: answers for each.")] = None,
-    tokens: Annotated[int | None, typer.Option(min=1, help="gpt, vlm: the most to write.")] = None,
-    question: Annotated[str | None, typer.Option(help="vlm: what to ask of each image.")] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, help="bert, vit: number of predictions per input.")
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, help="gpt, vlm: maximum tokens to generate.")
+    ] = None,
+    question: Annotated[str | None, typer.Option(help="vlm: the prompt for each image.")] = None,
     plot: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="forecast: a PNG, SVG or PDF to draw.")
+        Path | None,
+        typer.Option(dir_okay=False, help="forecast: write a plot to this PNG, SVG or PDF."),
     ] = None,
     date_order: Annotated[
         Literal["dayFirst", "monthFirst", "yearFirst"] | None,
-        typer.Option(help="forecast: for dates such as 01/02/24."),
+        typer.Option(help="forecast: how to read dates such as 01/02/24."),
     ] = None,
     decimal: Annotated[
-        Literal["point", "comma"] | None, typer.Option(help="forecast: for numbers such as 1,234.")
+        Literal["point", "comma"] | None,
+        typer.Option(help="forecast: the decimal mark in numbers such as 1,234."),
     ] = None,
 ) -> None:
-    """Print a trained model's forecasts, labels or answers."""
-    if plot and plot.suffix.lower() not in _PICTURES:
-        raise typer.BadParameter(f"it must end in {', '.join(_PICTURES)}", param_hint="--plot")
+    """Run a trained model, and print its forecasts, labels or answers."""
+    if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise typer.BadParameter(f"it must end in {', '.join(_PLOT_SUFFIXES)}", param_hint="--plot")
     request = {
         "model": model,
-        "input": given,
+        "input": inputs,
         "output": output,
         "top": top,
         "tokens": tokens,

@@ -11,10 +11,10 @@ _EXIT_CODES = {"succeeded": 0, "failed": 1, "interrupted": 130}
 
 
 def run(
-    file: Annotated[Path, typer.Argument(help="A DeepSpeedJob, as you would apply it.")],
+    file: Annotated[Path, typer.Argument(help="A DeepSpeedJob manifest.")],
     storage: Annotated[
         Path,
-        typer.Option(exists=True, file_okay=False, help="The folder that stands for /storage."),
+        typer.Option(exists=True, file_okay=False, help="Local directory to use as /storage."),
     ] = Path(),
     name: Name = None,
     settings: Settings = None,
@@ -30,7 +30,7 @@ def run(
     job = manifest.load(file, manifest.parse_changes(settings or [], name))
     local = LocalJob(job, storage)
     if unused := cluster_only_fields(job.spec):
-        typer.echo(f"Only a cluster can use {', '.join(unused)}; going on without.", err=True)
+        typer.echo(f"Only a cluster can use {', '.join(unused)}; ignoring it.", err=True)
 
     with Display(job.metadata.name) as display:
         report = asyncio.run(local.run(display.lines, display.report))

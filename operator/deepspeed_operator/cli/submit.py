@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from deepspeed_operator.cli import options
-from deepspeed_operator.cli.printing import print_jobs
+from deepspeed_operator.cli.formatting import print_jobs
 from deepspeed_operator.errors import BadInput
 
 if TYPE_CHECKING:
-    from deepspeed_operator.api.reading import Document
+    from deepspeed_operator.api.yaml_io import Document
     from deepspeed_operator.client import Client
 
-COMMAND = "dsjob.command"  # in the context's meta: the words after --
+COMMAND = "dsjob.command"  # key in the context's meta of the arguments after --
 
 
 def submit(
@@ -23,20 +23,24 @@ def submit(
     files: Annotated[list[Path] | None, typer.Argument(metavar="[FILE] [-- COMMAND...]")] = None,
     name: options.Name = None,
     settings: options.Settings = None,
-    workers: Annotated[int | None, typer.Option(help="Worker pods.")] = None,
-    gpus: Annotated[int | None, typer.Option(help="GPUs of each worker.")] = None,
-    image: Annotated[str | None, typer.Option(help="By default, the trainer's.")] = None,
-    claim: Annotated[str | None, typer.Option(help="The claim to mount at /storage.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Number of worker pods.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="Number of GPUs per worker.")] = None,
+    image: Annotated[
+        str | None, typer.Option(help="Container image. Defaults to the trainer's.")
+    ] = None,
+    claim: Annotated[
+        str | None, typer.Option(help="PersistentVolumeClaim to mount at /storage.")
+    ] = None,
     code: Annotated[
         Path | None,
         typer.Option(
             exists=True,
             file_okay=False,
-            help="A folder to run in, less what .gitignore names: 1 MB when compressed, at most.",
+            help="Directory to upload and run in, minus ignored files. At most 1 MB compressed.",
         ),
     ] = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Print its log, and exit with its result.")
+        bool, typer.Option("--follow", "-f", help="Stream the log, and exit with the job's result.")
     ] = False,
     dry_run: options.DryRun = "none",
     output: options.Output = None,
@@ -54,7 +58,7 @@ def submit(
     changes |= {"command": command, "args": None} if command else {}
     changes |= manifest.parse_changes(settings or [], name)
     document = _document(files or [], command)
-    # Without the code, and before any cluster is looked for.
+    # Validate before looking for a cluster. Only a client dry run needs the code packed here.
     body, _ = prepare(document, changes, code if dry_run == "client" else None)
     if dry_run != "client":
         client = options.connect(
@@ -65,27 +69,31 @@ def submit(
     if output:
         print_jobs([body], output)
     else:
-        typer.echo(f"{name} created" + f" ({dry_run} dry run)" * (dry_run != "none"))
+        note = "" if dry_run == "none" else f" ({dry_run} dry run)"
+        typer.echo(f"{name} created{note}")
     if follow and dry_run == "none":
         _follow(client, name)
 
 
 def _document(files: list[Path], command: list[str] | None) -> "Document":
-    from deepspeed_operator.api import manifest, reading, resource
+    from deepspeed_operator.api import manifest, resource, yaml_io
 
     if len(files) > 1 or not (files or command):
         raise BadInput("Give one file, or a command after --, such as: -- python train.py")
     if not files:
         job = {"apiVersion": resource.API_VERSION, "kind": resource.KIND, "spec": {}}
-        return reading.Document(job | {"metadata": {"name": _name(command or [])}}, "as set")
-    document = manifest.only_job(documents := reading.read(files[0]), files[0])
+        return yaml_io.Document(
+            job | {"metadata": {"name": _generate_name(command or [])}}, "as set"
+        )
+    documents = yaml_io.read(files[0])
+    document = manifest.single_job(documents, files[0])
     if others := [other for other in documents if other is not document]:
-        typer.echo(f"Passing over {manifest.kinds_of(others)}: kubectl can apply that.", err=True)
+        typer.echo(f"Skipping {manifest.list_kinds(others)}: apply it with kubectl.", err=True)
     return document
 
 
-def _name(command: list[str]) -> str:
-    script = next((word for word in command if word.endswith((".py", ".sh"))), command[0])
+def _generate_name(command: list[str]) -> str:
+    script = next((arg for arg in command if arg.endswith((".py", ".sh"))), command[0])
     stem = re.sub(r"[^a-z0-9]+", "-", Path(script).stem.lower())[:30].strip("-")
     return f"{stem or 'job'}-{os.urandom(3).hex()}"
 
@@ -98,5 +106,5 @@ def _follow(client: "Client", name: str) -> None:
         print_log(client, name, follow=True)
         typer.echo(outcome(client.wait(name)), err=True)
     except KeyboardInterrupt:
-        typer.echo(f"\n{name} goes on. `dsjob delete {name}` ends it.", err=True)
+        typer.echo(f"\n{name} keeps running. `dsjob delete {name}` stops it.", err=True)
         raise typer.Exit(130) from None

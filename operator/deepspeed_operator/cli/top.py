@@ -6,27 +6,29 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from deepspeed_operator.cli import options
-from deepspeed_operator.cli.listing import first_columns
-from deepspeed_operator.cli.printing import ABSENT, duration, figure, size, table, tflops
+from deepspeed_operator.cli.formatting import MISSING, duration, format_number, size, table, tflops
+from deepspeed_operator.cli.list_jobs import first_columns
 
 if TYPE_CHECKING:
     from deepspeed_operator.client import Job
 
 _REFRESH_SECONDS = 2
-_BAR = 10
-_SPARED_FIRST = ("SAMPLES/S", "RESTARTS", "VAL-LOSS", "PROGRESS")  # in a narrow terminal
+_BAR_WIDTH = 10
+_OPTIONAL_COLUMNS = ("SAMPLES/S", "RESTARTS", "VAL-LOSS", "PROGRESS")  # dropped in this order
 
 
 def top(
     jobs: options.AnyJobNames = None,
     selector: options.Selector = "",
-    everywhere: options.Everywhere = False,
-    once: Annotated[bool, typer.Option("--once", help="Print it once, as into a pipe.")] = False,
+    all_namespaces: options.AllNamespaces = False,
+    once: Annotated[
+        bool, typer.Option("--once", help="Print once and exit, as when piped.")
+    ] = False,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Watch jobs' progress, loss, TFLOPS, memory and time left. Ctrl-C leaves."""
+    """Watch jobs' progress, loss, TFLOPS, memory and time left. Ctrl-C exits."""
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -36,19 +38,19 @@ def top(
     client, console = options.connect(namespace, context, kubeconfig), Console()
     watched = {client.get(name).uid for name in jobs or ()}
 
-    def look() -> list["Job"]:
-        """A job that ends while we watch stays in view."""
-        found = client.jobs(selector, everywhere)
+    def fetch() -> list["Job"]:
+        """Return the jobs to show. A job that finishes while it is watched stays in view."""
+        found = client.jobs(selector, all_namespaces)
         watched.update(job.uid for job in found if not (jobs or job.status.finished))
         return [job for job in found if job.uid in watched]
 
-    shown, trouble = look(), ""
+    shown, warning = fetch(), ""
     if once or not console.is_terminal:
-        typer.echo(screen(shown, everywhere))
+        typer.echo(screen(shown, all_namespaces))
         return
     with Live(console=console, auto_refresh=False) as live:
         while True:
-            text = Text(screen(shown, everywhere, console.width) + trouble, no_wrap=True)
+            text = Text(screen(shown, all_namespaces, console.width) + warning, no_wrap=True)
             text.overflow = "ellipsis"
             text.highlight_regex(r"^NAME.*", "bold")
             live.update(text, refresh=True)
@@ -56,41 +58,44 @@ def top(
                 return
             try:
                 time.sleep(_REFRESH_SECONDS)
-                shown, trouble = look(), ""
+                shown, warning = fetch(), ""
             except ClusterError as error:
-                trouble = f"\n\nNot up to date: {error}"
+                warning = f"\n\nNot up to date: {error}"
             except KeyboardInterrupt:
                 return
 
 
-def screen(jobs: list["Job"], everywhere: bool, width: int | None = None) -> str:
+def screen(jobs: list["Job"], all_namespaces: bool, width: int | None = None) -> str:
+    """Return the table and its notes, dropping columns to fit `width`."""
     if not jobs:
-        return "No job is under way."
-    rows = [_row(job, everywhere) for job in jobs]
-    for heading in _SPARED_FIRST:
+        return "No active jobs."
+    rows = [_row(job, all_namespaces) for job in jobs]
+    for heading in _OPTIONAL_COLUMNS:
         if width and max(map(len, table(rows).splitlines())) > width:
             for row in rows:
                 del row[heading]
     notes = [f"{job.name}: {note}" for job in jobs if (note := _note(job))]
-    return "\n".join([table(rows), *[""] * bool(notes), *notes])
+    return "\n".join([table(rows), "", *notes]) if notes else table(rows)
 
 
-def _row(job: "Job", everywhere: bool) -> dict[str, str]:
-    now, figures, left = job.status.progress, job.figures, job.seconds_left
+def _row(job: "Job", all_namespaces: bool) -> dict[str, str]:
+    progress, figures, left = job.status.progress, job.figures, job.seconds_left
     done = None
     if job.status.phase == "Succeeded":
         done = 1.0
-    elif now and now.total_steps:
-        done = min(1, now.step / now.total_steps)
-    elif now and now.kept_seconds and left is not None:
-        done = now.kept_seconds / (now.kept_seconds + left)
-    return first_columns(job, everywhere) | {
-        "PROGRESS": ABSENT if done is None else ("█" * int(done * _BAR)).ljust(_BAR, "░"),
-        "LOSS": figure(figures.loss),
-        "VAL-LOSS": figure(figures.validation_loss),
+    elif progress and progress.total_steps:
+        done = min(1, progress.step / progress.total_steps)
+    elif progress and progress.kept_seconds and left is not None:
+        done = progress.kept_seconds / (progress.kept_seconds + left)
+    return first_columns(job, all_namespaces) | {
+        "PROGRESS": MISSING
+        if done is None
+        else ("█" * int(done * _BAR_WIDTH)).ljust(_BAR_WIDTH, "░"),
+        "LOSS": format_number(figures.loss),
+        "VAL-LOSS": format_number(figures.validation_loss),
         "TFLOPS": tflops(figures.tflops),
-        "SAMPLES/S": figure(figures.samples_per_second, ",.1f"),
-        "MEMORY": size(now.memory_bytes if now else None),
+        "SAMPLES/S": format_number(figures.samples_per_second, ",.1f"),
+        "MEMORY": size(progress.memory_bytes if progress else None),
         "RESTARTS": str(job.status.restarts),
         "LEFT": duration(left),
     }

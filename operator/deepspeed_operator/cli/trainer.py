@@ -1,4 +1,4 @@
-"""The verbs reach whatever needs PyTorch through a process of its own."""
+"""Run the trainer's tools in a subprocess, so that the CLI never imports PyTorch."""
 
 import importlib.util
 import subprocess
@@ -10,6 +10,7 @@ from deepspeed_operator.errors import NEEDS_TRAINER
 
 
 def call_trainer(module: str, *arguments: object) -> int:
+    """Run a module of deepspeed_trainer.tools, and return its exit code."""
     if not importlib.util.find_spec("torch"):
         typer.echo(f"This {NEEDS_TRAINER}", err=True)
         return 2

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from deepspeed_operator.cli import options
-from deepspeed_operator.cli.printing import print_jobs
+from deepspeed_operator.cli.formatting import print_jobs
 
 if TYPE_CHECKING:
     from deepspeed_operator.client import Job
@@ -16,22 +16,28 @@ def wait(
     jobs: options.JobNames,
     until: Annotated[
         Literal["Succeeded", "Failed", "Finished", "Running", "Suspended"],
-        typer.Option("--for", case_sensitive=False, help="Finished is either end."),
+        typer.Option(
+            "--for",
+            case_sensitive=False,
+            help="Phase to wait for. Finished means Succeeded or Failed.",
+        ),
     ] = "Succeeded",
     timeout: Annotated[
-        str | None, typer.Option(help="Such as 90s or 1h30m. By default, for ever.")
+        str | None, typer.Option(help="Such as 90s or 1h30m. Defaults to no limit.")
     ] = None,
     output: options.Output = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Wait for jobs to succeed. Exit with 1 if one fails, or the time runs out."""
+    """Wait for jobs to succeed. Exit with 1 if one fails or the timeout expires."""
     from deepspeed_operator.client import JobFailed
 
     deadline = None if timeout is None else time.monotonic() + _seconds(timeout)
-    client, ended, failed = options.connect(namespace, context, kubeconfig), [], False
-    for name in jobs:  # a misspelt name is told now, and not after the others have ended
+    client = options.connect(namespace, context, kubeconfig)
+    ended = []
+    failed = False
+    for name in jobs:  # report a misspelled name now, not after the other jobs finish
         client.get(name)
     for name in jobs:
         try:
@@ -48,8 +54,9 @@ def wait(
 
 
 def outcome(job: "Job") -> str:
-    figures = {"loss": job.figures.loss, "validation loss": job.figures.validation_loss}
-    known = [f"{name} {value:.4g}" for name, value in figures.items() if value is not None]
+    """Return a one-line summary of a job's phase and losses."""
+    losses = {"loss": job.figures.loss, "validation loss": job.figures.validation_loss}
+    known = [f"{name} {value:.4g}" for name, value in losses.items() if value is not None]
     state = str(job.status.phase).lower()
     return ", ".join([f"{job.name} {state if job.status.finished else 'is ' + state}", *known])
 

@@ -6,7 +6,7 @@ import textwrap
 import typer
 
 from deepspeed_operator.cli import options
-from deepspeed_operator.cli.printing import print_data
+from deepspeed_operator.cli.formatting import print_data
 
 
 def why(
@@ -16,7 +16,7 @@ def why(
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Say why a job is pending, slow or failed, and what to do."""
+    """Explain why a job is pending, slow or failed, and what to do."""
     from deepspeed_operator.client.diagnosis import diagnose
 
     client = options.connect(namespace, context, kubeconfig)
@@ -25,7 +25,9 @@ def why(
         print_data([dataclasses.asdict(finding) for finding in findings], output)
         return
     for number, finding in enumerate(findings):
-        typer.echo("\n" * bool(number) + finding.what)
+        if number:
+            typer.echo()
+        typer.echo(finding.what)
         if finding.evidence:
             typer.echo(textwrap.indent(finding.evidence, "    "))
         if finding.advice:

@@ -1,11 +1,11 @@
 """DeepSpeedJobs from Python, for notebooks and pipelines. The `dsjob` command is built on it."""
 
-from deepspeed_operator.api.reading import ManifestError
 from deepspeed_operator.api.status import Status
-from deepspeed_operator.client.connection import ClusterError, NotFound
+from deepspeed_operator.api.yaml_io import ManifestError
 from deepspeed_operator.client.job import Job
 from deepspeed_operator.client.jobs import Client, JobFailed, WaitTimedOut
 from deepspeed_operator.errors import DsjobError
+from deepspeed_operator.kube import ClusterError, NotFound
 
 __all__ = [
     "Client",

@@ -1,141 +1,144 @@
-"""The Kubernetes API as plain JSON, from the cluster and namespace that kubectl would use."""
+"""The client's blocking access to the cluster and namespace that kubectl would use."""
 
+import contextlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote, urlencode
 
 import urllib3
 import yaml
-from kubernetes import config
-from kubernetes.client import Configuration
-from kubernetes.client.rest import RESTClientObject
+from kubernetes import client, config
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
+from deepspeed_operator import kube
 from deepspeed_operator.api import resource
-from deepspeed_operator.errors import BadInput, DsjobError
+from deepspeed_operator.errors import BadInput
+from deepspeed_operator.kube import Body, ClusterError
 
-Body = dict[str, Any]
 T = TypeVar("T")
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_TIMEOUT = urllib3.Timeout(connect=10, read=45)  # an admission webhook may take 30
-_OUTAGE_SECONDS = 300
-
-
-class ClusterError(DsjobError):
-    """The API server's refusal, or with a code of 0, our failure to reach it."""
-
-    def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-class NotFound(ClusterError):
-    pass
+_DEFAULT_KUBECONFIG = "~/.kube/config"
+_CONNECT_TIMEOUT_SECONDS = 10
+_MAX_OUTAGE_SECONDS = 300
 
 
 class Connection:
+    """A connection to the API server, with the namespace to use."""
+
     def __init__(self, namespace: str | None, context: str | None, kubeconfig: str | None) -> None:
-        self._settings = Configuration()
+        self._configuration = client.Configuration()
+        kubeconfig = kubeconfig or os.environ.get("KUBECONFIG")
         try:
-            usual = _log_in(self._settings, context, kubeconfig or os.environ.get("KUBECONFIG"))
+            default_namespace = _load_credentials(self._configuration, context, kubeconfig)
         except (config.ConfigException, OSError, yaml.YAMLError) as error:
             raise ClusterError(0, f"Can't find a cluster to use: {error}") from error
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ClusterError(0, f"The kubeconfig is not one: {error!r}") from error
-        self.namespace = namespace or usual
-        self._pool = RESTClientObject(self._settings).pool_manager
+            raise ClusterError(0, f"The kubeconfig is not valid: {error!r}") from error
+        self.namespace = namespace or default_namespace
+        self._configuration.retries = False  # this also turns off redirects
+        self._client = client.ApiClient(self._configuration)
 
-    def path(self, plural: str, name: str | None = None, everywhere: bool = False) -> str:
-        if name in ("", ".", ".."):  # such a path would mean all of them
-            raise BadInput(f"{name!r} is not a name")
-        root = f"/apis/{resource.API_VERSION}" if plural == resource.PLURAL else "/api/v1"
-        scope = "" if everywhere else f"/namespaces/{quote(self.namespace, safe='')}"
-        return f"{root}{scope}/{plural}" + (f"/{quote(name, safe=':')}" if name else "")
+    def path(self, kind: str, name: str | None = None, all_namespaces: bool = False) -> str:
+        """Return the URL path of a DeepSpeedJob or a core object, or of their collection."""
+        if name in ("", ".", ".."):  # the path would address the entire collection
+            raise BadInput(f"{name!r} is not a valid name")
+        version = resource.API_VERSION if kind == resource.KIND else "v1"
+        return kube.path(version, kind, None if all_namespaces else self.namespace, name)
 
-    def call(self, method: str, where: str, body: Body | None = None, **query: str) -> Body:
-        answer: Body = json.loads(self.open(method, where, body, **query).data)
-        return answer
+    def call(self, method: str, path: str, body: Body | None = None, **query: str) -> Body:
+        """Send a request and return the response's JSON, or raise ClusterError."""
+        result: Body = json.loads(self.read(method, path, body, **query))
+        return result
 
-    def items(self, plural: str, everywhere: bool = False, **query: str) -> list[Body]:
-        found: list[Body] = self.call("GET", self.path(plural, None, everywhere), None, **query)[
-            "items"
-        ]
-        return found
+    def items(self, kind: str, all_namespaces: bool = False, **query: str) -> list[Body]:
+        """List the objects of a kind."""
+        path = self.path(kind, all_namespaces=all_namespaces)
+        items: list[Body] = self.call("GET", path, body=None, **query)["items"]
+        return items
 
-    def open(
-        self, method: str, where: str, body: Body | None = None, **query: str
+    def read(self, method: str, path: str, body: Body | None = None, **query: str) -> bytes:
+        """Send a request and return the response's bytes."""
+        with self._translate_errors():
+            return self.stream(method, path, body, **query).data
+
+    def stream(
+        self, method: str, path: str, body: Body | None = None, **query: str
     ) -> urllib3.BaseHTTPResponse:
-        """A log is left to be read as it comes."""
-        kind = "merge-patch+json" if method == "PATCH" else "json"
-        headers = {"User-Agent": "dsjob", "Content-Type": f"application/{kind}"}
-        if token := self._settings.get_api_key_with_prefix("BearerToken"):  # renewed if it expired
-            headers["Authorization"] = token
-        try:
-            response: urllib3.BaseHTTPResponse = self._pool.request(
-                method,
-                f"{self._settings.host}{where}?{urlencode(query)}",
-                body=json.dumps(body).encode() if body else None,
-                headers=headers,
-                preload_content=not where.endswith("/log"),
-                retries=False,
-                timeout=_TIMEOUT,
-            )
+        """Send a request and return the unread response."""
+        url = self._configuration.host + path
+        token = self._configuration.get_api_key_with_prefix("BearerToken")  # refreshed if expired
+        request = kube.request_arguments(method, url, body, query, agent="dsjob", token=token)
+        timeout = (_CONNECT_TIMEOUT_SECONDS, kube.TIMEOUT_SECONDS)
+        with self._translate_errors():
+            result = self._client.call_api(**request, _request_timeout=timeout)
+            response: urllib3.BaseHTTPResponse = result.response
             if response.status >= 300:
-                raise _refusal(response, where)
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            cause = error.__cause__ or error
-            raise ClusterError(0, f"Can't reach {self._settings.host}: {cause}") from error
+                raise _error_with_hint(response, path)
         return response
 
+    @contextlib.contextmanager
+    def _translate_errors(self) -> Iterator[None]:
+        """Raise network and TLS errors as ClusterError."""
+        try:
+            yield
+        except (urllib3.exceptions.HTTPError, OSError, client.ApiException) as error:
+            # ApiClient wraps a TLS error in ApiException.
+            original = error.__context__ if isinstance(error, client.ApiException) else None
+            cause = original or error.__cause__ or error
+            raise ClusterError(0, f"Can't reach {self._configuration.host}: {cause}") from error
 
-def patiently(ask: Callable[[], T], until: float = float("inf")) -> T:
-    """A wait of days must outlast an upgrade of the API server, or a laptop's lost network."""
-    until = min(until, time.monotonic() + _OUTAGE_SECONDS)
+
+def with_retries(request: Callable[[], T], deadline: float = float("inf")) -> T:
+    """Call `request`, retrying transient errors for five minutes or until `deadline`.
+
+    A wait of days must survive an API server upgrade, or a laptop losing its network.
+    """
+    deadline = min(deadline, time.monotonic() + _MAX_OUTAGE_SECONDS)
     while True:
         try:
-            return ask()
+            return request()
         except ClusterError as error:
-            if not (error.code in (0, 429) or error.code >= 500) or time.monotonic() > until:
+            transient = error.code in (0, 429) or error.code >= 500
+            if not transient or time.monotonic() > deadline:
                 raise
         time.sleep(2)
 
 
-def _log_in(settings: Any, context: str | None, named: str | None) -> str:
-    """Returns the namespace to use where none is given."""
-    files = KubeConfigMerger(named or "~/.kube/config")
+def _load_credentials(configuration: Any, context: str | None, kubeconfig: str | None) -> str:
+    """Fill `configuration` from a kubeconfig or the pod, and return the default namespace."""
+    location = kubeconfig or _DEFAULT_KUBECONFIG
+    files = KubeConfigMerger(location)
     if files.config is None:
-        if named or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
-            raise config.ConfigException(f"there is no kubeconfig at {named or '~/.kube/config'}")
-        config.load_incluster_config(settings)
+        if kubeconfig or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
+            raise config.ConfigException(f"there is no kubeconfig at {location}")
+        config.load_incluster_config(configuration)
         return _POD_NAMESPACE.read_text().strip()
-    # Of several files kubectl heeds the first that names a context, and this library the last.
+    # Of several files, kubectl uses the first that sets current-context, and this package the last.
     current = (files.config_files[path].get("current-context") for path in files.paths)
-    if not (context := context or next(filter(None, current), None)):
-        raise config.ConfigException("the kubeconfig has no current context. Give --context")
-    if context not in (known := [entry["name"] for entry in files.config["contexts"]]):
+    context = context or next(filter(None, current), None)
+    if not context:
+        raise config.ConfigException("the kubeconfig has no current context. Pass --context")
+    known = [entry["name"] for entry in files.config["contexts"]]
+    if context not in known:
         raise config.ConfigException(f"there is no context {context}, only {', '.join(known)}")
     loader = KubeConfigLoader(files.config, context, config_base_path=None)
-    settings.host = None  # or a cluster with no server would mean localhost
-    loader.load_and_set(settings)
-    if not settings.host:
-        raise config.ConfigException(f"the cluster of the context {context} has no server")
+    configuration.host = None  # otherwise a cluster with no server would default to localhost
+    loader.load_and_set(configuration)
+    if not configuration.host:
+        raise config.ConfigException(f"the cluster of context {context} has no server")
     return str(loader.current_context["context"].get("namespace") or "default")
 
 
-def _refusal(response: urllib3.BaseHTTPResponse, where: str) -> ClusterError:
-    code, text = response.status, response.data.decode(errors="replace").strip()
-    try:
-        status = json.loads(text)
-        message, is_named = status["message"], status.get("details", {}).get("name")
-    except (ValueError, KeyError, TypeError):
-        message, is_named = text[:500] or f"The cluster answered with {code}", False
-    if code == 404 and not is_named and f"/{resource.GROUP}/" in where:
-        return ClusterError(code, f"This cluster knows no {resource.KIND}. Is dsjob installed?")
-    if code == 401:
-        message = "The cluster does not accept your credentials. Log in again."
-    return (NotFound if code == 404 else ClusterError)(code, message)
+def _error_with_hint(response: urllib3.BaseHTTPResponse, path: str) -> ClusterError:
+    """Return the exception for an error response, explaining a missing CRD or a bad login."""
+    if response.status == 401:
+        return ClusterError(401, "The cluster rejected your credentials. Log in again.")
+    if response.status == 404 and f"/{resource.GROUP}/" in path:
+        details = kube.parse_status(response.data).get("details") or {}
+        if not details.get("name"):
+            return ClusterError(404, f"The cluster has no {resource.KIND} CRD. Is dsjob installed?")
+    return kube.response_error(response.status, response.data)

@@ -1,18 +1,20 @@
-"""A DeepSpeedJob as the cluster held it at one moment."""
+"""A snapshot of a DeepSpeedJob in the cluster."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from deepspeed_operator.api.status import Figures, Status
+from deepspeed_operator.api.status import Status, TrainingMetrics
 from deepspeed_operator.controller import names
 from deepspeed_trainer.config.span import Span
 
 
 @dataclass(frozen=True)
 class Job:
-    # As JSON, since a job that is invalid, or newer than this client, must still be shown.
+    """A DeepSpeedJob as it was when it was fetched."""
+
+    # Kept as JSON, since a job that is invalid or newer than this client must still be shown.
     body: dict[str, Any] = field(repr=False)
 
     def __repr__(self) -> str:
@@ -32,7 +34,7 @@ class Job:
 
     @property
     def selector(self) -> str:
-        """Of its pods."""
+        """The label selector of the job's pods."""
         return f"{names.UID_LABEL}={self.uid}"
 
     @property
@@ -49,30 +51,30 @@ class Job:
 
     @property
     def is_current(self) -> bool:
-        """The status speaks of the spec as it is now."""
+        """Whether the status reflects the current spec."""
         generation = self.body["metadata"]["generation"]
         return self.status.finished or self.status.observed_generation == generation
 
     @property
-    def figures(self) -> Figures:
-        """The result's, or else the latest step's."""
+    def figures(self) -> TrainingMetrics:
+        """The loss and throughput of the result, or else of the latest step."""
         known = [part for part in (self.status.progress, self.status.result) if part]
-        fields = Figures.model_fields
+        fields = TrainingMetrics.model_fields
         latest = {n: v for part in known for n, v in part if n in fields and v is not None}
-        return Figures.model_validate(latest, by_name=True)
+        return TrainingMetrics.model_validate(latest, by_name=True)
 
     @property
     def seconds_left(self) -> float | None:
-        """At the pace of its steps so far, or by train.stop.time if that comes first."""
-        now = self.status.progress
-        if self.status.finished or not now or not now.kept_seconds:
+        """The estimated time left: at the step rate so far, or until train.stop.time if sooner."""
+        progress = self.status.progress
+        if self.status.finished or not progress or not progress.kept_seconds:
             return None
-        ends = []
-        if now.total_steps and (steps := now.step - (now.first_step or 0)) > 0:
-            ends.append((now.total_steps - now.step) * now.kept_seconds / steps)
+        estimates = []
+        if progress.total_steps and (steps := progress.step - (progress.first_step or 0)) > 0:
+            estimates.append((progress.total_steps - progress.step) * progress.kept_seconds / steps)
         if time := self.spec.get("train", {}).get("stop", {}).get("time"):
-            ends.append((Span(time=time).seconds or 0) - now.kept_seconds)
-        return max(0, min(ends)) if ends else None
+            estimates.append((Span(time=time).seconds or 0) - progress.kept_seconds)
+        return max(0, min(estimates)) if estimates else None
 
     @property
     def ranks_on_a_worker(self) -> int:
@@ -80,5 +82,5 @@ class Job:
 
     @property
     def members(self) -> list[int]:
-        """The workers, in the order of their ranks."""
+        """The indices of the workers in use, in rank order."""
         return self.status.run.members or list(range(self.spec.get("workers", 1)))

@@ -1,4 +1,4 @@
-"""What can be done with jobs. It takes no more rights than the `edit` role has."""
+"""Submit, watch and manage jobs. The `edit` role has all the permissions that this needs."""
 
 import os
 import time
@@ -6,22 +6,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from deepspeed_operator.api import manifest, reading
-from deepspeed_operator.api.resource import PLURAL
+from deepspeed_operator.api import manifest, yaml_io
+from deepspeed_operator.api.resource import KIND
 from deepspeed_operator.api.status import Phase, Status
-from deepspeed_operator.client import code as shipping
-from deepspeed_operator.client.connection import Body, ClusterError, Connection, NotFound, patiently
+from deepspeed_operator.client import code as code_archive
+from deepspeed_operator.client.connection import Connection, with_retries
 from deepspeed_operator.client.job import Job
 from deepspeed_operator.client.logs import Logs
 from deepspeed_operator.errors import BadInput, DsjobError
+from deepspeed_operator.kube import Body, ClusterError, NotFound, delete_options
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | reading.Document
+Source = str | os.PathLike[str] | Mapping[str, Any] | yaml_io.Document
 
 _POLL_SECONDS = 1
 
 
 class JobFailed(DsjobError):
-    """The job ended, and not in the phase that was waited for."""
+    """The job finished without reaching the awaited phase."""
 
     def __init__(self, job: Job) -> None:
         status = job.status
@@ -32,36 +33,38 @@ class JobFailed(DsjobError):
 
 
 class WaitTimedOut(DsjobError, TimeoutError):
-    pass
+    """The timeout expired before the job reached the awaited state."""
 
 
 def prepare(
     job: Source, changes: manifest.Changes, code: str | os.PathLike[str] | None
 ) -> tuple[Body, bytes | None]:
-    """What `submit` would send: the job, and the archive of its code. It needs no cluster."""
+    """Return the manifest and the code archive that `submit` would send. No cluster is needed."""
     if isinstance(job, Mapping):
-        job = reading.Document(dict(job), "the job")
-    elif not isinstance(job, reading.Document):
-        job = manifest.only_job(reading.read(Path(job)), Path(job))
-    body = manifest.checked(job, changes)
-    # What `kubectl get -o yaml` adds would keep a copy from being made.
+        job = yaml_io.Document(dict(job), "the job")
+    elif not isinstance(job, yaml_io.Document):
+        job = manifest.single_job(yaml_io.read(Path(job)), Path(job))
+    body = manifest.validate(job, changes)
+    # The fields that `kubectl get -o yaml` adds would make the create request fail.
     kept = ("name", "namespace", "labels", "annotations", "ownerReferences", "finalizers")
     body["metadata"] = {key: value for key, value in body["metadata"].items() if key in kept}
     body.pop("status", None)
     if code is None:
         return body, None
-    body["spec"]["code"] = {"secretName": shipping.secret_name(body["metadata"]["name"])}
-    return body, shipping.pack(Path(code))
+    body["spec"]["code"] = {"secretName": code_archive.secret_name(body["metadata"]["name"])}
+    return body, code_archive.pack(Path(code))
 
 
 class Client:
+    """Manages the DeepSpeedJobs in one namespace."""
+
     def __init__(
         self,
         namespace: str | None = None,
         context: str | None = None,
         kubeconfig: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Each is by default what kubectl would use, also inside a pod."""
+        """Connect to a cluster. Each argument defaults to what kubectl would use, even in a pod."""
         self.connection = Connection(namespace, context, str(kubeconfig or ""))
 
     @property
@@ -77,53 +80,60 @@ class Client:
         code: str | os.PathLike[str] | None = None,
         dry_run: bool = False,
     ) -> Job:
-        """Create the job of a file or a mapping. `changes` are values by their paths, such as
-        {"train.optimizer.lr": 0.01}, and `code` is a folder to be its working directory."""
+        """Create a job from a file or a mapping.
+
+        `changes` maps field paths to values, such as {"train.optimizer.lr": 0.01}. `code` is a
+        folder to upload as the job's working directory.
+        """
         renamed = {} if name is None else {"metadata.name": name}
         body, archive = prepare(job, {**(changes or {}), **renamed}, code)
-        if (own := body["metadata"].setdefault("namespace", self.namespace)) != self.namespace:
-            raise BadInput(f"The job's namespace is {own}, but {self.namespace} is in use")
-        query = {"fieldValidation": "Strict", **_dry(dry_run)}
+        namespace = body["metadata"].setdefault("namespace", self.namespace)
+        if namespace != self.namespace:
+            raise BadInput(f"The job's namespace is {namespace}, but {self.namespace} is in use")
+        query = {"fieldValidation": "Strict", **_dry_run_query(dry_run)}
         try:
-            made = Job(self.connection.call("POST", self.connection.path(PLURAL), body, **query))
+            created = Job(self.connection.call("POST", self.connection.path(KIND), body, **query))
         except ClusterError as error:
             if error.code != 409:
                 raise
             raise ClusterError(409, f"{error}. Delete it, or give this one another name.") from None
-        # After the job, so that it is owned from the start. The pods wait for it.
+        # Created after the job, so that it has an owner from the start. The pods wait for it.
         if archive is not None:
-            secret = shipping.secret(made, archive)
+            secret = code_archive.secret(created, archive)
             try:
-                self.connection.call("POST", self.connection.path("secrets"), secret, **query)
+                self.connection.call("POST", self.connection.path("Secret"), secret, **query)
             except BaseException:
                 if not dry_run:
-                    self.delete(made.name, wait=False)
+                    self.delete(created.name, wait=False)
                 raise
-        return made
+        return created
 
     def get(self, name: str) -> Job:
         try:
-            return Job(self.connection.call("GET", self.connection.path(PLURAL, name)))
+            return Job(self.connection.call("GET", self.connection.path(KIND, name)))
         except NotFound:
-            raise self._no_job(name) from None
+            raise self._not_found(name) from None
 
     def status(self, name: str) -> Status:
         return self.get(name).status
 
     def jobs(self, selector: str = "", all_namespaces: bool = False) -> list[Job]:
-        found = self.connection.items(PLURAL, all_namespaces, labelSelector=selector)
+        """List the jobs that match a label selector."""
+        found = self.connection.items(KIND, all_namespaces, labelSelector=selector)
         return [Job(body) for body in found]
 
     def watch(self, name: str, timeout: float | None = None) -> Iterator[Job]:
-        """The job each second, until it has finished."""
-        until = time.monotonic() + (float("inf") if timeout is None else timeout)
-        yield (job := (first := self.get(name)))
+        """Yield the job every second until it finishes."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        first = job = self.get(name)
+        yield job
         while not job.status.finished:
-            if (left := until - time.monotonic()) <= 0:
-                phase = job.status.phase or "unseen by an operator"
-                raise WaitTimedOut(f"The time ran out, and {name} is still {phase}")
+            if (left := deadline - time.monotonic()) <= 0:
+                phase = job.status.phase or "waiting for an operator"
+                raise WaitTimedOut(f"Timed out: {name} is still {phase}")
             time.sleep(min(_POLL_SECONDS, left))
-            if (job := patiently(lambda: self.get(name), until)).uid != first.uid:
+            job = with_retries(lambda: self.get(name), deadline)
+            if job.uid != first.uid:
                 raise NotFound(404, f"{name} was deleted, and another job has its name")
             yield job
 
@@ -133,22 +143,28 @@ class Client:
         until: Phase | Literal["Finished"] = "Succeeded",
         timeout: float | None = None,
     ) -> Job:
-        """Raises JobFailed if it ends otherwise. One that succeeded has been Running."""
-        also = {"Finished": ("Succeeded", "Failed"), "Running": ("Succeeded",)}.get(until, ())
+        """Wait for a phase, or raise JobFailed if the job finishes in another.
+
+        A job that has succeeded also satisfies `until="Running"`.
+        """
+        accepted = {"Finished": ("Succeeded", "Failed"), "Running": ("Succeeded",)}.get(until, ())
         for job in self.watch(name, timeout):
-            if job.is_current and job.status.phase in (until, *also):
+            if job.is_current and job.status.phase in (until, *accepted):
                 return job
         raise JobFailed(job)
 
     def logs(
         self, name: str, *, follow: bool = False, ranks: Sequence[int] = (), tail: int | None = None
     ) -> Iterator[str]:
-        """The job's own story with rank 0's output, or else that of these ranks. Following goes on
-        through restarts, until the job has finished."""
+        """Yield the launcher's log, which includes rank 0's output, or the logs of `ranks`.
+
+        With `follow`, continue across restarts until the job finishes.
+        """
         logs = Logs(self.connection, self.get(name), ranks)
         return logs.lines(tail, self.watch(name) if follow else None)
 
     def suspend(self, name: str, dry_run: bool = False) -> Job:
+        """Have the job save a checkpoint, stop and release its pods."""
         return self._patch(name, {"runPolicy": {"suspend": True}}, dry_run)
 
     def resume(self, name: str, dry_run: bool = False) -> Job:
@@ -158,35 +174,39 @@ class Client:
         return self._patch(name, {"workers": workers}, dry_run)
 
     def delete(self, name: str, wait: bool = True, dry_run: bool = False) -> Job:
-        """With its pods and its code, and nothing on its storage. `wait` lasts until no pod is
-        left, so that a new job may take over its run's folder."""
+        """Delete a job with its pods and code. Its files on storage are kept.
+
+        With `wait`, block until its pods are gone, so that a new job can reuse the run directory.
+        """
         job = self.get(name)
-        options = {"propagationPolicy": "Background", "preconditions": {"uid": job.uid}}
-        # Given a body, the server ignores the query.
-        body = {**options, "dryRun": ["All"] * dry_run}
-        self.connection.call("DELETE", self.connection.path(PLURAL, name), body)
+        # The server ignores the query of a DELETE request that has a body.
+        body = delete_options(uid=job.uid) | {"dryRun": ["All"] if dry_run else []}
+        self.connection.call("DELETE", self.connection.path(KIND, name), body)
         if wait and not dry_run:
             self.wait_until_gone(job)
         return job
 
     def wait_until_gone(self, job: Job) -> None:
-        # A lost node's pods never go.
-        until = time.monotonic() + job.spec.get("runPolicy", {}).get("gracePeriodSeconds", 30) + 60
-        while self.connection.items("pods", labelSelector=job.selector):
-            if time.monotonic() > until:
-                raise WaitTimedOut(f"{job.name} is deleted, but some of its pods have not yet gone")
+        """Wait until the pods of a deleted job are gone."""
+        grace_seconds = job.spec.get("runPolicy", {}).get("gracePeriodSeconds", 30)
+        deadline = time.monotonic() + grace_seconds + 60  # the pods of a lost node never go away
+        while self.connection.items("Pod", labelSelector=job.selector):
+            if time.monotonic() > deadline:
+                raise WaitTimedOut(f"{job.name} is deleted, but some of its pods still exist")
             time.sleep(_POLL_SECONDS)
 
     def _patch(self, name: str, spec: Body, dry_run: bool) -> Job:
-        where = self.connection.path(PLURAL, name)
+        path = self.connection.path(KIND, name)
         try:
-            return Job(self.connection.call("PATCH", where, {"spec": spec}, **_dry(dry_run)))
+            return Job(
+                self.connection.call("PATCH", path, {"spec": spec}, **_dry_run_query(dry_run))
+            )
         except NotFound:
-            raise self._no_job(name) from None
+            raise self._not_found(name) from None
 
-    def _no_job(self, name: str) -> NotFound:
+    def _not_found(self, name: str) -> NotFound:
         return NotFound(404, f"There is no job {name} in the namespace {self.namespace}")
 
 
-def _dry(dry_run: bool) -> dict[str, str]:
+def _dry_run_query(dry_run: bool) -> dict[str, str]:
     return {"dryRun": "All"} if dry_run else {}

@@ -1,1 +1,1 @@
-"""The operator. Kopf fills a cache, a queue picks a job, and a pure function decides."""
+"""The operator: Kopf's watches fill a cache, a work queue picks a job, and `reconcile` decides."""

@@ -1,10 +1,8 @@
-"""The Kubernetes API, as plain JSON. The official client finds the credentials; its typed calls
-would halve the rate at which we make pods."""
+"""The operator's asyncio access to the Kubernetes API."""
 
 import asyncio
 import json
 import os
-import ssl
 import time
 from collections.abc import AsyncIterator
 from typing import Any, Self
@@ -12,134 +10,132 @@ from typing import Any, Self
 import aiohttp
 from kubernetes.aio import client, config
 
-Body = dict[str, Any]
+from deepspeed_operator import kube
+from deepspeed_operator.kube import Body, ClusterError, NotFound
 
-_PAGE = 500
-# Each takes a connection. One job takes at most a third, however slow its admission webhook.
-_CREATES_AT_ONCE = 48
-_RELOGIN_SECONDS = 60  # a pod's token is rotated, and a cloud's expires
+_PAGE_SIZE = 500
+# Each takes a connection. One job uses at most a third, however slow its admission webhook is.
+_MAX_CONCURRENT_CREATES = 48
+_RELOGIN_SECONDS = 60  # service account tokens are rotated, and cloud providers' tokens expire
 
 
 class LoginError(Exception):
-    pass
-
-
-class ApiError(Exception):
-    """The API server's refusal, or with a code of 0, our failure to reach it."""
-
-    def __init__(self, code: int, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.code, self.reason, self.message = code, reason, message
-
-
-def path(version: str, kind: str, namespace: str | None = None, name: str | None = None) -> str:
-    plural = kind.lower().removesuffix("y") + ("ies" if kind.endswith("y") else "s")
-    scope = f"/namespaces/{namespace}" if namespace else ""
-    group = "apis" if "/" in version else "api"
-    return f"/{group}/{version}{scope}/{plural}" + (f"/{name}" if name else "")
-
-
-def deletion(**preconditions: str) -> Body:
-    return {"preconditions": preconditions, "propagationPolicy": "Background"}
+    """No credentials were found, in the pod or in a kubeconfig."""
 
 
 class Api:
+    """A connection to the API server, opened with `async with`. It never retries a request."""
+
     def __init__(self, context: str | None) -> None:
         self._context = context
-        self._creating = asyncio.Semaphore(_CREATES_AT_ONCE)
+        self._create_limit = asyncio.Semaphore(_MAX_CONCURRENT_CREATES)
         self.in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not context
 
     async def __aenter__(self) -> Self:
-        found = await self.login()
-        tls = ssl.create_default_context(cafile=found.ssl_ca_cert)
-        if found.cert_file:
-            tls.load_cert_chain(found.cert_file, found.key_file)
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=tls if found.verify_ssl else False, limit=0),
-            timeout=aiohttp.ClientTimeout(total=45),  # an admission webhook may take 30
-            headers={"User-Agent": "dsjob-operator", "Content-Type": "application/json"},
-            skip_auto_headers=["Accept-Encoding"],
-        )
+        configuration = await self.login()
+        configuration.connection_pool_maxsize = 0  # unlimited, so a Lease renewal never queues
+        configuration.client_session_kwargs = {
+            "trust_env": False,
+            # A launcher's report can arrive through the pod proxy, and is untrusted.
+            "auto_decompress": False,
+            "skip_auto_headers": ["Accept-Encoding"],
+            "middlewares": [_reject_redirects],
+        }
+        self._client = client.ApiClient(configuration)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        await self._client.close()
 
     async def login(self) -> Any:
-        found = client.Configuration()
+        """Reload the credentials, and return the `Configuration` that holds them."""
+        configuration = client.Configuration()
         try:
             if self.in_cluster:
-                config.load_incluster_config(found)
+                config.load_incluster_config(configuration)
             else:
-                await config.load_kube_config(None, self._context, found, persist_config=False)
+                await config.load_kube_config(
+                    context=self._context, client_configuration=configuration, persist_config=False
+                )
         except (config.ConfigException, OSError) as error:
             raise LoginError(error) from error
-        self._server, self._logged_in = found.host, time.monotonic()
-        self.authorization = await found.get_api_key_with_prefix("BearerToken")
-        return found
+        self._host = configuration.host
+        self._login_time = time.monotonic()
+        self.authorization = await configuration.get_api_key_with_prefix("BearerToken")
+        return configuration
 
-    async def stream(self, method: str, where: str, data: bytes | None = None, **query: str) -> Any:
-        if time.monotonic() - self._logged_in > _RELOGIN_SECONDS:
+    async def stream(
+        self, method: str, path: str, body: Body | None = None, **query: str
+    ) -> aiohttp.ClientResponse:
+        """Send a request and return the unread response, whatever its status."""
+        if time.monotonic() - self._login_time > _RELOGIN_SECONDS:
             await self.login()
-        headers = {"Authorization": self.authorization} if self.authorization else {}
-        url = self._server + where
-        return await self._session.request(
-            method,
-            url,
-            params=query,
-            data=data,
-            headers=headers,
-            allow_redirects=False,
-            auto_decompress=False,
+        request = kube.request_arguments(
+            method, self._host + path, body, query, agent="dsjob-operator", token=self.authorization
         )
+        timeout = aiohttp.ClientTimeout(total=kube.TIMEOUT_SECONDS)
+        result = await self._client.call_api(**request, _request_timeout=timeout)
+        response: aiohttp.ClientResponse = result.response
+        return response
 
-    async def call(self, method: str, where: str, body: Body | None = None, **query: str) -> Body:
+    async def call(self, method: str, path: str, body: Body | None = None, **query: str) -> Body:
+        """Send a request and return the response's JSON, or raise ClusterError."""
         try:
-            data = json.dumps(body).encode() if body else None
-            async with await self.stream(method, where, data, **query) as response:
-                text = await response.read()
+            async with await self.stream(method, path, body, **query) as response:
+                data = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ApiError(0, "Unreachable", f"{method} {where}: {error!r}") from error
-        answer: Body = json.loads(text) if text.startswith(b"{") else {}
+            raise ClusterError(0, f"{method} {path}: {error!r}") from error
         if response.status >= 400:
-            message = answer.get("message") or text.decode(errors="replace").strip()
-            raise ApiError(response.status, answer.get("reason", ""), message)
-        return answer
+            raise kube.response_error(response.status, data)
+        result: Body = json.loads(data) if data.startswith(b"{") else {}
+        return result
 
-    async def get(self, where: str) -> Body | None:
+    async def get(self, path: str) -> Body | None:
+        """Return an object, or None if it does not exist."""
         try:
-            return await self.call("GET", where)
-        except ApiError as error:
-            if error.code != 404:
-                raise
+            return await self.call("GET", path)
+        except NotFound:
             return None
 
-    async def pages(self, where: str, **query: str) -> AsyncIterator[Body]:
-        query["limit"] = str(_PAGE)
+    async def pages(self, path: str, **query: str) -> AsyncIterator[Body]:
+        """List a collection, one page at a time."""
+        query["limit"] = str(_PAGE_SIZE)
         while True:
-            page = await self.call("GET", where, None, **query)
+            page = await self.call("GET", path, body=None, **query)
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
 
     async def create(self, manifest: Body, **query: str) -> Body | None:
-        """None if it already exists. By default a misspelt field is an error, and not dropped."""
+        """Create an object, or return None if it exists. By default unknown fields are errors."""
         query.setdefault("fieldValidation", "Strict")
-        where = path(manifest["apiVersion"], manifest["kind"], manifest["metadata"]["namespace"])
+        namespace = manifest["metadata"]["namespace"]
+        path = kube.path(manifest["apiVersion"], manifest["kind"], namespace)
         try:
-            async with self._creating:
-                return await self.call("POST", where, manifest, **query)
-        except ApiError as error:
+            async with self._create_limit:
+                return await self.call("POST", path, manifest, **query)
+        except ClusterError as error:
             if error.reason != "AlreadyExists":
                 raise
             return None
 
-    async def delete(self, where: str, **preconditions: str) -> Body | None:
-        """None if it is gone, or is no longer the object that was meant."""
+    async def delete(self, path: str, **preconditions: str) -> Body | None:
+        """Delete an object. Return None if it is gone or the preconditions no longer hold."""
         try:
-            return await self.call("DELETE", where, deletion(**preconditions))
-        except ApiError as error:
+            return await self.call("DELETE", path, kube.delete_options(**preconditions))
+        except ClusterError as error:
             if error.code not in (404, 409):
                 raise
             return None
+
+
+async def _reject_redirects(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Raise on a redirect, which `ApiClient` would follow with the operator's credentials."""
+    response = await send(request)
+    if 300 <= response.status < 400:
+        response.close()
+        raise aiohttp.ClientError(f"unexpected redirect with status {response.status}")
+    return response

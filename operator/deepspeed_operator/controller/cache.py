@@ -1,7 +1,7 @@
-"""What we last heard of jobs and pods. It is a hint: a watch can lag, and can miss a deletion.
+"""The last known state of jobs and pods. It can be stale: a watch can lag, or miss a deletion.
 
-News comes from watches, lists and the answers to our own writes, in any order. Resource versions
-tell which is newer.
+Updates come from watches, lists and the responses to our writes, in any order. Resource versions
+decide which is newer.
 """
 
 import collections
@@ -10,58 +10,65 @@ from typing import Any
 
 from deepspeed_operator.controller.job import Job, parse_job
 from deepspeed_operator.controller.pod import Pod, parse_pod
-from deepspeed_operator.controller.policies.yielding import wants_room
+from deepspeed_operator.controller.policies.partial_allocation import needs_capacity
 
-_DELETIONS_REMEMBERED = 10_000
+_MAX_TOMBSTONES = 10_000
 
 
 class Cache:
+    """Jobs and their pods.
+
+    `on_change` is called with the UID of each job that needs a reconcile.
+    """
+
     def __init__(self, on_change: Callable[[str], None]) -> None:
-        self.jobs: dict[str, Job] = {}  # by uid, as are all keys here
+        self.jobs: dict[str, Job] = {}  # all keys here are UIDs
         self._pods: dict[str, dict[str, Pod]] = {}  # by job, then pod
-        self.wanting_room: dict[str, Job] = {}
-        self._deleted: collections.OrderedDict[str, None] = collections.OrderedDict()
+        self.needing_capacity: dict[str, Job] = {}
+        self._tombstones: collections.OrderedDict[str, None] = collections.OrderedDict()
         self._on_change = on_change
 
     def pods_of(self, job_uid: str) -> tuple[Pod, ...]:
         return tuple(self._pods.get(job_uid, {}).values())
 
     def put_job(self, body: dict[str, Any], *, ours: bool = False) -> None:
+        """Store a job. `ours` marks the response to our status write, which needs no reconcile."""
         uid = body["metadata"]["uid"]
-        if self._is_news(body, self.jobs.get(uid)):
+        if self._is_newer(body, self.jobs.get(uid)):
             job = self.jobs[uid] = parse_job(body, self.jobs.get(uid))
-            self.wanting_room.pop(uid, None)
-            if wants_room(job.status):
-                self.wanting_room[uid] = job
+            self.needing_capacity.pop(uid, None)
+            if needs_capacity(job.status):
+                self.needing_capacity[uid] = job
             if not ours:
                 self._on_change(uid)
 
     def put_pod(self, body: dict[str, Any]) -> None:
         if pod := parse_pod(body):
             pods = self._pods.setdefault(pod.job_uid, {})
-            earlier = pods.get(pod.uid)
-            if self._is_news(body, earlier):
+            cached = pods.get(pod.uid)
+            if self._is_newer(body, cached):
                 pods[pod.uid] = pod
-                if pod != earlier:
+                if pod != cached:
                     self._on_change(pod.job_uid)
 
     def drop_job(self, uid: str) -> None:
-        self._remember_deletion(uid)
+        self._add_tombstone(uid)
         self.jobs.pop(uid, None)
-        self.wanting_room.pop(uid, None)
+        self.needing_capacity.pop(uid, None)
         self._on_change(uid)
 
     def drop_pod(self, job_uid: str, uid: str) -> None:
-        self._remember_deletion(uid)
+        self._add_tombstone(uid)
         self._forget_pod(job_uid, uid)
 
-    def keep_only_jobs(self, listed: set[str], version: int) -> None:
-        """After a list: what it lacks is gone, unless we heard of it since."""
+    def prune_jobs(self, listed: set[str], version: int) -> None:
+        """Drop the jobs missing from a list, unless they were updated after its `version`."""
         for job in list(self.jobs.values()):
             if job.uid not in listed and job.version <= version:
                 self.drop_job(job.uid)
 
-    def keep_only_pods(self, listed: set[str], version: int, jobs: Iterable[str] | None) -> None:
+    def prune_pods(self, listed: set[str], version: int, jobs: Iterable[str] | None) -> None:
+        """Drop the pods missing from a list of the pods of `jobs`, or of all jobs if None."""
         for job_uid in list(self._pods if jobs is None else jobs):
             for pod in self.pods_of(job_uid):
                 if pod.uid not in listed and pod.version <= version:
@@ -73,12 +80,12 @@ class Cache:
         if not self._pods.get(job_uid):
             self._pods.pop(job_uid, None)
 
-    def _is_news(self, body: dict[str, Any], earlier: Job | Pod | None) -> bool:
+    def _is_newer(self, body: dict[str, Any], cached: Job | Pod | None) -> bool:
         metadata = body["metadata"]
-        newer = not earlier or int(metadata["resourceVersion"]) > earlier.version
-        return newer and metadata["uid"] not in self._deleted
+        newer = not cached or int(metadata["resourceVersion"]) > cached.version
+        return newer and metadata["uid"] not in self._tombstones
 
-    def _remember_deletion(self, uid: str) -> None:
-        self._deleted[uid] = None
-        if len(self._deleted) > _DELETIONS_REMEMBERED:
-            self._deleted.popitem(last=False)
+    def _add_tombstone(self, uid: str) -> None:
+        self._tombstones[uid] = None
+        if len(self._tombstones) > _MAX_TOMBSTONES:
+            self._tombstones.popitem(last=False)

@@ -1,4 +1,4 @@
-"""Posting Events. They are a courtesy, so they wait their turn and may be dropped."""
+"""Post Events on a best-effort basis: they are queued, and may be dropped."""
 
 import asyncio
 import contextlib
@@ -6,22 +6,25 @@ import logging
 from datetime import datetime
 
 from deepspeed_operator.api import resource
-from deepspeed_operator.controller.api import Api, ApiError, Body
+from deepspeed_operator.controller.api import Api
 from deepspeed_operator.controller.children.common import support_name
 from deepspeed_operator.controller.job import Job
+from deepspeed_operator.kube import Body, ClusterError
 from dsjob_runtime.rank.records import Notice
 
 logger = logging.getLogger(__name__)
 
 
 class Events:
+    """A bounded queue of Events, which `run` posts one at a time."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._waiting: asyncio.Queue[Body] = asyncio.Queue(maxsize=5000)
+        self._queue: asyncio.Queue[Body] = asyncio.Queue(maxsize=5000)
 
     def add(self, job: Job, notice: Notice, now: datetime) -> None:
-        about = {"namespace": job.namespace, "job": job.name, "reason": notice.reason}
-        logger.info(notice.message, extra=about)
+        context = {"namespace": job.namespace, "job": job.name, "reason": notice.reason}
+        logger.info(notice.message, extra=context)
         event = {
             "apiVersion": "v1",
             "kind": "Event",
@@ -42,11 +45,11 @@ class Events:
             "count": 1,
         }
         with contextlib.suppress(asyncio.QueueFull):
-            self._waiting.put_nowait(event)
+            self._queue.put_nowait(event)
 
-    async def keep_posting(self) -> None:
+    async def run(self) -> None:
         while True:
             try:
-                await self._api.create(await self._waiting.get())
-            except ApiError as error:
+                await self._api.create(await self._queue.get())
+            except ClusterError as error:
                 logger.warning("Dropped an Event: %s", error)

@@ -1,4 +1,4 @@
-"""A DeepSpeedJob as the operator holds it."""
+"""The operator's parsed view of a DeepSpeedJob."""
 
 import contextlib
 from dataclasses import dataclass
@@ -17,16 +17,18 @@ KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """A DeepSpeedJob with its spec validated."""
+
     namespace: str
     name: str
     uid: str
     version: int
-    generation: int  # of its spec, which is Kubernetes' word; ours is in status.run
+    generation: int  # metadata.generation, not the generation of pods in status.run
     created: datetime
     deleting: bool
     spec: Spec
-    problems: tuple[str, ...]  # if there are any, all of `spec` but its runPolicy is a placeholder
-    labelled_queue: str | None
+    problems: tuple[str, ...]  # if there are any, `spec` is a placeholder except for its runPolicy
+    queue_label: str | None
     status: Status
 
     @property
@@ -35,18 +37,20 @@ class Job:
 
     @property
     def scheduling(self) -> Scheduling:
-        given = self.spec.scheduling
-        if self.labelled_queue and given.provider in (None, "kueue"):
-            queue = given.queue or self.labelled_queue
-            return given.model_copy(update={"provider": "kueue", "queue": queue})
-        return given
+        """spec.scheduling, with Kueue's queue-name label applied."""
+        raw = self.spec.scheduling
+        if self.queue_label and raw.provider in (None, "kueue"):
+            queue = raw.queue or self.queue_label
+            return raw.model_copy(update={"provider": "kueue", "queue": queue})
+        return raw
 
 
-def parse_job(body: dict[str, Any], earlier: Job | None = None) -> Job:
+def parse_job(body: dict[str, Any], cached: Job | None = None) -> Job:
+    """Parse a job, reusing the spec of `cached` if the generation is unchanged."""
     metadata = body["metadata"]
     status = Status.model_validate(body.get("status", {}))
-    if earlier and earlier.generation == metadata["generation"]:
-        spec, problems = earlier.spec, earlier.problems
+    if cached and cached.generation == metadata["generation"]:
+        spec, problems = cached.spec, cached.problems
     else:
         spec, problems = _parse_spec(body["spec"], status.run.first_workers)
     return Job(
@@ -59,20 +63,20 @@ def parse_job(body: dict[str, Any], earlier: Job | None = None) -> Job:
         deleting="deletionTimestamp" in metadata,
         spec=spec,
         problems=problems,
-        labelled_queue=metadata.get("labels", {}).get(KUEUE_QUEUE_LABEL),
+        queue_label=metadata.get("labels", {}).get(KUEUE_QUEUE_LABEL),
         status=status,
     )
 
 
-def _parse_spec(given: dict[str, Any], first_workers: int | None) -> tuple[Spec, tuple[str, ...]]:
+def _parse_spec(raw: dict[str, Any], first_workers: int | None) -> tuple[Spec, tuple[str, ...]]:
     try:
         if not first_workers:
-            return Spec.model_validate(given), ()
-        # A DeepSpeed config's batch sizes are read for the size that the job began with.
-        spec = Spec.model_validate(given | {"workers": first_workers})
-        return spec.model_copy(update={"workers": given.get("workers", 1)}), ()
+            return Spec.model_validate(raw), ()
+        # A DeepSpeed config's batch sizes are validated against the job's initial size.
+        spec = Spec.model_validate(raw | {"workers": first_workers})
+        return spec.model_copy(update={"workers": raw.get("workers", 1)}), ()
     except ValidationError as error:
         policy = RunPolicy()
-        with contextlib.suppress(ValidationError):  # an invalid job still has its time to live
-            policy = RunPolicy.model_validate(given.get("runPolicy", {}))
+        with contextlib.suppress(ValidationError):  # an invalid job's TTL still applies
+            policy = RunPolicy.model_validate(raw.get("runPolicy", {}))
         return Spec.model_construct(run_policy=policy), tuple(explain(error, Spec, "spec"))

@@ -1,4 +1,4 @@
-"""What the operator knows of each job, as metrics. They outlast the job's pods."""
+"""Per-job Prometheus metrics. The operator exports them, so they outlive the job's pods."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,31 +14,33 @@ from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.pod import Pod
 from deepspeed_operator.controller.policies.goodput import goodput
 
-_AFTERLIFE = timedelta(minutes=15)  # of a finished job's series
+_RETENTION = timedelta(minutes=15)  # of a finished job's series
 
 # By the field of status.progress.
-_LATEST = {
-    "step": "The last finished step.",
+_PROGRESS_HELP = {
+    "step": "The last completed step.",
     "loss": "The last step's loss.",
     "tflops": "Model TFLOPS in the last step, summed over the ranks.",
-    "samples_per_second": "Samples a second in the last step, summed over the ranks.",
-    "memory_bytes": "The most memory of any rank: its GPU's peak, or else the host's.",
+    "samples_per_second": "Samples per second in the last step, summed over the ranks.",
+    "memory_bytes": "Highest memory use of any rank: peak GPU memory, or else host memory.",
 }
-_MEANINGS = {
-    "dsjob_job_phase": "1, with the job's phase and the reason for it.",
-    "dsjob_job_restarts": "Times that the ranks were started again after a fault.",
-    "dsjob_restarts_total": "Restarts by the fault's reason.",
-    "dsjob_gpus_held": "GPUs that nodes have set aside for the job's pods.",
-    "dsjob_gpus_idle": "Those of them on which no rank runs.",
-    "dsjob_goodput_ratio": "Time in steps that were kept, over time with running workers.",
-    "dsjob_slow_rank_ratio": "For a rank that is steadily slow: its time over its peers'.",
-    **{f"dsjob_job_{field}": meaning for field, meaning in _LATEST.items()},
+_HELP = {
+    "dsjob_job_phase": "Always 1, labelled with the job's phase and reason.",
+    "dsjob_job_restarts": "Restarts of the ranks after a failure.",
+    "dsjob_restarts_total": "Restarts by failure reason.",
+    "dsjob_gpus_held": "GPUs allocated to the job's pods.",
+    "dsjob_gpus_idle": "Allocated GPUs on which no rank runs.",
+    "dsjob_goodput_ratio": "Time in steps that were not lost, over time with running workers.",
+    "dsjob_slow_rank_ratio": "A straggler's time divided by that of its peers.",
+    **{f"dsjob_job_{field}": text for field, text in _PROGRESS_HELP.items()},
 }
 
 Series = tuple[str, dict[str, str], float | None]
 
 
 class JobMetrics(Collector):
+    """Collects the metrics of every cached job at scrape time."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
@@ -50,24 +52,23 @@ class JobMetrics(Collector):
             by_phase.add_metric([phase], counts[phase])
         yield by_phase
 
-        families = {
-            name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
-                name, text
-            )
-            for name, text in _MEANINGS.items()
-        }
+        families: dict[str, Metric] = {}
+        for name, text in _HELP.items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            families[name] = family(name, text)
         for job in jobs:
-            own = {"namespace": job.namespace, "dsjob": job.name}
+            job_labels = {"namespace": job.namespace, "dsjob": job.name}
             for name, labels, value in series_of(job, self._cache.pods_of(job.uid), now):
                 if value is not None:
-                    families[name].add_sample(name, own | labels, value)
+                    families[name].add_sample(name, job_labels | labels, value)
         yield from families.values()
 
 
 def series_of(job: Job, pods: Sequence[Pod], now: datetime) -> Iterator[Series]:
+    """Yield the name, labels and value of each of a job's series."""
     status = job.status
-    holding = [pod for pod in pods if pod.worker is not None and pod.node and not pod.over]
-    is_old = status.completion_time and now - status.completion_time > _AFTERLIFE
+    holding = [pod for pod in pods if pod.worker is not None and pod.node and not pod.terminal]
+    is_old = status.completion_time and now - status.completion_time > _RETENTION
     if not status.phase or (is_old and not holding):
         return
     is_running, members = status.phase == "Running", status.run.members
@@ -80,6 +81,8 @@ def series_of(job: Job, pods: Sequence[Pod], now: datetime) -> Iterator[Series]:
     for reason, count in (status.restarts_by_reason or {}).items():
         yield "dsjob_restarts_total", {"reason": reason}, count
     if progress := status.progress:
-        yield from ((f"dsjob_job_{field}", {}, getattr(progress, field)) for field in _LATEST)
+        yield from (
+            (f"dsjob_job_{field}", {}, getattr(progress, field)) for field in _PROGRESS_HELP
+        )
         if is_running:
             yield "dsjob_slow_rank_ratio", {"rank": str(progress.slow_rank)}, progress.slow_ratio

@@ -1,4 +1,4 @@
-"""The operator's process: probes, the Lease, then watches and workers until one of them ends."""
+"""The operator's process: serve probes, acquire the Lease, then watch and reconcile."""
 
 import asyncio
 import contextlib
@@ -15,17 +15,18 @@ from aiohttp import web
 from pythonjsonlogger.json import JsonFormatter
 
 from deepspeed_operator.controller import metrics
-from deepspeed_operator.controller.api import Api, ApiError
+from deepspeed_operator.controller.api import Api
+from deepspeed_operator.controller.informer import resync, watch
 from deepspeed_operator.controller.job_metrics import JobMetrics
 from deepspeed_operator.controller.lease import Lease, LeaseLost
+from deepspeed_operator.controller.reconciler import Reconciler
 from deepspeed_operator.controller.settings import Settings
-from deepspeed_operator.controller.watching import resync, watch
-from deepspeed_operator.controller.worker import Reconciler
+from deepspeed_operator.kube import ClusterError
 
 logger = logging.getLogger(__name__)
 
-_WORKERS = 32
-_MISSED_RESYNCS = 5  # until the liveness probe fails
+_CONCURRENT_RECONCILES = 32
+_MAX_MISSED_RESYNCS = 5  # until the liveness probe fails
 
 
 def log_as_json(level: str) -> None:
@@ -41,6 +42,8 @@ def log_as_json(level: str) -> None:
 
 
 class Operator:
+    """One replica of the operator."""
+
     def __init__(self, api: Api, http: aiohttp.ClientSession, settings: Settings) -> None:
         self._api = api
         self._settings = settings
@@ -48,7 +51,10 @@ class Operator:
         self._last_resync: float | None = None  # None until we lead
 
     async def run(self) -> int:
-        """Any task's end is the process's: a restart is the one recovery that always works."""
+        """Run until any task ends, and return the exit code.
+
+        A restart of the process is the one recovery that always works.
+        """
         lease = self._settings.lease and Lease(self._api, self._settings.lease)
         try:
             if lease:
@@ -57,12 +63,15 @@ class Operator:
             metrics.QUEUE_DEPTH.set_function(lambda: len(self._reconciler.queue))
             prometheus_client.REGISTRY.register(JobMetrics(self._reconciler.cache))
             self._last_resync = time.monotonic()
-            await _until_one_ends(self._lead(), *([lease.keep()] if lease else []))
+            tasks = [self._lead()]
+            if lease:
+                tasks.append(lease.keep_renewing())
+            await _run_until_first_exit(*tasks)
         except asyncio.CancelledError:
             pass
         except Exception as error:
             logger.error(
-                "Stopping: %s", error, exc_info=not isinstance(error, ApiError | LeaseLost)
+                "Stopping: %s", error, exc_info=not isinstance(error, ClusterError | LeaseLost)
             )
             return 1
         finally:
@@ -73,14 +82,14 @@ class Operator:
     async def serve_probes(self, port: int) -> web.AppRunner:
         async def health(_: web.Request) -> web.Response:
             age = time.monotonic() - (self._last_resync or time.monotonic())
-            stuck = age > _MISSED_RESYNCS * max(self._settings.resync_seconds, 60)
+            stuck = age > _MAX_MISSED_RESYNCS * max(self._settings.resync_seconds, 60)
             return web.Response(status=503 if stuck else 200, text=f"last list: {age:.0f} s ago\n")
 
-        async def figures(_: web.Request) -> web.Response:
+        async def scrape(_: web.Request) -> web.Response:
             return web.Response(body=prometheus_client.generate_latest(), content_type="text/plain")
 
         application = web.Application()
-        application.add_routes([web.get("/healthz", health), web.get("/metrics", figures)])
+        application.add_routes([web.get("/healthz", health), web.get("/metrics", scrape)])
         runner = web.AppRunner(application, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, port=port).start()
@@ -90,11 +99,11 @@ class Operator:
         reconciler, namespaces = self._reconciler, self._settings.namespaces
         await resync(self._api, reconciler.cache, namespaces)
         logger.info("Watching %s", ", ".join(namespaces) or "all namespaces")
-        await _until_one_ends(
+        await _run_until_first_exit(
             watch(self._api, reconciler.cache, namespaces),
             self._keep_resyncing(),
-            reconciler.events.keep_posting(),
-            *(reconciler.keep_working() for _ in range(_WORKERS)),
+            reconciler.events.run(),
+            *(reconciler.run() for _ in range(_CONCURRENT_RECONCILES)),
         )
 
     async def _keep_resyncing(self) -> None:
@@ -103,12 +112,12 @@ class Operator:
             try:
                 await resync(self._api, self._reconciler.cache, self._settings.namespaces)
                 self._last_resync = time.monotonic()
-            except ApiError as error:
+            except ClusterError as error:
                 metrics.ERRORS.inc()
                 logger.error("Can't list jobs and pods: %s", error)
 
 
-async def _until_one_ends(*work: Coroutine[Any, Any, None]) -> None:
+async def _run_until_first_exit(*work: Coroutine[Any, Any, None]) -> None:
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -128,10 +137,10 @@ async def serve(settings: Settings, context: str | None) -> int:
         operator = Operator(api, http, settings)
         if settings.port:
             stack.push_async_callback((await operator.serve_probes(settings.port)).cleanup)
-        gc.freeze()  # or each full collection walks all that was imported
+        gc.freeze()  # otherwise each full collection scans every imported module
         gc.set_threshold(50_000)
         running = asyncio.create_task(operator.run())
-        # Kopf takes these signals over once it runs, and then ends, which ends the rest.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+        # Once Kopf runs, it takes over these signals, and its exit stops the other tasks.
+        for signum in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(signum, running.cancel)
         return await running

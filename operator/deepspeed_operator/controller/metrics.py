@@ -1,4 +1,4 @@
-"""The operator's own metrics."""
+"""Prometheus metrics of the operator itself."""
 
 from prometheus_client import Counter, Gauge, Histogram
 

@@ -9,18 +9,21 @@ ROLE_LABEL = "dsjob.io/role"
 WORKER_LABEL = "dsjob.io/worker"
 GENERATION_LABEL = "dsjob.io/generation"
 
-_LONGEST = 63  # a label's value, a host name, a Service's name
-_DIGEST = 7
-_STEM = _LONGEST - len("-worker-2047-") - _DIGEST
+_MAX_LENGTH = 63  # of a label value, a host name or a Service name
+_DIGEST_LENGTH = 7
+_STEM_LENGTH = _MAX_LENGTH - len("-worker-2047-") - _DIGEST_LENGTH
 
 
 def job_label(name: str) -> str:
-    return name if len(name) <= _LONGEST else f"{_stem(name)}-{_digest(name)}"
+    return name if len(name) <= _MAX_LENGTH else f"{_stem(name)}-{_digest(name)}"
 
 
 def child_name(name: str, uid: str) -> str:
-    """With the uid in it, an object that already has this name is this job's own, and a job that
-    is deleted and applied again never meets its forerunner's."""
+    """Return the name of an object that a job owns.
+
+    It depends on the UID, so an existing object of this name belongs to this job, and a recreated
+    job never collides with its predecessor's objects.
+    """
     return f"{_stem(name)}-{_digest(uid)}"
 
 
@@ -35,8 +38,10 @@ def group_name(name: str, uid: str, generation: int) -> str:
 
 def _stem(name: str) -> str:
     lettered = name if name[0].isalpha() else f"j{name}"  # a Service's name begins with a letter
-    return lettered.replace(".", "-")[:_STEM].rstrip("-")
+    return lettered.replace(".", "-")[:_STEM_LENGTH].rstrip("-")
 
 
 def _digest(text: str) -> str:
-    return base64.b32encode(hashlib.sha256(text.encode()).digest())[:_DIGEST].decode().lower()
+    return (
+        base64.b32encode(hashlib.sha256(text.encode()).digest())[:_DIGEST_LENGTH].decode().lower()
+    )

@@ -1,4 +1,4 @@
-"""The little of a pod that decisions need. Only our own container is judged, never a sidecar."""
+"""The pod fields that `reconcile` needs. Only the main container counts, never a sidecar."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -10,19 +10,25 @@ from deepspeed_operator.controller import names
 
 
 class Cause(NamedTuple):
+    """A reason and its message, as in a Kubernetes condition."""
+
     reason: str
     message: str
 
 
 @dataclass(frozen=True, slots=True)
 class Exit:
+    """The terminated state of the main container."""
+
     code: int
     reason: str = ""
-    message: str = ""  # what it wrote for us, or else the end of its log
+    message: str = ""  # its termination message, or else the end of its log
 
 
 @dataclass(frozen=True, slots=True)
 class Pod:
+    """A launcher or worker pod."""
+
     name: str
     uid: str
     version: int = field(compare=False)
@@ -36,28 +42,33 @@ class Pod:
     waiting: Cause | None = None  # why a container does not start, if something is wrong
     running: bool = False
     exit: Exit | None = None
-    over: bool = False  # every container has ended, so its node counts it for nothing
-    verdict: Cause | None = None  # of its kubelet, on the pod as a whole
-    disruption: Cause | None = None  # of whoever evicted or preempted it
-    deleted_by: datetime | None = None  # the end of its grace period
-    node_silent: bool = False  # its kubelet has stopped reporting, though the pod may still run
-    given_up: Cause | None = None  # why we no longer count on it
+    terminal: bool = False  # its phase is Succeeded or Failed, so it holds no resources
+    kubelet_failure: Cause | None = None  # why the kubelet failed the entire pod
+    disruption: Cause | None = None  # why it was evicted or preempted
+    deletion_time: datetime | None = None  # the end of its grace period
+    node_unreachable: bool = (
+        False  # its kubelet has stopped reporting, though the pod may still run
+    )
+    abandoned: Cause | None = None  # why the operator treats it as lost
 
     @property
     def alive(self) -> bool:
-        return not (self.exit or self.over or self.deleted_by or self.given_up)
+        return not (self.exit or self.terminal or self.deletion_time or self.abandoned)
 
-    def may_have_ranks(self, now: datetime) -> bool:
-        """Past its grace period it is on a lost node, and waiting longer would not help."""
-        overdue = self.deleted_by and self.deleted_by <= now
-        return self.running and not (self.over or overdue or self.given_up)
+    def may_run_ranks(self, now: datetime) -> bool:
+        """Return whether ranks may still be running in the pod.
+
+        A pod past its grace period is on a lost node, so waiting longer would not help.
+        """
+        overdue = self.deletion_time and self.deletion_time <= now
+        return self.running and not (self.terminal or overdue or self.abandoned)
 
 
-_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_NORMAL_WAITING_REASONS = ("ContainerCreating", "PodInitializing")
 
 
 def parse_pod(body: dict[str, Any]) -> Pod | None:
-    """None for one that no job owns, whatever its labels."""
+    """Parse a pod. Return None if no job owns it, whatever its labels."""
     metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
     labels = metadata.get("labels", {})
     owners = [o for o in metadata.get("ownerReferences", ()) if o["kind"] == resource.KIND]
@@ -70,10 +81,10 @@ def parse_pod(body: dict[str, Any]) -> Pod | None:
     main: dict[str, Any] = next((c["state"] for c in containers if c["name"] == MAIN_CONTAINER), {})
     waits = (_cause(c["state"]["waiting"]) for c in containers if "waiting" in c["state"])
     unscheduled = conditions.get(("PodScheduled", "False"))
-    if unscheduled and unscheduled.reason == "SchedulingGated":  # it outlasts the gates
+    if unscheduled and unscheduled.reason == "SchedulingGated":  # this condition outlives the gates
         unscheduled = None
-    ended = main.get("terminated")
-    deleted_by = metadata.get("deletionTimestamp")
+    terminated = main.get("terminated")
+    deletion_time = metadata.get("deletionTimestamp")
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -85,15 +96,15 @@ def parse_pod(body: dict[str, Any]) -> Pod | None:
         address=status.get("podIP"),
         gated=bool(spec.get("schedulingGates")),
         unschedulable=unscheduled.message if unscheduled else None,
-        waiting=next((wait for wait in waits if wait.reason not in _ORDINARY_WAITS), None),
+        waiting=next((wait for wait in waits if wait.reason not in _NORMAL_WAITING_REASONS), None),
         running="running" in main,
-        exit=Exit(ended["exitCode"], *_cause(ended)) if ended else None,
-        over=status.get("phase") in ("Succeeded", "Failed"),
-        verdict=_cause(status) if "reason" in status else _failed_init(status),
+        exit=Exit(terminated["exitCode"], *_cause(terminated)) if terminated else None,
+        terminal=status.get("phase") in ("Succeeded", "Failed"),
+        kubelet_failure=_cause(status) if "reason" in status else _failed_init(status),
         disruption=conditions.get(("DisruptionTarget", "True")),
-        deleted_by=datetime.fromisoformat(deleted_by) if deleted_by else None,
-        # The node controller turns off Ready alone. A kubelet would turn off both.
-        node_silent={("Ready", "False"), ("ContainersReady", "True")} <= conditions.keys()
+        deletion_time=datetime.fromisoformat(deletion_time) if deletion_time else None,
+        # The node controller clears only Ready. A kubelet would clear both.
+        node_unreachable={("Ready", "False"), ("ContainersReady", "True")} <= conditions.keys()
         and not spec.get("readinessGates"),
     )
 

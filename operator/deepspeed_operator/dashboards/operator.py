@@ -1,23 +1,25 @@
-"""The operator's own health."""
+"""The dashboard of the operator's health."""
 
-from deepspeed_operator.dashboards.parts import dashboard, graph, stat, variable
+from deepspeed_operator.dashboards.panels import dashboard, graph, stat, variable
 
-_OURS = '{namespace="$namespace"}'
+_NAMESPACE = '{namespace="$namespace"}'
 
 
 def _rate(metric: str) -> str:
-    return f"rate({metric}{_OURS}[$__rate_interval])"
+    return f"rate({metric}{_NAMESPACE}[$__rate_interval])"
 
 
 def _quantiles(histogram: str, window: str) -> dict[str, str]:
-    buckets = f"sum by (le) (rate({histogram}_bucket{_OURS}[{window}]))"
-    shares = {"median": 0.5, "99th percentile": 0.99}
-    return {name: f"histogram_quantile({share}, {buckets})" for name, share in shares.items()}
+    buckets = f"sum by (le) (rate({histogram}_bucket{_NAMESPACE}[{window}]))"
+    quantiles = {"median": 0.5, "99th percentile": 0.99}
+    return {
+        name: f"histogram_quantile({quantile}, {buckets})" for name, quantile in quantiles.items()
+    }
 
 
-def _own(series: str) -> dict[str, str]:
-    """Every program has the process metrics."""
-    return {"{{instance}}": f"{series} and on (instance) dsjob_operator_leader{_OURS}"}
+def _operator_only(series: str) -> dict[str, str]:
+    """Restrict a process metric, which every program exports, to the operator's replicas."""
+    return {"{{instance}}": f"{series} and on (instance) dsjob_operator_leader{_NAMESPACE}"}
 
 
 DASHBOARD = dashboard(
@@ -25,13 +27,13 @@ DASHBOARD = dashboard(
     "dsjob / Operator",
     [variable("namespace", "dsjob_operator_leader", "namespace")],
     [
-        stat("Leaders", "none", f"sum(dsjob_operator_leader{_OURS})", "There should be one."),
-        stat("Replicas", "none", f"count(dsjob_operator_leader{_OURS})"),
-        stat("Jobs", "none", f"sum(max by (phase) (dsjob_operator_jobs{_OURS}))"),
+        stat("Leaders", "none", f"sum(dsjob_operator_leader{_NAMESPACE})", "There should be one."),
+        stat("Replicas", "none", f"count(dsjob_operator_leader{_NAMESPACE})"),
+        stat("Jobs", "none", f"sum(max by (phase) (dsjob_operator_jobs{_NAMESPACE}))"),
         stat(
             "Errors",
             "short",
-            f"round(sum(increase(dsjob_operator_errors_total{_OURS}[$__range])))",
+            f"round(sum(increase(dsjob_operator_errors_total{_NAMESPACE}[$__range])))",
             "Reconciles and lists that failed in the time range.",
         ),
     ],
@@ -39,7 +41,7 @@ DASHBOARD = dashboard(
         graph(
             "Jobs by phase",
             "short",
-            {"{{phase}}": f"max by (phase) (dsjob_operator_jobs{_OURS})"},
+            {"{{phase}}": f"max by (phase) (dsjob_operator_jobs{_NAMESPACE})"},
             stacked=True,
         ),
         graph(
@@ -48,7 +50,7 @@ DASHBOARD = dashboard(
             _quantiles("dsjob_operator_job_start_seconds", "1h"),
             "Of the jobs that began in the hour before.",
         ),
-        graph("Queue", "short", {"jobs waiting": f"max(dsjob_operator_queue_depth{_OURS})"}),
+        graph("Queue", "short", {"jobs waiting": f"max(dsjob_operator_queue_depth{_NAMESPACE})"}),
     ],
     [
         graph(
@@ -64,7 +66,9 @@ DASHBOARD = dashboard(
             "s",
             _quantiles("dsjob_operator_reconcile_seconds", "$__rate_interval"),
         ),
-        graph("CPU, of one core", "percentunit", _own(_rate("process_cpu_seconds_total"))),
-        graph("Memory", "bytes", _own(f"process_resident_memory_bytes{_OURS}")),
+        graph(
+            "CPU, of one core", "percentunit", _operator_only(_rate("process_cpu_seconds_total"))
+        ),
+        graph("Memory", "bytes", _operator_only(f"process_resident_memory_bytes{_NAMESPACE}")),
     ],
 )

@@ -1,1 +1,1 @@
-"""Kubeflow's MPIJob and PyTorchJob, as DeepSpeedJobs."""
+"""Convert Kubeflow's MPIJob and PyTorchJob to DeepSpeedJob."""

@@ -1,4 +1,4 @@
-"""The program that an MPIJob's launcher gives to mpirun."""
+"""Parse the mpirun command of an MPIJob's launcher."""
 
 import os
 import re
@@ -15,16 +15,18 @@ _OPTIONS = (
     "genvlist envlist timeout",
     "mca gmca prtemca pmixmca env genv",
 )
-_VALUES = {name: count for count, names in enumerate(_OPTIONS) for name in names.split()}
-_NEEDLESS = ("allow-run-as-root", "genvall", "envall", "oversubscribe")
+_VALUE_COUNTS = {name: count for count, names in enumerate(_OPTIONS) for name in names.split()}
+_IGNORED_OPTIONS = ("allow-run-as-root", "genvall", "envall", "oversubscribe")
 
 
-class Unconvertible(Exception):
-    pass
+class ConversionError(Exception):
+    """A command can't be converted."""
 
 
 @dataclass
 class Launch:
+    """The program that mpirun starts, and what its options set. `dropped` are the other options."""
+
     command: list[str]
     ranks: int | None = None
     ranks_per_worker: int | None = None
@@ -33,44 +35,47 @@ class Launch:
     dropped: list[str] = field(default_factory=list)
 
 
-def without_shell(words: list[str]) -> list[str]:
-    """`sh -c "a b"` as `a b`, where that is all that the shell does."""
-    if len(words) == 3 and re.fullmatch(r"(.*/)?(ba|da|z)?sh -\w*c", " ".join(words[:2])):
-        script = words[2].replace("\\\n", " ").strip().removeprefix("exec ")
+def without_shell(argv: list[str]) -> list[str]:
+    """Unwrap `sh -c "a b"` to `a b`, if the script uses no shell features."""
+    if len(argv) == 3 and re.fullmatch(r"(.*/)?(ba|da|z)?sh -\w*c", " ".join(argv[:2])):
+        script = argv[2].replace("\\\n", " ").strip().removeprefix("exec ")
         if not re.search(r"[;&|<>$`*?~#(){\n]|^\w+=", script):
             try:
-                return shlex.split(script) or words
+                return shlex.split(script) or argv
             except ValueError as error:
-                raise Unconvertible(f"a shell could not read it: {error}") from error
-    return words
+                raise ConversionError(f"is not valid shell syntax: {error}") from error
+    return argv
 
 
-def read_launch(words: list[str]) -> Launch:
-    if os.path.basename(words[0]) not in ("mpirun", "mpiexec", "mpiexec.hydra"):
-        if re.search(r"\b(mpirun|mpiexec|horovodrun)\b", " ".join(words)):
-            raise Unconvertible(
+def read_launch(argv: list[str]) -> Launch:
+    """Split an mpirun command into its options and its program."""
+    if os.path.basename(argv[0]) not in ("mpirun", "mpiexec", "mpiexec.hydra"):
+        if re.search(r"\b(mpirun|mpiexec|horovodrun)\b", " ".join(argv)):
+            raise ConversionError(
                 "it starts MPI from a script or a tool, and dsjob runs mpirun itself. Make it a "
-                "plain `mpirun PROGRAM`, with what else it did in that program"
+                "plain `mpirun PROGRAM`, and move the other steps into that program"
             )
-        return Launch(words)
-    launch = Launch(words[1:])
+        return Launch(argv)
+    launch = Launch(argv[1:])
     while launch.command and launch.command[0].startswith("-"):
-        given, has_value, value = launch.command.pop(0).partition("=")
-        if (name := given.lstrip("-")) not in _VALUES:
-            raise Unconvertible(f"can't tell where mpirun's option {given} ends. Take it out")
-        count = _VALUES[name] - bool(has_value)
-        values = [value] * bool(has_value) + launch.command[:count]
+        option, has_value, value = launch.command.pop(0).partition("=")
+        if (name := option.lstrip("-")) not in _VALUE_COUNTS:
+            raise ConversionError(f"can't tell where mpirun's option {option} ends. Remove it")
+        count = _VALUE_COUNTS[name] - bool(has_value)
+        values = [value] if has_value else []
+        values += launch.command[:count]
         if not (rest := launch.command[count:]):
-            raise Unconvertible("mpirun is given no program")
+            raise ConversionError("mpirun is given no program")
         launch.command = rest
-        if not _carry(launch, name, values):
-            launch.dropped.append(" ".join([given, *values]))
+        if not _apply_option(launch, name, values):
+            launch.dropped.append(" ".join([option, *values]))
     if not launch.command or ":" in launch.command:
-        raise Unconvertible("mpirun must be given exactly one program")
+        raise ConversionError("mpirun must be given exactly one program")
     return launch
 
 
-def _carry(launch: Launch, name: str, values: list[str]) -> bool:
+def _apply_option(launch: Launch, name: str, values: list[str]) -> bool:
+    """Apply an option to `launch`, and return False if it has no equivalent."""
     match name, values:
         case "n" | "np" | "c", [number] if number.isdecimal():
             launch.ranks = int(number)
@@ -80,9 +85,11 @@ def _carry(launch: Launch, name: str, values: list[str]) -> bool:
             launch.directory = directory
         case "env" | "genv", [variable, value]:
             launch.variables[variable] = value
-        case "x", [setting]:  # with no value it is the container's, which every rank gets anyway
+        # Without a value it passes on the container's, which every rank inherits.
+        case "x", [setting]:
             variable, has_value, value = setting.partition("=")
-            launch.variables |= {variable: value} if has_value else {}
+            if has_value:
+                launch.variables[variable] = value
         case _:
-            return name in _NEEDLESS
+            return name in _IGNORED_OPTIONS
     return True

@@ -1,1 +1,1 @@
-"""A job as processes of this machine: the same launcher and agents, with no cluster."""
+"""Run a job as local processes: the same launcher and agents, with no cluster."""

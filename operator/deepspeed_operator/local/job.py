@@ -1,4 +1,4 @@
-"""Starts the launcher and the agents, and sees that none of them outlives the run."""
+"""Start the launcher and the agents, and ensure that none of them outlives the run."""
 
 import asyncio
 import contextlib
@@ -37,10 +37,12 @@ from dsjob_runtime.wire.report import Report
 
 _HOST = "127.0.0.1"
 _RUNTIME = [sys.executable, "-I", os.path.dirname(dsjob_runtime.__file__)]
-_LONGEST_TEMP_PATH = 60  # sockets go in it, and their paths may have 107 bytes
+_MAX_TEMP_PATH_LENGTH = 60  # it holds Unix sockets, whose paths are limited to 107 bytes
 
 
 class LocalJob:
+    """A job that runs on this machine."""
+
     def __init__(self, job: DeepSpeedJob, storage: Path) -> None:
         self._name, self._spec = job.metadata.name, job.spec
         self._id = str(uuid.uuid4())
@@ -53,12 +55,15 @@ class LocalJob:
             raise CannotRunHere(f"spec.train {NEEDS_TRAINER}")
 
     async def run(self, on_lines: OnLines, on_report: Callable[[Report], None]) -> Report:
-        """The first SIGINT or SIGTERM lets the ranks save. The second kills them."""
+        """Run the job and return its final report.
+
+        The first SIGINT or SIGTERM lets the ranks save a checkpoint. The second kills them.
+        """
         self._children = Children()
         self._signals = 0
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-        parent = "/tmp" if len(tempfile.gettempdir()) > _LONGEST_TEMP_PATH else None
+        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(signum, self._on_signal)
+        parent = "/tmp" if len(tempfile.gettempdir()) > _MAX_TEMP_PATH_LENGTH else None
         with (
             tempfile.TemporaryDirectory(prefix="dsjob-", dir=parent) as scratch,
             reserved_port(_HOST) as self._channel_port,
@@ -81,7 +86,7 @@ class LocalJob:
         def without(*prefixes: str) -> OnLines:
             return lambda lines: on_lines([line for line in lines if not line.startswith(prefixes)])
 
-        # Each pod's log tells its whole story. In one terminal that would be told twice.
+        # Some lines are logged by both the launcher and an agent. Print them only once.
         self._launcher = self._start_launcher(
             scratch, last_report, without("[rank 0] ", "[worker 0] ")
         )
@@ -139,12 +144,12 @@ class LocalJob:
                 v.name for v in spec.env or () if "secretKeyRef" in (v.value_from or {})
             ],
         )
-        ours = file_variables(spec, str(scratch), str(self._storage), str(self.output))
-        variables = environment.job_variables(spec, ours)
+        paths = file_variables(spec, str(scratch), str(self._storage), str(self.output))
+        variables = environment.job_variables(spec, paths)
         command = rank_command(spec, sys.executable, str(scratch))
-        words = [environment.expand(word, variables) for word in command]
+        argv = [environment.expand(arg, variables) for arg in command]
         variables["CUDA_VISIBLE_DEVICES"] = self._gpus[worker]
-        return self._start(["agent", *words], plan, variables, on_lines)
+        return self._start(["agent", *argv], plan, variables, on_lines)
 
     def _common_plan(self, scratch: Path, name: str) -> dict[str, Any]:
         (scratch / name).mkdir()
@@ -169,7 +174,7 @@ class LocalJob:
         )
 
     async def _fetch_report(self) -> Report | None:
-        with contextlib.suppress(OSError, ValueError):  # it has not begun yet, or has just ended
+        with contextlib.suppress(OSError, ValueError):  # it has not started yet, or has just exited
             reader, writer = await asyncio.open_connection(_HOST, self._report_port)
             with contextlib.closing(writer):
                 writer.write(b"GET /report HTTP/1.1\r\n\r\n")

@@ -1,1 +1,1 @@
-"""A run's folder as one HTML page."""
+"""Render a run directory as one HTML page."""

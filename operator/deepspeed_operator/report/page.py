@@ -1,4 +1,4 @@
-"""The page itself. It has no script, and its policy forbids it to load anything."""
+"""The report's HTML page. It has no scripts, and its Content-Security-Policy blocks all loads."""
 
 import statistics
 from collections.abc import Iterable, Iterator
@@ -6,20 +6,20 @@ from datetime import UTC, datetime
 from html import escape
 from importlib.resources import files
 
-from deepspeed_operator.report.charts import key, line_chart, short
-from deepspeed_operator.report.reading import Attempt, Run, Series
+from deepspeed_operator.report.charts import format_number, legend_entry, line_chart
+from deepspeed_operator.report.run_data import Attempt, Run, Series
 from dsjob_runtime.rank.records import PHASES
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _GIB = 1 << 30
 _MEMORY = ("device_peak", "device_reserved", "device_allocated", "host_resident")
-# By title: each line's name and its figure.
+# By chart title: the legend and metric of each line.
 _CHARTS = {
     "Loss": {"training": "loss", "validation": "validationLoss"},
     "Learning rate": {"": "lr"},
     "TFLOPS": {"model": "tflops", "hardware": "hardwareTflops"},
-    "Samples a second": {"": "samplesPerSecond"},
-    "Tokens a second": {"": "tokensPerSecond"},
+    "Samples per second": {"": "samplesPerSecond"},
+    "Tokens per second": {"": "tokensPerSecond"},
 }
 _OUTCOMES = {"Succeeded": "good", "Interrupted": "", None: ""}
 
@@ -29,7 +29,7 @@ def page(run: Run, profiles: Iterable[str] = ()) -> str:
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',
-            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">',
             '<meta name="viewport" content="width=device-width">',
             f"<title>{name} · dsjob</title><style>{style}</style><h1>{name}</h1>",
             f"<dl>{''.join(f'<div><dt>{k}<dd>{v}</div>' for k, v in _headlines(run))}</dl>",
@@ -45,22 +45,25 @@ def page(run: Run, profiles: Iterable[str] = ()) -> str:
 
 def _headlines(run: Run) -> Iterator[tuple[str, str]]:
     yield "Steps", f"{run.step:,}"
-    for title, figure in (("Last loss", "loss"), ("Last validation loss", "validationLoss")):
-        if figure == "loss" and run.not_finite_since:
+    for title, metric in (("Last loss", "loss"), ("Last validation loss", "validationLoss")):
+        if metric == "loss" and run.not_finite_since:
             yield title, f"not finite since step {run.not_finite_since:,}"
-        elif series := run.series.get(figure):
-            yield title, short(series.values[-1], 4)
-    for title, figure in (("TFLOPS", "tflops"), ("samples a second", "samplesPerSecond")):
-        if series := run.series.get(figure):  # the first step also warms things up
-            yield f"Median {title}", short(statistics.median(series.values[1:] or series.values), 3)
+        elif series := run.series.get(metric):
+            yield title, format_number(series.values[-1], 4)
+    for title, metric in (("TFLOPS", "tflops"), ("samples per second", "samplesPerSecond")):
+        if series := run.series.get(metric):  # the first step includes warm-up
+            yield (
+                f"Median {title}",
+                format_number(statistics.median(series.values[1:] or series.values), 3),
+            )
     if run.attempts:
         yield "Time in attempts", _duration(sum(a.ended - a.began for a in run.attempts))
         yield "Attempts", str(len(run.attempts))
 
 
 def _charts(run: Run) -> Iterator[str]:
-    for title, figures in _CHARTS.items():
-        if lines := {name: run.series[f] for name, f in figures.items() if f in run.series}:
+    for title, metrics in _CHARTS.items():
+        if lines := {name: run.series[f] for name, f in metrics.items() if f in run.series}:
             yield line_chart(title, lines, from_zero=title != "Loss")
     if memory := _in_gib(run, _MEMORY):
         kind = "Memory" if len(memory) > 1 else f"{next(iter(memory)).capitalize()} memory"
@@ -69,11 +72,11 @@ def _charts(run: Run) -> Iterator[str]:
         yield line_chart("Chunks of rank 0, GiB", chunks)
 
 
-def _in_gib(run: Run, figures: Iterable[str]) -> dict[str, Series]:
+def _in_gib(run: Run, metrics: Iterable[str]) -> dict[str, Series]:
     return {
-        figure.replace("_", " "): Series(series.steps, [size / _GIB for size in series.values])
-        for figure in figures
-        if (series := run.series.get(figure))
+        metric.replace("_", " "): Series(series.steps, [size / _GIB for size in series.values])
+        for metric in metrics
+        if (series := run.series.get(metric))
     }
 
 
@@ -85,26 +88,28 @@ def _phases(phases: dict[str, float]) -> Iterator[str]:
         f'<i class="c{n}" style="width:{seconds / total:.2%}"></i>' for n, _, seconds in known
     )
     yield "</div><p>"
-    yield from (key(n, f"{phase} {s / total:.1%} ({_duration(s)})") for n, phase, s in known)
+    yield from (
+        legend_entry(n, f"{phase} {s / total:.1%} ({_duration(s)})") for n, phase, s in known
+    )
     yield "</p>"
 
 
 def _attempts(attempts: list[Attempt]) -> Iterator[str]:
     began = min(attempt.began for attempt in attempts)
     span = max(attempt.ended for attempt in attempts) - began or 1
-    yield "<h2>Attempts</h2><div class=wide><table><tr><th>No.<th>Began (UTC)<th>Lasted<th>Ranks"
-    yield '<th>To step<th class="timeline">Timeline<th>Ended'
+    yield "<h2>Attempts</h2><div class=wide><table><tr><th>No.<th>Started (UTC)<th>Duration"
+    yield '<th>Ranks<th>To step<th class="timeline">Timeline<th>Ended'
     for attempt in attempts:
-        lasted = attempt.ended - attempt.began
-        place = f"margin-left:{(attempt.began - began) / span:.2%};width:{lasted / span:.2%}"
-        ending = f"<b>{escape(attempt.reason)}</b> " if attempt.reason else "No end on record"
+        seconds = attempt.ended - attempt.began
+        position = f"margin-left:{(attempt.began - began) / span:.2%};width:{seconds / span:.2%}"
+        ending = f"<b>{escape(attempt.reason)}</b> " if attempt.reason else "No end recorded"
         cells = (
             attempt.number,
             f"{datetime.fromtimestamp(attempt.began, UTC):%Y-%m-%d %H:%M:%S}",
-            _duration(lasted),
+            _duration(seconds),
             attempt.ranks,
             f"{attempt.step:,}" if attempt.step else "",
-            f'<i class="{_OUTCOMES.get(attempt.reason, "bad")}" style="{place}"></i>',
+            f'<i class="{_OUTCOMES.get(attempt.reason, "bad")}" style="{position}"></i>',
             ending + escape(attempt.message),
         )
         yield "<tr>" + "".join(f"<td>{cell}" for cell in cells)
@@ -112,9 +117,9 @@ def _attempts(attempts: list[Attempt]) -> Iterator[str]:
 
 
 def _notes(run: Run) -> Iterator[str]:
-    yield "Charts and phases leave out steps that a fault undid. Phases are rank 0's."
+    yield "Charts and phases exclude steps lost to a failure. Phases are rank 0's."
     if run.is_script:
-        yield "A script's steps are sampled, at most once a second, and its loss is rank 0's own."
+        yield "A script's steps are sampled, at most once a second, and its loss is that of rank 0."
     if run.unreadable:
         yield f"{run.unreadable} line(s) could not be read, and are left out."
 

@@ -1,4 +1,4 @@
-"""What the tables of cases for reconcile share."""
+"""Helpers and constants shared by the table-driven tests of reconcile."""
 
 import dataclasses
 from operator import attrgetter
@@ -22,26 +22,26 @@ ALL = [0, 1, None]
 EVERY_POD = ["launcher-g1", "worker-0-g1", "worker-1-g1"]
 RUNNING = status("Running", attempts=1)
 NO_GPU = "0/2 nodes are available: 2 Insufficient nvidia.com/gpu."
-HALF_PLACED = (pod(None), pod(0), unplaced(1, unschedulable=NO_GPU))
+HALF_SCHEDULED = (pod(None), pod(0), unplaced(1, unschedulable=NO_GPU))
 HOLDING = status("Pending", "Unschedulable", holding_since=NOW)
 EXIT_3 = Failure("ProgramError", "Rank 1 exited", worker=1, rank=1, exit_code=3, log_tail="oops")
 FAILED = report("failed", failure=EXIT_3).abridged()
 SUCCEEDED = report("succeeded", result=Result(7, loss=1.23456)).abridged()
-DRAINED = {"deleted_by": at(30), "disruption": Cause("EvictionByEvictionAPI", "drain")}
+DRAINED = {"deletion_time": at(30), "disruption": Cause("EvictionByEvictionAPI", "drain")}
 KUEUE = {"labels": {"kueue.x-k8s.io/queue-name": "team"}}
 
 
-def case(job, *pods, now=NOW, seen=None, **expected):
-    return job, Observed(pods=pods, **(seen or {})), now, expected
+def case(job, *pods, now=NOW, observed=None, **expected):
+    return job, Observed(pods=pods, **(observed or {})), now, expected
 
 
-def check(job, seen, now, expected):
+def check(job, observed, now, expected):
     """A case that names no pods to create or delete must have none."""
-    decision = reconcile(job, seen, SETTINGS, now)
-    expected = {"creates": [], "deletes": [], "says": "", **expected}
+    decision = reconcile(job, observed, SETTINGS, now)
+    expected = {"creates": [], "deletes": [], "message": "", **expected}
     assert decision.create_pods == expected.pop("creates")
     assert sorted(pod.name for pod in decision.delete_pods) == expected.pop("deletes")
-    assert expected.pop("says") in decision.status.message
+    assert expected.pop("message") in decision.status.message
     if "events" in expected:
         assert [event.reason for event in decision.events] == expected.pop("events")
     for name, value in expected.items():
@@ -49,10 +49,10 @@ def check(job, seen, now, expected):
         assert attrgetter(name.replace("__", "."))(source) == value, name
 
 
-def check_it_settles(job, seen, now):
-    """The same facts soon stop causing writes."""
+def check_converges(job, observed, now):
+    """Assert that the same observed state soon stops causing writes."""
     for _ in range(2):
-        job = dataclasses.replace(job, status=reconcile(job, seen, SETTINGS, now).status)
-    again = reconcile(job, seen, SETTINGS, now)
+        job = dataclasses.replace(job, status=reconcile(job, observed, SETTINGS, now).status)
+    again = reconcile(job, observed, SETTINGS, now)
     assert (again.status, again.events) == (job.status, [])
     assert type(job.status).model_validate(job.status.as_json()) == job.status

@@ -1,4 +1,4 @@
-"""Jobs, pods and reports as the reconcile function is given them."""
+"""Builders of the jobs, pods and reports that reconcile takes."""
 
 import dataclasses
 from datetime import UTC, datetime, timedelta
@@ -44,8 +44,8 @@ def status(phase, reason=None, *, restarts=0, completion_time=None, **run):
         "active_since": NOW if active else None,
         "waiting_since": NOW if active and phase != "Running" else None,
     }
-    made = Status(phase=phase, reason=reason or phase, restarts=restarts)
-    return made.but(run=Run().but(**(defaults | run)), completion_time=completion_time)
+    created = Status(phase=phase, reason=reason or phase, restarts=restarts)
+    return created.but(run=Run().but(**(defaults | run)), completion_time=completion_time)
 
 
 def pod(worker, generation=1, **fields):
@@ -56,7 +56,7 @@ def pod(worker, generation=1, **fields):
 
 
 def ended(worker, code, reason="", message="", **fields):
-    return pod(worker, running=False, over=True, exit=Exit(code, reason, message), **fields)
+    return pod(worker, running=False, terminal=True, exit=Exit(code, reason, message), **fields)
 
 
 def unplaced(worker, **fields):

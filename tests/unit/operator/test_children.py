@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from deepspeed_operator.controller import names
 from deepspeed_operator.controller.children.merging import merge
-from deepspeed_operator.controller.children.pods import Pods
+from deepspeed_operator.controller.children.pods import PodBuilder
 from deepspeed_operator.controller.children.support import support_objects
 from deepspeed_operator.controller.settings import JobSettings
 from tests.unit.operator.facts import SETTINGS, make_job, status
@@ -18,7 +18,7 @@ from tests.unit.operator.facts import SETTINGS, make_job, status
 def build(chart=SETTINGS, **spec):
     job = make_job(**spec)
     assert not job.problems
-    pods = Pods(job, status("Pending"), chart)
+    pods = PodBuilder(job, status("Pending"), chart)
     support = {item["kind"]: item for item in support_objects(job, pods, chart.network_policy)}
     return pods.manifest(None), pods.manifest(1), support
 
@@ -42,8 +42,8 @@ def test_any_job_name_gives_valid_names(name, worker):
 def test_names_differ_by_job_and_generation():
     long = "x" * 100
     assert names.job_label(long + "a") != names.job_label(long + "b")
-    made = {names.pod_name(long, uid, 0, generation) for uid in "ab" for generation in (1, 2)}
-    assert len(made) == 4
+    created = {names.pod_name(long, uid, 0, generation) for uid in "ab" for generation in (1, 2)}
+    assert len(created) == 4
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_workers_get_gpus_memory_and_storage_and_the_launcher_none():
         assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
 
 
-def test_templates_lie_over_the_charts_defaults():
+def test_templates_override_the_charts_defaults():
     defaults = {
         "runtimeClassName": "nvidia",
         "tolerations": [{"key": "a"}],

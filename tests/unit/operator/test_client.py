@@ -1,4 +1,4 @@
-"""What the client does without a cluster: packing code, judging a job, finding a kubeconfig."""
+"""What the client does without a cluster: packing code, diagnosing a job, finding a kubeconfig."""
 
 import io
 import json
@@ -11,11 +11,15 @@ import tarfile
 
 import pytest
 
-from deepspeed_operator.cli.printing import duration
+from deepspeed_operator.cli.formatting import duration
 from deepspeed_operator.cli.top import screen
-from deepspeed_operator.client import Client, ClusterError, Job, code
-from deepspeed_operator.client.advice import ADVICE
-from deepspeed_operator.client.diagnosis import Pace, explain
+from deepspeed_operator.client import Client, ClusterError, Job, advice, code
+from deepspeed_operator.client.diagnosis import RankMetrics, explain
+from deepspeed_operator.controller.policies.phase import (
+    CREATE_REFUSED,
+    QUOTA_EXCEEDED,
+    UNSCHEDULABLE,
+)
 from deepspeed_operator.errors import BadInput
 from dsjob_runtime import failures
 from dsjob_runtime.host.ports import free_port
@@ -36,21 +40,21 @@ def packed(folder):
 @pytest.mark.skipif(not shutil.which("git"), reason="it compares with git")
 @pytest.mark.parametrize("seed", range(30))
 def test_the_files_shipped_are_those_that_git_would_add(tmp_path, seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     patterns = ["*.log", "!k.log", "data/", "/a.py", "!data", "b/", "**/b/a.py", "data/*", "é f"]
     patterns += ["data/**", "!*/", "*.*", "# b", "", "!data/k.log"]
     folders = ["p", "p/b", "p/data", "p/b/data", "p/data/b"]
     files = {f"{d}/{name}": "" for d in folders for name in ("a.py", "x.log", "k.log", "é f")}
-    for folder in [".", *chance.sample(folders, 2)]:
-        files[f"{folder}/.gitignore"] = "\ufeff" + "\r\n".join(chance.sample(patterns, 4))
+    for folder in [".", *rng.sample(folders, 2)]:
+        files[f"{folder}/.gitignore"] = "\ufeff" + "\r\n".join(rng.sample(patterns, 4))
     write(tmp_path, files | {"p/always": ""})
     subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
     listing = ["git", "ls-files", "-z", "--others", "--exclude-per-directory=.gitignore"]
-    theirs = subprocess.check_output(listing, cwd=tmp_path / "p", text=True).split("\0")[:-1]
-    assert packed(tmp_path / "p").keys() == set(theirs)
+    source = subprocess.check_output(listing, cwd=tmp_path / "p", text=True).split("\0")[:-1]
+    assert packed(tmp_path / "p").keys() == set(source)
 
 
-def test_modes_stay_and_clutter_goes(tmp_path):
+def test_packing_keeps_modes_and_skips_ignored_files(tmp_path):
     clutter = ["env/pyvenv.cfg", "env/x", "__pycache__/a.pyc", ".git/HEAD", "big"]
     write(tmp_path, dict.fromkeys([*clutter, "run.sh"], "") | {".dsjobignore": "big\n.dsjob*"})
     (tmp_path / "run.sh").chmod(0o700)
@@ -60,7 +64,7 @@ def test_modes_stay_and_clutter_goes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("make", "words"),
+    ("make", "expected"),
     [
         (lambda d: write(d, {"w.bin": random.randbytes(1_100_000)}), "when compressed, with w.bin"),
         (lambda d: (write(d, {"d/x": ""}), os.truncate(d / "d/x", 1 << 40)), "10 MB, with d/x"),
@@ -69,13 +73,13 @@ def test_modes_stay_and_clutter_goes(tmp_path):
         (lambda d: None, "has no files"),
     ],
 )
-def test_a_folder_that_cannot_be_shipped_is_explained(tmp_path, make, words):
+def test_a_folder_that_cannot_be_shipped_is_explained(tmp_path, make, expected):
     make(tmp_path)
-    with pytest.raises(BadInput, match=words):
+    with pytest.raises(BadInput, match=expected):
         code.pack(tmp_path)
 
 
-def held(spec=(), **status):
+def snapshot(spec=(), **status):
     return Job(job("j", **dict(spec)) | {"status": {"phase": "Running", **status}})
 
 
@@ -86,55 +90,61 @@ FAILURE = {"reason": "Hang", "message": "m", "rank": 3}
 @pytest.mark.parametrize(
     ("job", "left"),
     [
-        (held(progress=STEPPING), "2m20s"),
-        (held(progress=STEPPING | {"firstStep": 20}), "7m"),
-        (held({"train": {"stop": {"time": "2m"}}}, progress=STEPPING), "1m"),
+        (snapshot(progress=STEPPING), "2m20s"),
+        (snapshot(progress=STEPPING | {"firstStep": 20}), "7m"),
+        (snapshot({"train": {"stop": {"time": "2m"}}}, progress=STEPPING), "1m"),
         (
-            held({"train": {"stop": {"time": "1d2h"}}}, progress={"step": 1, "keptSeconds": 9}),
+            snapshot({"train": {"stop": {"time": "1d2h"}}}, progress={"step": 1, "keptSeconds": 9}),
             "1d1h",
         ),
-        (held(progress={"step": 1, "keptSeconds": 9}), "-"),
-        (held(progress=STEPPING, phase="Failed"), "-"),
+        (snapshot(progress={"step": 1, "keptSeconds": 9}), "-"),
+        (snapshot(progress=STEPPING, phase="Failed"), "-"),
     ],
 )
 def test_the_time_left(job, left):
     assert duration(job.seconds_left) == left
 
 
-def test_a_narrow_terminal_keeps_what_matters():
-    jobs = [held(progress=STEPPING | {"loss": 2.5, "tflops": 6123.4, "memoryBytes": 3 << 30})]
+def test_a_narrow_terminal_drops_optional_columns():
+    jobs = [snapshot(progress=STEPPING | {"loss": 2.5, "tflops": 6123.4, "memoryBytes": 3 << 30})]
     assert screen(jobs, False, width=66).split("\n")[1].split() == [
         *("j", "Running", "30/100", "███░░░░░░░", "2.5", "6123", "3.0Gi", "2m20s")
     ]
 
 
 @pytest.mark.parametrize(
-    ("job", "pace", "reasons"),
+    ("job", "metrics", "reasons"),
     [
-        (held(phase=None), None, ["NoOperator"]),
-        (held(phase="Pending", reason="QuotaExceeded"), None, ["QuotaExceeded"]),
-        (held(phase="Failed", reason="Hang", lastFailure=FAILURE), None, ["Hang"]),
-        (held(progress=STEPPING), Pace({"data": 1, "forward": 9}, 0.4), []),
-        (held(progress=STEPPING), Pace({"data": 5, "forward": 5}, 0.1), ["SlowData", "LowMfu"]),
-        (held(progress=STEPPING), Pace({"checkpoint": 2, "forward": 8}), ["SavesOften"]),
-        (held(progress=STEPPING | {"slowRank": 0, "slowRatio": 2}), None, ["SlowRank"]),
-        (held({"workers": 3}, run={"members": [0, 2]}), None, ["FewerWorkers", "NoProgress"]),
+        (snapshot(phase=None), None, ["NoOperator"]),
+        (snapshot(phase="Pending", reason="QuotaExceeded"), None, ["QuotaExceeded"]),
+        (snapshot(phase="Failed", reason="Hang", lastFailure=FAILURE), None, ["Hang"]),
+        (snapshot(progress=STEPPING), RankMetrics({"data": 1, "forward": 9}, 0.4), []),
         (
-            held(progress=STEPPING, restarts=2, goodput=0.5, lastFailure=FAILURE),
+            snapshot(progress=STEPPING),
+            RankMetrics({"data": 5, "forward": 5}, 0.1),
+            ["SlowData", "LowMfu"],
+        ),
+        (snapshot(progress=STEPPING), RankMetrics({"checkpoint": 2, "forward": 8}), ["SavesOften"]),
+        (snapshot(progress=STEPPING | {"slowRank": 0, "slowRatio": 2}), None, ["SlowRank"]),
+        (snapshot({"workers": 3}, run={"members": [0, 2]}), None, ["FewerWorkers", "NoProgress"]),
+        (
+            snapshot(progress=STEPPING, restarts=2, goodput=0.5, lastFailure=FAILURE),
             None,
             ["LowGoodput", "Hang"],
         ),
     ],
 )
-def test_each_cause_is_found_and_has_advice(job, pace, reasons):
-    findings = [finding for finding in explain(job, pace) if finding.reason != "Running"]
+def test_each_cause_is_found_and_has_advice(job, metrics, reasons):
+    findings = [finding for finding in explain(job, metrics) if finding.reason != "Running"]
     assert [finding.reason for finding in findings] == reasons
     assert all(f.advice and not re.search("JOB|rank N", f.advice) for f in findings)
 
 
 def test_every_reason_has_advice():
-    listed = re.findall(r"^\| `([A-Z]\w+)`", (ROOT / "docs" / "life-cycle.md").read_text(), re.M)
-    assert {*failures.REASONS, *listed} <= ADVICE.keys()
+    waiting = {UNSCHEDULABLE, QUOTA_EXCEEDED, CREATE_REFUSED, "ImageUnavailable", "Yielded"}
+    waiting |= {"CreateContainerConfigError", "SchedulerMissing"}
+    listed = re.findall(r"^\| `([A-Z]\w+)`", advice.markdown(), re.M)
+    assert {*failures.REASONS, *waiting} <= set(listed) <= advice.ADVICE.keys()
 
 
 def kubeconfig(folder, name, server):
@@ -155,13 +165,13 @@ def test_the_cluster_is_the_one_that_kubectl_would_use(tmp_path, monkeypatch):
     assert Client(context="b").namespace == Client(kubeconfig=files[1]).namespace == "of-b"
     assert Client("mine").namespace == "mine"
     (tmp_path / "list").write_text("[1]")
-    for attempt, words in (
+    for attempt, expected in (
         (lambda: Client().jobs(), f"Can't reach {server}"),
         (lambda: Client(context="c"), "no context c, only a, b"),
-        (lambda: Client(kubeconfig=tmp_path / "list"), "is not one"),
+        (lambda: Client(kubeconfig=tmp_path / "list"), "is not valid"),
         (lambda: Client(kubeconfig=kubeconfig(tmp_path, "c", None)), "has no server"),
     ):
-        with pytest.raises(ClusterError, match=words):
+        with pytest.raises(ClusterError, match=expected):
             attempt()
-    with pytest.raises(BadInput, match="not a name"):
+    with pytest.raises(BadInput, match="not a valid name"):
         Client().delete("")

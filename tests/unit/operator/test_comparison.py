@@ -1,4 +1,4 @@
-"""What `dsjob check` takes for a disagreement."""
+"""What `dsjob check` counts as a disagreement."""
 
 import copy
 import dataclasses
@@ -8,15 +8,15 @@ import pytest
 import torch
 import transformers
 
-from deepspeed_operator.cli.comparison import Way, disagreements
+from deepspeed_operator.cli.comparison import CheckRun, disagreements
 from deepspeed_trainer.tools.check import without_dropout
 
-FP32 = Way("torch", "fp32", [5.0, 4.0], 5.0, {"a": 3.0, "b": 4.0, "idle": 1e-9})
+FP32 = CheckRun("torch", "fp32", [5.0, 4.0], 5.0, {"a": 3.0, "b": 4.0, "idle": 1e-9})
 AUTOCAST = dataclasses.replace(FP32, precision="bf16", losses=[5.0, 4.02])
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "expected"),
     [
         ({"losses": [5.0001, 4.0]}, None),
         ({"losses": [5.0, 4.002]}, "loss 2"),
@@ -30,9 +30,9 @@ AUTOCAST = dataclasses.replace(FP32, precision="bf16", losses=[5.0, 4.02])
         ({"norms": {"b": 4.0}}, "gradient of a has the norm 0"),
     ],
 )
-def test_the_tolerance_suits_the_precision(changes, words):
+def test_the_tolerance_suits_the_precision(changes, expected):
     found = list(disagreements(FP32, AUTOCAST, dataclasses.replace(FP32, **changes)))
-    assert [words in problem for problem in found] == [True] * bool(words)
+    assert [expected in problem for problem in found] == ([True] if expected else [])
 
 
 @pytest.mark.parametrize(

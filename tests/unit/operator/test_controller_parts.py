@@ -8,9 +8,9 @@ import pytest
 
 from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.controller.cache import Cache
-from deepspeed_operator.controller.children.pods import Pods
-from deepspeed_operator.controller.creating import each
-from deepspeed_operator.controller.policies.yielding import rival_of
+from deepspeed_operator.controller.children.pods import PodBuilder
+from deepspeed_operator.controller.creation import run_concurrently
+from deepspeed_operator.controller.policies.partial_allocation import find_competitor
 from deepspeed_operator.controller.queue import WorkQueue
 from deepspeed_operator.controller.report import parse_report
 from tests.mistakes import with_mistake
@@ -23,7 +23,7 @@ def test_a_key_is_queued_once_and_never_taken_twice():
         for key in "aab":
             queue.add(key)
         assert await queue.take() == "a"
-        queue.add("a")  # news while it is being worked on
+        queue.add("a")  # changed while it is being processed
         assert (await queue.take(), len(queue)) == ("b", 0)
         queue.done("a")
         assert await queue.take() == "a"
@@ -48,7 +48,7 @@ def test_creation_is_parallel_bounded_and_stops_at_an_error():
         done.append(item)
 
     with pytest.raises(ValueError, match="refused"):
-        asyncio.run(each(range(500), create))
+        asyncio.run(run_concurrently(range(500), create))
     assert (max(peaks), busy) == (16, set())
     assert 40 <= len(done) < 40 + 16
 
@@ -59,7 +59,7 @@ def waiting_job(uid, reason="Unschedulable", namespace="team", **run):
 
 
 @pytest.mark.parametrize(
-    ("other", "rival"),
+    ("other", "competitor"),
     [
         (waiting_job("a", holding_since=NOW), "older holder"),
         (waiting_job("z", holding_since=NOW), "other"),
@@ -68,19 +68,19 @@ def waiting_job(uid, reason="Unschedulable", namespace="team", **run):
         (waiting_job("a", "QuotaExceeded", "elsewhere"), None),
     ],
 )
-def test_who_is_a_rival_for_room(other, rival):
+def test_which_jobs_compete_for_capacity(other, competitor):
     job = waiting_job("m", holding_since=NOW)
-    assert rival_of(job, [job, other]) == rival
+    assert find_competitor(job, [job, other]) == competitor
 
 
 def pod_body(version, node=None):
-    body = Pods(make_job(), status("Pending"), SETTINGS).manifest(0)
+    body = PodBuilder(make_job(), status("Pending"), SETTINGS).manifest(0)
     body["metadata"] |= {"uid": "pod", "resourceVersion": str(version)}
     body["spec"] = {**body["spec"], "nodeName": node}
     return body
 
 
-def test_the_cache_keeps_the_newest_and_mends_missed_deletions():
+def test_the_cache_keeps_the_newest_and_repairs_missed_deletions():
     changes = []
     cache = Cache(changes.append)
     cache.put_pod(pod_body(10, "new"))
@@ -88,17 +88,17 @@ def test_the_cache_keeps_the_newest_and_mends_missed_deletions():
     cache.put_pod(pod_body(11, "new"))  # nothing that we care about has changed
     assert ([pod.node for pod in cache.pods_of("uid")], changes) == (["new"], ["uid"])
 
-    cache.keep_only_pods(set(), 10, None)  # a list older than what we know
+    cache.prune_pods(set(), 10, None)  # a list older than what we know
     assert cache.pods_of("uid")
-    cache.keep_only_pods(set(), 11, None)
+    cache.prune_pods(set(), 11, None)
     assert not cache.pods_of("uid")
 
     cache.drop_pod("uid", "pod")
-    cache.put_pod(pod_body(12))  # the answer to its creation, overtaken by its deletion
+    cache.put_pod(pod_body(12))  # the response to its creation, overtaken by its deletion
     assert not cache.pods_of("uid")
 
     cache.put_job(job_body(version=5))
-    cache.keep_only_jobs(set(), 5)
+    cache.prune_jobs(set(), 5)
     assert not cache.jobs
 
 
@@ -118,26 +118,26 @@ def test_the_cache_keeps_the_newest_and_mends_missed_deletions():
     ],
     ids=range(10),
 )
-def test_a_bad_report_is_no_report(text):
+def test_an_invalid_report_is_ignored(text):
     assert parse_report(text) is None
 
 
-def test_a_report_is_cut_down_to_size():
-    said = {
+def test_a_report_is_truncated_and_sanitized():
+    raw = {
         "generation": 1,
         "fromANewerLauncher": 1,
         "message": "\x1b[31mred\x07" + "x" * 9000,
         "progress": {"step": 1, "loss": float("nan"), "tflops": 0.123456},
         "notices": [{"reason": "A", "message": str(n)} for n in range(500)],
     }
-    report = parse_report(json.dumps(said))
+    report = parse_report(json.dumps(raw))
     assert report.message.startswith("redx")
     assert len(report.message) <= 2000
     assert (report.progress.loss, report.progress.tflops) == (None, 0.1235)
     assert [notice.message for notice in report.notices] == [str(n) for n in range(480, 500)]
 
 
-def test_a_resized_job_keeps_to_the_groups_of_its_deepspeed_config():
+def test_a_resized_job_respects_the_process_groups_of_its_deepspeed_config():
     """Its batch sizes suit only the first size."""
     config = {"gradient_accumulation_steps": 2, "zero_optimization": {"mics_shard_size": 2}}
     changes = {"deepspeed": config, "train": {"parallel": {"zero": 3}}}

@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from deepspeed_operator.api import manifest
-from deepspeed_operator.api.reading import Document, ManifestError
-from deepspeed_operator.kubeflow.converting import converted
+from deepspeed_operator.api.yaml_io import Document, ManifestError
+from deepspeed_operator.kubeflow.convert import convert_job
 from tests.commands import dsjob
 from tests.helpers import SAMPLES
 
@@ -48,7 +48,7 @@ PLAIN = {
 }
 TORCHRUN = {"workers": 3, "command": ["torchrun", "t.py"]}
 POLICY = {"backoffLimit": 1, "suspend": True}
-# Each has what differs from PLAIN, and words of each warning.
+# Each has what differs from PLAIN, and a part of each warning.
 CASES = {
     "plain": (mpi("mpirun --allow-run-as-root -np 8 python t.py"), {}, []),
     "in a shell": (mpi(["bash", "-c", "mpirun -np 8 \\\n python 't.py'"]), {}, []),
@@ -113,16 +113,18 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("theirs", "changes", "warnings"), CASES.values(), ids=CASES)
-def test_all_is_carried_over_or_warned_of(theirs, changes, warnings):
-    job, told = converted(Document(theirs, "f"))
-    assert manifest.checked(Document(job, "f"))["spec"] == PLAIN | changes
-    assert len(told) == len(warnings), told
-    assert all(words in line for words, line in zip(warnings, told, strict=True)), told
+@pytest.mark.parametrize(("source", "changes", "warnings"), CASES.values(), ids=CASES)
+def test_every_field_is_converted_or_gets_a_warning(source, changes, warnings):
+    job, messages = convert_job(Document(source, "f"))
+    assert manifest.validate(Document(job, "f"))["spec"] == PLAIN | changes
+    assert len(messages) == len(warnings), messages
+    assert all(expected in line for expected, line in zip(warnings, messages, strict=True)), (
+        messages
+    )
 
 
 @pytest.mark.parametrize(
-    ("theirs", "words"),
+    ("source", "expected"),
     [
         (mpi("mpirun --novel 3 python t.py"), "can't tell where mpirun's option --novel ends"),
         (mpi("mpirun -np 2"), "no program"),
@@ -130,17 +132,17 @@ def test_all_is_carried_over_or_warned_of(theirs, changes, warnings):
         (mpi(["sh", "-c", "cd /w && mpirun x"]), "dsjob runs mpirun itself"),
         (mpi([]), "ENTRYPOINT"),
         (mpi("x", version="v1alpha2"), "must be kubeflow.org/v1 or"),
-        (mpi("x", slotsPerWorker="four"), "spec.slotsPerWorker: must be a whole number"),
+        (mpi("x", slotsPerWorker="four"), "spec.slotsPerWorker: must be an integer"),
         (kubeflow("MPIJob", "v1", mpiReplicaSpecs=[1]), "must be a mapping"),
         (kubeflow("PyTorchJob", "v1"), "must have a Worker or a Master"),
     ],
 )
-def test_what_cannot_be_converted_is_explained(theirs, words):
-    with pytest.raises(ManifestError, match=words):
-        converted(Document(theirs, "f"))
+def test_what_cannot_be_converted_is_explained(source, expected):
+    with pytest.raises(ManifestError, match=expected):
+        convert_job(Document(source, "f"))
 
 
-def test_other_objects_pass_through_and_an_invalid_result_is_told():
+def test_other_objects_pass_through_and_an_invalid_result_is_reported():
     claim = {"kind": "PersistentVolumeClaim", "metadata": {"name": "c"}}
     text = yaml.safe_dump_all([claim, mpi("x", worker={"volumeMounts": [{"mountPath": "/c"}]})])
     done = dsjob("convert", "-", input=text, code=1)
@@ -150,7 +152,7 @@ def test_other_objects_pass_through_and_an_invalid_result_is_told():
 
 
 @pytest.mark.skipif(not SAMPLES.exists(), reason="the sample manifests are absent")
-def test_peoples_manifests():
+def test_real_world_manifests():
     def convert(pattern, code=0):
         return dsjob("convert", next((SAMPLES / "manifests").glob(pattern)), code=code)
 

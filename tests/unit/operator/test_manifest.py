@@ -25,17 +25,17 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize(("change", "path"), MISTAKES.values(), ids=MISTAKES)
-def test_a_mistake_is_refused_with_its_path(load, change, path):
-    with pytest.raises(ManifestError) as refusal:
+def test_a_mistake_is_rejected_with_its_path(load, change, path):
+    with pytest.raises(ManifestError) as error:
         load(json.dumps(with_mistake(change)))
-    assert f"job.yaml:1: {path}: " in str(refusal.value)
+    assert f"job.yaml:1: {path}: " in str(error.value)
 
 
-def test_all_mistakes_are_told_at_once_with_a_guess(load):
-    with pytest.raises(ManifestError) as refusal:
+def test_all_mistakes_are_reported_at_once_with_a_suggestion(load):
+    with pytest.raises(ManifestError) as error:
         load(CLEAN.replace("layers", "layres").replace("workers: 2", "workers: 0"))
-    assert "spec.train.gpt.model.layres: unknown field; did you mean layers?" in str(refusal.value)
-    assert "spec.workers: Input should be greater than or equal to 1" in str(refusal.value)
+    assert "spec.train.gpt.model.layres: unknown field; did you mean layers?" in str(error.value)
+    assert "spec.workers: Input should be greater than or equal to 1" in str(error.value)
 
 
 SAVED = {
@@ -49,7 +49,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("contents", SAVED.values(), ids=SAVED)
-def test_a_file_as_people_save_it_reads_like_a_clean_one(load, contents):
+def test_encodings_and_yaml_variants_load_the_same(load, contents):
     assert load(contents) == load(CLEAN)
 
 
@@ -67,9 +67,9 @@ UNREADABLE = {
 }
 
 
-@pytest.mark.parametrize(("contents", "words"), UNREADABLE.values(), ids=UNREADABLE)
-def test_an_unreadable_file_is_explained(load, contents, words):
-    with pytest.raises(ManifestError, match=words):
+@pytest.mark.parametrize(("contents", "expected"), UNREADABLE.values(), ids=UNREADABLE)
+def test_an_unreadable_file_is_explained(load, contents, expected):
+    with pytest.raises(ManifestError, match=expected):
         load(contents)
 
 
@@ -85,7 +85,7 @@ def test_a_config_is_read_as_deepspeed_reads_it():
 
 
 @pytest.mark.skipif(not SAMPLES.exists(), reason="the sample configs are absent")
-def test_peoples_configs_arrive_unchanged():
+def test_real_world_configs_arrive_unchanged():
     paths = list(SAMPLES.glob("deepspeed-configs/*.json"))
     assert paths
     for path in paths:

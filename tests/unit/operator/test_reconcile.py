@@ -1,4 +1,4 @@
-"""Named cases: a job and its facts, and what must come of them."""
+"""Table-driven cases: a job, its observed state, and the expected decision."""
 
 import dataclasses
 
@@ -12,7 +12,7 @@ from tests.unit.operator.cases import (
     DRAINED,
     EVERY_POD,
     FAILED,
-    HALF_PLACED,
+    HALF_SCHEDULED,
     HOLDING,
     KUEUE,
     NO_GPU,
@@ -20,7 +20,7 @@ from tests.unit.operator.cases import (
     SUCCEEDED,
     case,
     check,
-    check_it_settles,
+    check_converges,
 )
 from tests.unit.operator.facts import (
     NOW,
@@ -51,50 +51,55 @@ CASES = {
         make_job(deepspeedText="[1]"),
         phase="Failed",
         reason="InvalidSpec",
-        says="spec.deepspeedText",
+        message="spec.deepspeedText",
     ),
     "an invalid job still expires": case(
         make_job(deepspeedText="[1]", runPolicy={"ttlSecondsAfterFinished": 9}), wake_at=at(9)
     ),
     "GPUs asked for in the wrong place": case(
-        make_job(resources={"limits": {"nvidia.com/gpu": 2}}), phase="Failed", says="gpusPerWorker"
+        make_job(resources={"limits": {"nvidia.com/gpu": 2}}),
+        phase="Failed",
+        message="gpusPerWorker",
     ),
     "a claim for one pod only": case(
         make_job(storage={"claimName": "c"}),
-        seen={"claim_modes": ("ReadWriteOncePod",)},
+        observed={"claim_modes": ("ReadWriteOncePod",)},
         phase="Failed",
-        says="ReadWriteOncePod",
+        message="ReadWriteOncePod",
     ),
     "a claim for one node is explained when a pod is stuck": case(
         make_job(status("Pending"), storage={"claimName": "c"}),
         pod(None),
         pod(0),
         pod(1, running=False),
-        seen={
+        observed={
             "claim_modes": ("ReadWriteOnce",),
             "pod_warning": Cause("FailedAttachVolume", "Multi"),
         },
         reason="FailedAttachVolume",
-        says="Multi The claim c is ReadWriteOnce, so it can't span nodes",
+        message="Multi The claim c is ReadWriteOnce, so it can't span nodes",
     ),
-    "a refusal is told, and creating goes on": case(
+    "a rejected create is reported and retried": case(
         make_job(status("Pending")),
-        seen={"refusal": Cause("QuotaExceeded", "exceeded quota: gpus"), "supported": True},
+        observed={
+            "create_error": Cause("QuotaExceeded", "exceeded quota: gpus"),
+            "supported": True,
+        },
         reason="QuotaExceeded",
-        says="exceeded quota: gpus",
+        message="exceeded quota: gpus",
         creates=ALL,
         create_support=False,
     ),
-    "no room is told in the scheduler's words": case(
-        make_job(status("Pending")), *HALF_PLACED, phase="Pending", says=NO_GPU
+    "unschedulable pods report the scheduler's message": case(
+        make_job(status("Pending")), *HALF_SCHEDULED, phase="Pending", message=NO_GPU
     ),
-    "a bad image is told": case(
+    "a bad image is reported": case(
         make_job(status("Pending")),
         pod(None, running=False, waiting=Cause("ImagePullBackOff", "no such image")),
         pod(0),
         pod(1),
         reason="ImageUnavailable",
-        says="no such image",
+        message="no such image",
     ),
     "running pods wait for each other, uncounted": case(
         make_job(status("Pending")), *running_crew(), phase="Starting", workers=2, restarts=0
@@ -102,7 +107,7 @@ CASES = {
     "a report brings progress and each notice once": case(
         make_job(status("Running", notices_seen=1)),
         *running_crew(),
-        seen={
+        observed={
             "report": report(
                 progress=Progress(5), notices=[Notice("A", ""), Notice("B", "")], notice_count=2
             )
@@ -116,10 +121,12 @@ CASES = {
         pod(None, 2),
         pod(0),
         pod(1),
-        seen={"report": report()},
+        observed={"report": report()},
         phase="Restarting",
     ),
-    "a job stays Running without news": case(make_job(RUNNING), *running_crew(), phase="Running"),
+    "a job stays Running without a report": case(
+        make_job(RUNNING), *running_crew(), phase="Running"
+    ),
     "success keeps the logs while workers leave": case(
         make_job(RUNNING),
         ended(None, 0, message=SUCCEEDED),
@@ -154,10 +161,10 @@ CASES = {
     "a garbled last report still ends the job": case(
         make_job(RUNNING), ended(None, 80, message="{"), pod(0), pod(1), phase="Failed"
     ),
-    "dismissed workers are not lost": case(
+    "workers that exit with a final code are not lost": case(
         make_job(RUNNING), pod(None), ended(0, 0), pod(1), phase="Running", restarts=0
     ),
-    "dismissed workers speak for a lost launcher": case(
+    "workers' exit codes stand in for a lost launcher": case(
         make_job(RUNNING), ended(0, 0), ended(1, 0), phase="Succeeded"
     ),
     "a finished job never runs again": case(
@@ -175,7 +182,7 @@ CASES = {
         restarts=1,
         deletes=["launcher-g1"],
     ),
-    "then only the lost worker and the launcher are made": case(
+    "then only the lost worker and the launcher are created": case(
         make_job(status("Restarting", generation=2)), pod(0), creates=[None, 1], phase="Restarting"
     ),
     "a lost node is not waited for past the grace period": case(
@@ -193,13 +200,13 @@ CASES = {
             None,
             143,
             message=report("interrupted", attempts=4, retries_spent=2).abridged(),
-            deleted_by=NOW,
+            deletion_time=NOW,
         ),
         run__attempts=4,
         run__retries_spent=2,
         creates=[None],
     ),
-    "one fault of many pods is one retry": case(
+    "one failure of many pods is one retry": case(
         make_job(RUNNING),
         pod(None),
         ended(0, 137, "OOMKilled"),
@@ -229,12 +236,12 @@ CASES = {
         make_job(RUNNING),
         pod(None),
         pod(0),
-        ended(1, 143, verdict=Cause("Evicted", "exceeds the limit")),
+        ended(1, 143, kubelet_failure=Cause("Evicted", "exceeds the limit")),
         reason="PodFailed",
         run__retries_spent=1,
         deletes=["launcher-g1", "worker-1-g1"],
     ),
-    "pods that keep failing are made ever more slowly": case(
+    "pods that keep failing are recreated with backoff": case(
         make_job(status("Restarting", generation=4, setbacks=3)),
         ended(None, 143, generation=4),
         run__not_before=at(4),
@@ -274,10 +281,10 @@ CASES = {
     ),
     "the start deadline keeps the cause": case(
         policy(status("Pending"), startDeadlineSeconds=5),
-        *HALF_PLACED,
+        *HALF_SCHEDULED,
         now=at(5),
         reason="StartDeadlineExceeded",
-        says=NO_GPU,
+        message=NO_GPU,
         deletes=EVERY_POD,
     ),
     "the start deadline spares a job that started while we were away": case(
@@ -297,7 +304,7 @@ CASES = {
         phase="Queued",
         wake_at=None,
     ),
-    "Kueue's group is replaced whole": case(
+    "Kueue's group is replaced entirely": case(
         make_job(RUNNING, **KUEUE), pod(None), pod(0), deletes=["launcher-g1", "worker-0-g1"]
     ),
     "time to live runs from the stored end": case(
@@ -316,62 +323,62 @@ CASES = {
         ended(0, 0),
         deletes=["worker-0-g1"],
     ),
-    "the younger of two half-placed jobs lets go": case(
+    "the younger of two partially scheduled jobs releases its pods": case(
         make_job(HOLDING),
-        *HALF_PLACED,
-        seen={"rival": "older holder"},
+        *HALF_SCHEDULED,
+        observed={"competitor": "older holder"},
         now=at(60),
         reason="Yielded",
         restarts=0,
         run__not_before=at(120),
         deletes=EVERY_POD,
     ),
-    "the older holds on": case(
+    "the older keeps its pods": case(
         make_job(HOLDING),
-        *HALF_PLACED,
-        seen={"rival": "other"},
+        *HALF_SCHEDULED,
+        observed={"competitor": "other"},
         now=at(239),
         reason="Unschedulable",
     ),
-    "but not for ever": case(
+    "the older releases its pods eventually": case(
         make_job(HOLDING),
-        *HALF_PLACED,
-        seen={"rival": "other"},
+        *HALF_SCHEDULED,
+        observed={"competitor": "other"},
         now=at(240),
         reason="Yielded",
         deletes=EVERY_POD,
     ),
-    "a job alone holds on": case(
-        make_job(HOLDING), *HALF_PLACED, now=at(9999), reason="Unschedulable"
+    "a job with no competitor keeps its pods": case(
+        make_job(HOLDING), *HALF_SCHEDULED, now=at(9999), reason="Unschedulable"
     ),
     "a job being deleted is left to the garbage collector": case(
         dataclasses.replace(make_job(RUNNING), deleting=True), phase="Running"
     ),
-    "a job that cannot make its launcher lets go unasked": case(
+    "a job that cannot create its launcher releases its pods": case(
         make_job(HOLDING),
         pod(0),
-        seen={"refusal": Cause("CreateRefused", "no limits")},
+        observed={"create_error": Cause("CreateRefused", "no limits")},
         now=at(60),
         reason="Yielded",
-        says="no limits",
+        message="no limits",
         deletes=["worker-0-g1"],
     ),
-    "a gang with no room for a lost worker queues again": case(
+    "a gang with no capacity for a lost worker queues again": case(
         make_job(HOLDING, scheduling={"provider": "volcano"}),
-        *HALF_PLACED,
+        *HALF_SCHEDULED,
         now=at(60),
         reason="Yielded",
         run__not_before=at(60),
         deletes=EVERY_POD,
     ),
-    "a dismissal that is seen a generation late still ends the job": case(
+    "a final exit code that is seen a generation late still ends the job": case(
         make_job(status("Restarting", generation=2)),
         pod(None, 2),
         ended(0, 0),
         pod(1),
         phase="Succeeded",
     ),
-    "a later generation does not make the Service again": case(
+    "a later generation does not recreate the Service": case(
         make_job(status("Restarting", generation=2, supported=True)),
         creates=ALL,
         create_support=False,
@@ -379,7 +386,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("job", "seen", "now", "expected"), CASES.values(), ids=CASES)
-def test_case(job, seen, now, expected):
-    check(job, seen, now, expected)
-    check_it_settles(job, seen, now)
+@pytest.mark.parametrize(("job", "observed", "now", "expected"), CASES.values(), ids=CASES)
+def test_case(job, observed, now, expected):
+    check(job, observed, now, expected)
+    check_converges(job, observed, now)

@@ -1,4 +1,4 @@
-"""Named cases of lost nodes, repeated faults and changes of size."""
+"""Table-driven cases of lost nodes, repeated failures and resizing."""
 
 import pytest
 
@@ -9,13 +9,13 @@ from dsjob_runtime.wire.report import Progress
 from tests.unit.operator.cases import (
     ALL,
     EVERY_POD,
-    HALF_PLACED,
+    HALF_SCHEDULED,
     HOLDING,
     KUEUE,
     RUNNING,
     case,
     check,
-    check_it_settles,
+    check_converges,
 )
 from tests.unit.operator.facts import (
     SETTINGS,
@@ -28,23 +28,30 @@ from tests.unit.operator.facts import (
     status,
 )
 
-REJECTED = pod(1, running=False, over=True, verdict=Cause("UnexpectedAdmissionError", "no GPU"))
-SILENT = pod(1, node_silent=True)
+REJECTED = pod(
+    1, running=False, terminal=True, kubelet_failure=Cause("UnexpectedAdmissionError", "no GPU")
+)
+UNREACHABLE = pod(1, node_unreachable=True)
 OUT_OF_MEMORY_AT_7 = RUNNING.with_run(repeats=1, lost_at_step=7).but(
     last_failure=LastFailure(reason="HostOutOfMemory", message=""), progress=StatusProgress(step=7)
 )
 
 
 CASES = {
-    "a silent node is left alone while training goes on": case(
-        make_job(RUNNING), pod(None), pod(0), SILENT, seen={"report": report()}, phase="Running"
-    ),
-    "a silent node is lost once the launcher misses it, and spends no retry": case(
+    "an unreachable node is left alone while training continues": case(
         make_job(RUNNING),
         pod(None),
         pod(0),
-        SILENT,
-        seen={"report": report("restarting")},
+        UNREACHABLE,
+        observed={"report": report()},
+        phase="Running",
+    ),
+    "an unreachable node is lost once the launcher misses it, and spends no retry": case(
+        make_job(RUNNING),
+        pod(None),
+        pod(0),
+        UNREACHABLE,
+        observed={"report": report("restarting")},
         reason="NodeLost",
         run__retries_spent=0,
         deletes=["launcher-g1", "worker-1-g1"],
@@ -52,7 +59,7 @@ CASES = {
     "ranks that can't be killed cost their worker its pod": case(
         make_job(RUNNING),
         *running_crew(),
-        seen={"report": report("restarting", stuck_workers=[0])},
+        observed={"report": report("restarting", stuck_workers=[0])},
         reason="Hang",
         deletes=["launcher-g1", "worker-0-g1"],
     ),
@@ -62,15 +69,15 @@ CASES = {
         pod(0),
         ended(1, 137, "OOMKilled"),
         phase="Failed",
-        says="2 times in a row",
+        message="2 times in a row",
         deletes=["launcher-g1", "worker-0-g1"],
     ),
-    "but not if it got further": case(
+    "a second OOM kill at a later step is retried": case(
         make_job(OUT_OF_MEMORY_AT_7),
         pod(None),
         pod(0),
         ended(1, 137, "OOMKilled"),
-        seen={"report": report(progress=Progress(8))},
+        observed={"report": report(progress=Progress(8))},
         phase="Restarting",
         deletes=["launcher-g1", "worker-1-g1"],
     ),
@@ -81,12 +88,12 @@ CASES = {
         restarts=0,
         deletes=["launcher-g1", "worker-1-g1"],
     ),
-    "a gang that is resized queues again as a whole": case(
+    "a gang that is resized queues again entirely": case(
         make_job(status("Running", workers=2), workers=3, scheduling={"provider": "volcano"}),
         *running_crew(),
         deletes=EVERY_POD,
     ),
-    "and gets a group of its new size": case(
+    "a resized gang gets a PodGroup of its new size": case(
         make_job(
             status("Restarting", generation=2, supported=True), scheduling={"provider": "volcano"}
         ),
@@ -94,33 +101,33 @@ CASES = {
         renew_group=True,
     ),
     "an elastic job waits a moment for its other workers": case(
-        make_job(HOLDING, minWorkers=1), *HALF_PLACED, run__generation=1, wake_at=at(5)
+        make_job(HOLDING, minWorkers=1), *HALF_SCHEDULED, run__generation=1, wake_at=at(5)
     ),
-    "and then goes on without them, but keeps their pods": case(
+    "an elastic job shrinks, but keeps its unschedulable pods": case(
         make_job(HOLDING.with_run(unfit_since=at(-5)), minWorkers=1),
-        *HALF_PLACED,
+        *HALF_SCHEDULED,
         run__members=[0],
         deletes=["launcher-g1"],
     ),
-    "but not with fewer than its least": case(
+    "an elastic job does not shrink below minWorkers": case(
         make_job(HOLDING.with_run(unfit_since=at(-5)), minWorkers=2),
-        *HALF_PLACED,
+        *HALF_SCHEDULED,
         run__generation=1,
     ),
-    "and not while another is starting": case(
+    "an elastic job does not shrink while a worker is starting": case(
         make_job(HOLDING.with_run(unfit_since=at(-5)), minWorkers=1),
         pod(None),
         pod(0),
         pod(1, running=False),
         run__generation=1,
     ),
-    "it changes to other workers where those are the ones that run": case(
+    "an elastic job switches to the workers that are running": case(
         make_job(HOLDING.with_run(members=[1], unfit_since=at(-5)), minWorkers=1),
-        *HALF_PLACED,
+        *HALF_SCHEDULED,
         run__members=[0],
         deletes=["launcher-g1"],
     ),
-    "it does without a worker that its node turns away": case(
+    "an elastic job drops a worker that its node rejects": case(
         make_job(status("Restarting"), minWorkers=1),
         pod(None),
         pod(0),
@@ -128,50 +135,50 @@ CASES = {
         run__members=[0],
         deletes=["launcher-g1", "worker-1-g1"],
     ),
-    "and does not make that one again at once": case(
+    "a rejected standby worker is not recreated at once": case(
         make_job(RUNNING.with_run(members=[0]), minWorkers=1),
         pod(None),
         pod(0),
         REJECTED,
-        seen={"report": report()},
+        observed={"report": report()},
         deletes=["worker-1-g1"],
         wake_at=at(SETTINGS.hold_seconds),
     ),
-    "a pod that was given up goes, even if the first try failed": case(
+    "an abandoned pod is deleted, even if the first try failed": case(
         make_job(status("Restarting", generation=2, condemned=["worker-1-g1"])),
         pod(0),
         pod(1),
         creates=[None, 1],
         deletes=["worker-1-g1"],
     ),
-    "it grows as soon as all are there": case(
+    "an elastic job grows as soon as all workers run": case(
         make_job(RUNNING.with_run(members=[0]), minWorkers=1),
         *running_crew(),
-        seen={"report": report()},
+        observed={"report": report()},
         run__members=None,
         deletes=["launcher-g1"],
     ),
-    "a worker that stood by is replaced with no restart": case(
+    "a standby worker is replaced with no restart": case(
         make_job(RUNNING.with_run(members=[0]), minWorkers=1),
         pod(None),
         pod(0),
-        seen={"report": report()},
+        observed={"report": report()},
         phase="Running",
         creates=[1],
     ),
-    "Kueue's label refuses minWorkers too": case(
-        make_job(minWorkers=1, **KUEUE), phase="Failed", says="fixed size"
+    "Kueue's label rejects minWorkers too": case(
+        make_job(minWorkers=1, **KUEUE), phase="Failed", message="fixed size"
     ),
     "goodput is the kept time over the time with workers": case(
         make_job(RUNNING.with_run(held_since=at(-30), held_seconds=70)),
         *running_crew(),
-        seen={"report": report(progress=Progress(8, kept_seconds=60))},
+        observed={"report": report(progress=Progress(8, kept_seconds=60))},
         goodput=0.6,
     ),
 }
 
 
-@pytest.mark.parametrize(("job", "seen", "now", "expected"), CASES.values(), ids=CASES)
-def test_case(job, seen, now, expected):
-    check(job, seen, now, expected)
-    check_it_settles(job, seen, now)
+@pytest.mark.parametrize(("job", "observed", "now", "expected"), CASES.values(), ids=CASES)
+def test_case(job, observed, now, expected):
+    check(job, observed, now, expected)
+    check_converges(job, observed, now)

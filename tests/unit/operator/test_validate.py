@@ -6,11 +6,11 @@ import jsonschema
 import pytest
 import yaml
 
-from deepspeed_operator.api import manifest, reading, reference
-from deepspeed_operator.api.reading import ManifestError
+from deepspeed_operator.api import manifest, reference, yaml_io
+from deepspeed_operator.api.yaml_io import ManifestError
+from deepspeed_operator.cli.formatting import as_yaml
 from deepspeed_operator.cli.init import TEMPLATES
 from deepspeed_operator.cli.manual import PAGES
-from deepspeed_operator.cli.printing import as_yaml
 from deepspeed_trainer.config.train import BUILT_IN
 from tests.commands import dsjob
 from tests.helpers import ROOT, job
@@ -47,7 +47,7 @@ spec:
 
 def problems(body, *settings):
     try:
-        manifest.checked(reading.Document(body, "f"), manifest.parse_changes(list(settings)))
+        manifest.validate(yaml_io.Document(body, "f"), manifest.parse_changes(list(settings)))
     except ManifestError as error:
         return list(error.problems)
     return []
@@ -70,34 +70,34 @@ def test_all_problems_come_at_once_with_their_lines():
 
 
 @pytest.mark.parametrize("name", MISTAKES | CLUSTER_MISTAKES)
-def test_one_mistake_is_told_and_nothing_that_follows_from_it(name):
+def test_one_mistake_is_reported_without_follow_on_errors(name):
     change, path = (MISTAKES | CLUSTER_MISTAKES)[name]
-    told = problems(with_mistake(change))
-    assert told[0].startswith(f"f: {path}: ")
-    assert len(told) == 1, told
+    messages = problems(with_mistake(change))
+    assert messages[0].startswith(f"f: {path}: ")
+    assert len(messages) == 1, messages
 
 
 @pytest.mark.parametrize(
-    ("metadata", "words"),
+    ("metadata", "expected"),
     [
         ({"name": "Big"}, "metadata.name: String should match"),
         ({"lables": {}}, "did you mean labels?"),
-        ({"labels": {"lr": 0.1}}, "metadata.labels.lr: must be text"),
+        ({"labels": {"lr": 0.1}}, "metadata.labels.lr: must be a string"),
         ({"labels": {"lr": "a b"}}, "metadata.labels.lr: must be at most 63"),
     ],
 )
-def test_metadata_is_checked(metadata, words):
-    (told,) = problems(job(command=["x"]) | {"metadata": {"name": "a"} | metadata})
-    assert words in told
+def test_metadata_is_checked(metadata, expected):
+    (messages,) = problems(job(command=["x"]) | {"metadata": {"name": "a"} | metadata})
+    assert expected in messages
 
 
 def test_every_example_and_template_is_valid_and_fits_the_schema():
-    verdicts = json.loads(dsjob("validate", "-o", "json", *EXAMPLES).stdout)
-    assert [len(verdict["valid"]) for verdict in verdicts] == [1] * len(EXAMPLES)
+    results = json.loads(dsjob("validate", "-o", "json", *EXAMPLES).stdout)
+    assert [len(result["valid"]) for result in results] == [1] * len(EXAMPLES)
     schema = jsonschema.Draft202012Validator(json.loads(dsjob("validate", "--schema").stdout))
     schema.check_schema(schema.schema)
     for path in EXAMPLES:
-        schema.validate(manifest.only_job(reading.read(path), path).body)
+        schema.validate(manifest.single_job(yaml_io.read(path), path).body)
     for name in ("misspelt-deep", "no-workers", "precision", "text-for-a-number"):
         assert not schema.is_valid(with_mistake(MISTAKES[name][0])), name
 
@@ -131,32 +131,45 @@ def test_the_reference_reaches_the_deepest_fields():
     ],
 )
 def test_a_setting_changes_one_value(setting, spec):
-    before = reading.Document(job(command=["x"], output="o"), "f")
-    after = manifest.checked(before, manifest.parse_changes([setting]))["spec"]
+    before = yaml_io.Document(job(command=["x"], output="o"), "f")
+    after = manifest.validate(before, manifest.parse_changes([setting]))["spec"]
     assert after == {k: v for k, v in (before.body["spec"] | spec).items() if v is not None}
 
 
 @pytest.mark.parametrize(
-    ("setting", "words"),
+    ("setting", "expected"),
     [
         ("workers", "expected path=value"),
         ("wrokers=1", "as set: spec.wrokers: unknown field; did you mean workers?"),
         ("workers=0", "as set: spec.workers: Input should be greater"),
         ("command[5]=a", "the list has 1 item(s)"),
-        ("command.x=a", "what would hold x is not a mapping"),
+        ("command.x=a", "the parent of x is not a mapping"),
         ("a..b=1", "expected a path"),
         ("args=[", "not valid YAML"),
     ],
 )
-def test_a_bad_setting_is_explained(setting, words):
-    assert words in problems(job(command=["x"]), setting)[0]
+def test_a_bad_setting_is_explained(setting, expected):
+    assert expected in problems(job(command=["x"]), setting)[0]
 
 
 def test_text_that_looks_like_something_else_survives_being_printed():
-    words = ["y", "N", "no", "1e-3", "0o17", "1_000", "2026-01-01", "1:30", "=", "null", ".5", "é"]
-    printed = as_yaml({"words": words, "numbers": [1e-7, 3]})
-    for read in (reading.parse(printed.encode(), "f")[0].body, yaml.safe_load(printed)):
-        assert read == {"words": words, "numbers": [1e-7, 3]}
+    expected = [
+        "y",
+        "N",
+        "no",
+        "1e-3",
+        "0o17",
+        "1_000",
+        "2026-01-01",
+        "1:30",
+        "=",
+        "null",
+        ".5",
+        "é",
+    ]
+    printed = as_yaml({"words": expected, "numbers": [1e-7, 3]})
+    for read in (yaml_io.parse(printed.encode(), "f")[0].body, yaml.safe_load(printed)):
+        assert read == {"words": expected, "numbers": [1e-7, 3]}
 
 
 def test_a_local_run_takes_y_and_n_as_text(tmp_path):

@@ -9,18 +9,18 @@ kind: DeepSpeedJob
 metadata:
   name: forecast
 spec:
-  workers: 1 # pods. Several need storage that they share.
+  workers: 1 # pods. More than one needs shared storage.
   gpusPerWorker: 0 # 0 trains on the CPU
-  # storage: {claimName: runs} # data and results. Without it, a cluster keeps no result.
+  # storage: {claimName: runs} # data and results. Without it, results are lost with the pods.
   train:
     forecast:
       data:
         path: sample-forecast/demand.csv # CSV or Parquet, under the storage root
         target: demand # the other columns are its inputs
         validationFraction: 0.2 # the last rows
-      window: 24 # rows that a forecast is made from
-      horizon: 6 # rows that it forecasts
+      window: 24 # input rows per forecast
+      horizon: 6 # rows to predict
       model: {widths: [32, 16]}
-    globalBatchSize: 64 # windows in a step
+    globalBatchSize: 64 # windows per step
     optimizer: {lr: 0.01}
     stop: {epochs: 4} # or {steps: 1000}, or {time: 10m}

@@ -9,9 +9,9 @@ kind: DeepSpeedJob
 metadata:
   name: vlm
 spec:
-  workers: 1 # pods. Several need storage that they share.
+  workers: 1 # pods. More than one needs shared storage.
   gpusPerWorker: 0 # 0 trains on the CPU
-  # storage: {claimName: runs} # data and results. Without it, a cluster keeps no result.
+  # storage: {claimName: runs} # data and results. Without it, results are lost with the pods.
   train:
     vlm:
       # Or {pretrained: facebook/dinov2-small}.
@@ -23,6 +23,6 @@ spec:
       data:
         path: sample-vlm/colours.jsonl # conversations, under the storage root
         sequenceLength: 128
-    globalBatchSize: 6 # conversations in a step, over all GPUs
+    globalBatchSize: 6 # conversations per step, across all GPUs
     optimizer: {name: adamw, lr: 0.003}
     stop: {steps: 60} # or {epochs: 1}, or {time: 90m}

@@ -1,17 +1,18 @@
-"""What all of a job's objects have in common."""
+"""The ports, metadata and names that a job's objects share."""
 
 from deepspeed_operator.api import resource
 from deepspeed_operator.api.pod import Opaque
 from deepspeed_operator.controller import names
 from deepspeed_operator.controller.job import Job
 
-# Below the range that the kernel hands out, as a pod on the host's network shares it with all.
+# Below the kernel's ephemeral range, which a hostNetwork pod shares with the entire node.
 CHANNEL_PORT = 29410
 REPORT_PORT = 29411
 METRICS_PORT = 29412
 
 
 def metadata(job: Job, name: str) -> Opaque:
+    """Return the metadata of an object that the job owns."""
     owner = {
         "apiVersion": resource.API_VERSION,
         "kind": resource.KIND,
@@ -29,5 +30,5 @@ def metadata(job: Job, name: str) -> Opaque:
 
 
 def support_name(job: Job) -> str:
-    """That of its Service, Secret, NetworkPolicy and PodGroup."""
+    """Return the name of the job's Service, Secret, NetworkPolicy and PodGroup."""
     return names.child_name(job.name, job.uid)

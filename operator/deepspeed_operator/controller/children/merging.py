@@ -1,10 +1,10 @@
-"""Merging a pod template over a pod, much as `kubectl patch` would."""
+"""Merge a pod template into a pod, much like a strategic merge patch."""
 
 from typing import Any
 
-# Lists whose items are matched by a key. The later item takes the earlier's place, except that
-# containers are merged: half of a volume's or a variable's source would be no source at all.
-_KEYS = {
+# Lists whose items are matched by a key. The patch's item replaces the base's, because a mix of two
+# volume or variable sources is invalid. Only containers are merged.
+_MERGE_KEYS = {
     "claims": "name",
     "containers": "name",
     "env": "name",
@@ -23,7 +23,10 @@ _REPLACED = ("readinessProbe",)  # it may have one handler only
 
 
 def merge(base: Any, patch: Any, field: str = "") -> Any:
-    """Neither is changed. A null removes a field; a list that is not named above is replaced."""
+    """Return `patch` merged into `base`, changing neither.
+
+    A null removes a field. A list that is not named above is replaced.
+    """
     if isinstance(patch, dict):
         merged = dict(base) if isinstance(base, dict) and field not in _REPLACED else {}
         for key, value in patch.items():
@@ -35,20 +38,20 @@ def merge(base: Any, patch: Any, field: str = "") -> Any:
     if isinstance(base, list) and isinstance(patch, list):
         if field in _APPENDED:
             return base + [item for item in patch if item not in base]
-        if field in _KEYS:
+        if field in _MERGE_KEYS:
             return _merge_by_key(base, patch, field)
     return patch
 
 
 def _merge_by_key(base: list[Any], patch: list[Any], field: str) -> list[Any]:
     def key(item: Any) -> str:
-        return repr(item.get(_KEYS[field]) if isinstance(item, dict) else item)
+        return repr(item.get(_MERGE_KEYS[field]) if isinstance(item, dict) else item)
 
-    places = {key(item): place for place, item in enumerate(base)}
+    indices = {key(item): index for index, item in enumerate(base)}
     merged = list(base)
     for item in patch:
-        if (place := places.pop(key(item), None)) is None:
+        if (index := indices.pop(key(item), None)) is None:
             merged.append(item)
         else:
-            merged[place] = merge(base[place], item) if field in _MERGED_ITEMS else item
+            merged[index] = merge(base[index], item) if field in _MERGED_ITEMS else item
     return merged

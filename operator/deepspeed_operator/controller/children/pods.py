@@ -1,13 +1,13 @@
-"""A generation's pods: a template, with a name, labels and a plan."""
+"""Build the pods of a generation: a template plus a name, labels and a plan."""
 
 from typing import Any
 
 from deepspeed_operator.api.pod import Opaque
 from deepspeed_operator.api.status import Status
 from deepspeed_operator.controller import names
-from deepspeed_operator.controller.children import common, gangs, templates
+from deepspeed_operator.controller.children import common, gang_scheduling, templates
 from deepspeed_operator.controller.children.merging import merge
-from deepspeed_operator.controller.children.secrets import secret_sources
+from deepspeed_operator.controller.children.secrets import find_secret_sources
 from deepspeed_operator.controller.children.templates import main_container
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import Slot
@@ -18,28 +18,32 @@ from dsjob_runtime.wire.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan
 from dsjob_runtime.wire.report import Progress
 
 
-class Pods:
+class PodBuilder:
+    """Builds a job's pod manifests from its `launcher` and `worker` templates."""
+
     def __init__(self, job: Job, status: Status, settings: JobSettings) -> None:
-        assert status.run.images, "they are pinned before any pod is made"
+        assert status.run.images, "images are pinned before any pod is created"
         self._job, self._status = job, status
         self.launcher = templates.launcher_template(job, status.run.images, settings)
         worker = templates.worker_template(job, status.run.images, settings)
-        self._secrets = secret_sources(worker["spec"], main_container(worker))
+        self._secrets = find_secret_sources(worker["spec"], main_container(worker))
         self.worker: Opaque = merge(worker, self._secrets.patch)
 
     def manifest(self, slot: Slot) -> Opaque:
         job, generation = self._job, self._status.run.generation
         template = self.launcher if slot is None else self.worker
-        own = common.metadata(job, names.pod_name(job.name, job.uid, slot, generation))
-        own["labels"] |= {
+        identity = common.metadata(job, names.pod_name(job.name, job.uid, slot, generation))
+        identity["labels"] |= {
             names.ROLE_LABEL: "launcher" if slot is None else "worker",
             names.GENERATION_LABEL: str(generation),
             **({} if slot is None else {names.WORKER_LABEL: str(slot)}),
         }
-        metadata = merge(merge(template["metadata"], gangs.membership(job, generation)), own)
+        metadata = merge(
+            merge(template["metadata"], gang_scheduling.membership(job, generation)), identity
+        )
 
         plan = self._launcher_plan() if slot is None else self._agent_plan(slot)
-        # Spelt so, a dollar sign in a path is not the kubelet's to expand.
+        # Escaped in JSON, so that the kubelet does not expand a dollar sign in a path.
         variable = {"name": PLAN_VARIABLE, "value": codec.dumps(plan).replace("$", "\\u0024")}
         main, *sidecars = template["spec"]["containers"]
         main = {**main, "env": [*main.get("env", ()), variable]}

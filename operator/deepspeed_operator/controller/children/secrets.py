@@ -1,4 +1,4 @@
-"""Where a worker's agent finds the values of the job's Secrets, so that it can mask them."""
+"""Locate the values of a job's Secrets, so that a worker's agent can redact them from logs."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,14 @@ _FOLDER = "/dsjob/masked"
 
 
 class SecretSources(NamedTuple):
+    """The variables and mounted folders that hold secret values."""
+
     variables: list[str]
     folders: list[str]
-    patch: Opaque  # for the pod
+    patch: Opaque  # mounts the Secrets of envFrom in the pod
 
 
-def secret_sources(pod_spec: Opaque, main: Opaque) -> SecretSources:
+def find_secret_sources(pod_spec: Opaque, main: Opaque) -> SecretSources:
     variables = [v["name"] for v in main.get("env", ()) if "secretKeyRef" in v.get("valueFrom", {})]
     secret_volumes = {
         volume["name"]
@@ -23,12 +25,12 @@ def secret_sources(pod_spec: Opaque, main: Opaque) -> SecretSources:
     } - {"dsjob-job"}
     folders = [m["mountPath"] for m in main["volumeMounts"] if m["name"] in secret_volumes]
 
-    # Which variables envFrom sets is known only to the Secret, which we have no right to read.
-    whole = [
+    # Only the Secret knows which variables envFrom sets, and the operator may not read Secrets.
+    env_from_secrets = [
         source["secretRef"]["name"] for source in main.get("envFrom", ()) if "secretRef" in source
     ]
     volumes, mounts = [], []
-    for index, name in enumerate(whole):
+    for index, name in enumerate(env_from_secrets):
         volume = f"dsjob-masked-{index}"
         volumes.append({"name": volume, "secret": {"secretName": name, "optional": True}})
         mounts.append({"name": volume, "mountPath": f"{_FOLDER}/{index}", "readOnly": True})

@@ -1,4 +1,8 @@
-"""The launcher's and the workers' pod templates: ours, then the chart's, the job's, the role's."""
+"""The launcher's and workers' pod templates.
+
+Later layers override earlier ones: the operator's defaults, the chart's podTemplate, the job's
+spec, and the job's template for that role.
+"""
 
 import contextlib
 from functools import reduce
@@ -8,7 +12,7 @@ from kubernetes.utils import parse_quantity
 
 from deepspeed_operator.api.pod import CODE_ARCHIVE, MAIN_CONTAINER, Opaque, PodTemplate
 from deepspeed_operator.api.status import Images
-from deepspeed_operator.controller.children import common, gangs
+from deepspeed_operator.controller.children import common, gang_scheduling
 from deepspeed_operator.controller.children.merging import merge
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.settings import JobSettings
@@ -23,9 +27,9 @@ CODE_DIR = "/dsjob/code"
 _RUNTIME = ["python3", "-I", f"{RUNTIME_DIR}/dsjob_runtime"]
 _INIT_CONTAINER = "dsjob-runtime"
 _INSTALL = ["python3", "-m", "dsjob_runtime", "install", RUNTIME_DIR]
-_CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 _LAUNCHER_LIMITS = {"cpu": "1", "memory": "1Gi"}
-_EXTRA_GRACE_SECONDS = 5  # for the agent and the launcher to end after their ranks
+_EXTRA_GRACE_SECONDS = 5  # for the agent and the launcher to exit after the ranks
 
 
 def launcher_template(job: Job, images: Images, settings: JobSettings) -> Opaque:
@@ -34,16 +38,19 @@ def launcher_template(job: Job, images: Images, settings: JobSettings) -> Opaque
         "ports": [{"name": "report", "containerPort": common.REPORT_PORT}],
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
     }
-    # A quota or a policy that asks the workers for limits asks the launcher too.
-    limited = (job.spec.resources.limits if job.spec.resources else None) or {}
-    if limits := {name: amount for name, amount in _LAUNCHER_LIMITS.items() if name in limited}:
+    # A quota or policy that requires limits on the workers requires them on the launcher too.
+    worker_limits = (job.spec.resources.limits if job.spec.resources else None) or {}
+    if limits := {
+        name: amount for name, amount in _LAUNCHER_LIMITS.items() if name in worker_limits
+    }:
         container = merge(container, {"resources": {"limits": limits}})
-    # It runs the same image as the workers, so it needs what they need to pull it.
-    workers = job.spec.worker_template.spec if job.spec.worker_template else None
-    spec = {"imagePullSecrets": (workers or {}).get("imagePullSecrets")}
-    own = {name: value for name, value in spec.items() if value}
+    # It runs the workers' image, so it needs their pull secrets.
+    worker_spec = job.spec.worker_template.spec if job.spec.worker_template else None
+    role_defaults = _patch(container)
+    if pull_secrets := (worker_spec or {}).get("imagePullSecrets"):
+        role_defaults["spec"]["imagePullSecrets"] = pull_secrets
     return _template(
-        job, images, settings, _patch(container, **own), {}, job.spec.launcher_template
+        job, images, settings, role_defaults, from_spec={}, template=job.spec.launcher_template
     )
 
 
@@ -52,7 +59,7 @@ def worker_template(job: Job, images: Images, settings: JobSettings) -> Opaque:
     output = output_dir(spec, job.name, STORAGE_DIR).replace("$", "$$")
     variables = file_variables(spec, JOB_FILES_DIR, STORAGE_DIR, output)
     container = {
-        # The kubelet expands $(NAME) in the user's words here, as it would in a plain pod.
+        # The kubelet expands $(NAME) in the user's command here, as it would in a plain pod.
         "command": [*_RUNTIME, "agent", *rank_command(spec, "python3", JOB_FILES_DIR)],
         "env": [{"name": name, "value": value} for name, value in variables.items()],
         "ports": [{"name": "metrics", "containerPort": common.METRICS_PORT}],
@@ -67,19 +74,19 @@ def worker_template(job: Job, images: Images, settings: JobSettings) -> Opaque:
         {"name": "dsjob-shm", "emptyDir": {"medium": "Memory", **_shm_limit(job)}},
         {"name": "dsjob-storage", **(claim or {"emptyDir": {}})},
     ]
-    ours = _patch(container, volumes=volumes)
+    role_defaults = _patch(container, volumes=volumes)
     if spec.code:
-        ours = merge(ours, _code_patch(spec.code.secret_name))
+        role_defaults = merge(role_defaults, _code_patch(spec.code.secret_name))
     scrape = {"prometheus.io/scrape": "true", "prometheus.io/port": str(common.METRICS_PORT)}
-    ours["metadata"] = {"annotations": scrape if settings.scrape_annotations else {}}
+    role_defaults["metadata"] = {"annotations": scrape if settings.scrape_annotations else {}}
 
     gpus = {settings.gpu_resource_name: spec.gpus_per_worker} if spec.gpus_per_worker else None
     resources = merge(spec.resources.as_json() if spec.resources else {}, {"limits": gpus or {}})
-    asked = {"resources": resources, "volumeMounts": spec.volume_mounts or []}
+    requested = {"resources": resources, "volumeMounts": spec.volume_mounts or []}
     if spec.working_dir:
-        asked["workingDir"] = spec.working_dir
-    theirs = _patch(asked, volumes=spec.volumes or [])
-    return _template(job, images, settings, ours, theirs, spec.worker_template)
+        requested["workingDir"] = spec.working_dir
+    from_spec = _patch(requested, volumes=spec.volumes or [])
+    return _template(job, images, settings, role_defaults, from_spec, spec.worker_template)
 
 
 def main_container(template: Opaque) -> Opaque:
@@ -91,22 +98,22 @@ def _template(
     job: Job,
     images: Images,
     settings: JobSettings,
-    ours: Opaque,
-    theirs: Opaque,
+    role_defaults: Opaque,
+    from_spec: Opaque,
     template: PodTemplate | None,
 ) -> Opaque:
     spec = job.spec
     environment = {"env": [v.as_json() for v in spec.env or ()], "envFrom": spec.env_from or []}
     layers = [
-        ours,
+        role_defaults,
         settings.pod_template.as_patch(),
-        gangs.pod_patch(job),
+        gang_scheduling.pod_patch(job),
         _patch(environment),
-        theirs,
+        from_spec,
         template.as_patch() if template else {},
     ]
     merged: Opaque = reduce(merge, layers, _base(job, images, settings))
-    return reduce(merge, _consequences(merged), merged)
+    return reduce(merge, _implied_patches(merged), merged)
 
 
 def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
@@ -116,7 +123,7 @@ def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
         "env": [
             {"name": ADDRESSES_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIPs"}}}
         ],
-        "securityContext": _CONFINED,
+        "securityContext": _RESTRICTED,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
             {**runtime, "readOnly": True},
@@ -128,13 +135,14 @@ def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
         "name": _INIT_CONTAINER,
         "image": images.runtime,
         "command": _INSTALL,
-        "securityContext": _CONFINED,
+        "securityContext": _RESTRICTED,
         "volumeMounts": [runtime],
     }
     security: Opaque = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     if (user := settings.run_as_user) is not None:
         security |= {"runAsUser": user, "runAsGroup": user, "fsGroup": user}
-        security["fsGroupChangePolicy"] = "OnRootMismatch"  # or each start walks the whole claim
+        # Otherwise each start walks the entire volume.
+        security["fsGroupChangePolicy"] = "OnRootMismatch"
     pod = _patch(
         container,
         initContainers=[installer],
@@ -150,7 +158,7 @@ def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
         ],
     )
     pod["metadata"] = {
-        # A mesh's proxy starts late, and blocks the pod addresses that MPI and NCCL use.
+        # A service mesh's proxy starts late, and blocks the pod IPs that MPI and NCCL use.
         "labels": {"sidecar.istio.io/inject": "false"},
         "annotations": {
             "linkerd.io/inject": "disabled",
@@ -163,7 +171,7 @@ def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
 
 
 def _code_patch(secret: str) -> Opaque:
-    """The init container unpacks it, so that the job may write beside its code."""
+    """Return the patch that unpacks spec.code into a writable volume, in the init container."""
     unpacked = {"name": "dsjob-code", "mountPath": CODE_DIR}
     packed = {"name": "dsjob-packed", "mountPath": "/dsjob/packed", "readOnly": True}
     installer = {
@@ -179,33 +187,38 @@ def _code_patch(secret: str) -> Opaque:
     return _patch(container, initContainers=[installer], volumes=volumes)
 
 
-def _consequences(merged: Opaque) -> list[Opaque]:
-    """What a user who set one thing would expect to follow from it."""
+def _implied_patches(merged: Opaque) -> list[Opaque]:
+    """Return patches for the settings that a user's other settings imply."""
     spec, main = merged["spec"], main_container(merged)
     resources = _mapping(main.get("resources"))
     amounts = {kind: _mapping(resources.get(kind)) for kind in ("requests", "limits")}
-    # With the same amounts, the init container changes neither the pod's class nor its quota.
-    same = {k: {n: a[n] for n in ("cpu", "memory") if n in a} for k, a in amounts.items()}
+    # With the same resources, the init container changes neither the pod's QoS class nor its quota.
+    init_resources = {k: {n: a[n] for n in ("cpu", "memory") if n in a} for k, a in amounts.items()}
     installer = next(c for c in spec["initContainers"] if c["name"] == _INIT_CONTAINER)
-    patches: list[Opaque] = [{"spec": {"initContainers": [{"resources": same, **installer}]}}]
+    patches: list[Opaque] = [
+        {"spec": {"initContainers": [{"resources": init_resources, **installer}]}}
+    ]
 
     if 0 in (_mapping(part.get("securityContext")).get("runAsUser") for part in (spec, main)):
         patches.append({"spec": {"securityContext": {"runAsNonRoot": None}}})
     if _mapping(main.get("securityContext")).get("privileged"):
-        patches.append(_patch({"securityContext": dict.fromkeys(_CONFINED)}))
+        patches.append(_patch({"securityContext": dict.fromkeys(_RESTRICTED)}))
     if spec.get("hostNetwork") and "dnsPolicy" not in spec:
         patches.append({"spec": {"dnsPolicy": "ClusterFirstWithHostNet"}})
     if not resources.get("claims") and not any("/" in name for name in amounts["limits"]):
-        # NVIDIA's images would otherwise be given every GPU of the node, unasked.
+        # NVIDIA's images would otherwise see every GPU of the node without requesting any.
         hidden = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
         patches.append(_patch({"env": merge(hidden, main.get("env", []), "env")}))
     return patches
 
 
 def _shm_limit(job: Job) -> Opaque:
-    """It counts as the container's memory. With a limit, filling it is an error and not a kill."""
+    """Return the size limit of /dev/shm: half of the memory limit.
+
+    It counts as the container's memory. With a limit, filling it is an error, not an OOM kill.
+    """
     limits = job.spec.resources.limits if job.spec.resources else None
-    with contextlib.suppress(KeyError, ValueError, TypeError):  # the API server names a bad one
+    with contextlib.suppress(KeyError, ValueError, TypeError):  # the API server reports a bad value
         return {"sizeLimit": str(int(parse_quantity((limits or {})["memory"]) / 2))}
     return {}
 

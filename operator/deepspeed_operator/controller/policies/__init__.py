@@ -1,1 +1,1 @@
-"""What the operator decides, one file a concern. Each is a pure function of what it is given."""
+"""The operator's policies, one per file. All are pure functions."""

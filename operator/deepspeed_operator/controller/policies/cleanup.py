@@ -1,4 +1,4 @@
-"""What follows the end of a job."""
+"""Delete a finished job's pods, and the job itself after its TTL."""
 
 from datetime import datetime, timedelta
 
@@ -6,26 +6,31 @@ from deepspeed_operator.api.policy import RunPolicy
 from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.api.status import Status
 from deepspeed_operator.controller.pod import Pod
-from deepspeed_operator.controller.policies.outcome import DISMISSED
+from deepspeed_operator.controller.policies.completion import FINAL_EXIT_CODES
 
-# Dismissed pods end by themselves within this, and one that has ended keeps its log.
-_PARTING = timedelta(seconds=15)
+# Once the launcher ends the job, pods exit within this time. A pod that exits keeps its log.
+_SHUTDOWN_TIME = timedelta(seconds=15)
 
 
-def parting_time(spec: Spec, status: Status) -> datetime | None:
+def shutdown_deadline(spec: Spec, status: Status) -> datetime | None:
+    """Return when a finished job's pods should have exited by themselves."""
     lingering = timedelta(seconds=spec.metrics.linger_seconds)
-    return status.completion_time and status.completion_time + _PARTING + lingering
+    return status.completion_time and status.completion_time + _SHUTDOWN_TIME + lingering
 
 
 def pods_to_remove(spec: Spec, status: Status, pods: tuple[Pod, ...], now: datetime) -> list[Pod]:
+    """Return the pods of a finished job that cleanPodPolicy deletes now."""
     if spec.run_policy.clean_pod_policy == "All":
         return list(pods)
-    dismissed = any(pod.exit and pod.exit.code in DISMISSED for pod in pods)
-    parting = (due := parting_time(spec, status)) and now < due
-    return [pod for pod in pods if not pod.over and not (parting and (dismissed or pod.exit))]
+    exiting = any(pod.exit and pod.exit.code in FINAL_EXIT_CODES for pod in pods)
+    shutting_down = (due := shutdown_deadline(spec, status)) and now < due
+    return [
+        pod for pod in pods if not pod.terminal and not (shutting_down and (exiting or pod.exit))
+    ]
 
 
 def expiry(policy: RunPolicy, status: Status) -> datetime | None:
+    """Return when ttlSecondsAfterFinished expires."""
     if policy.ttl_seconds_after_finished is None or not status.completion_time:
         return None
     return status.completion_time + timedelta(seconds=policy.ttl_seconds_after_finished)

@@ -1,16 +1,17 @@
-"""The active and the start deadline. Both are worked out from times stored in the status."""
+"""The active deadline and the start deadline, computed from times stored in the status."""
 
 from datetime import datetime, timedelta
 
 from deepspeed_operator.api.policy import RunPolicy
 from deepspeed_operator.api.status import Status
-from deepspeed_operator.controller.policies.outcome import failed_for
+from deepspeed_operator.controller.policies.completion import fail_with_reason
 
 _WAITING = ("Pending", "Starting", "Restarting")
 _ACTIVE = (*_WAITING, "Running")
 
 
-def keep_clocks(status: Status, now: datetime) -> Status:
+def update_timers(status: Status, now: datetime) -> Status:
+    """Start or stop each deadline's timer to match the phase."""
     run = status.run
     active, waiting = status.phase in _ACTIVE, status.phase in _WAITING
     stopped = (
@@ -36,13 +37,18 @@ def start_deadline(policy: RunPolicy, status: Status) -> datetime | None:
     return status.run.waiting_since + timedelta(seconds=policy.start_deadline_seconds)
 
 
-def enforce_deadlines(policy: RunPolicy, status: Status, now: datetime, *, unheard: bool) -> Status:
-    """`unheard`: the pods run and we have no report. After an outage of ours, they may well have
-    been training all along."""
+def enforce_deadlines(
+    policy: RunPolicy, status: Status, now: datetime, *, report_missing: bool
+) -> Status:
+    """Fail the job if a deadline has passed.
+
+    `report_missing` means that the pods run but no report has arrived. After an outage of the
+    operator they may have been training all along, so the start deadline is not enforced.
+    """
     if (due := active_deadline(policy, status)) and due <= now:
-        message = f"The job passed its deadline of {policy.active_deadline_seconds} s"
-        return keep_clocks(failed_for(status, "DeadlineExceeded", message), now)
-    if (due := start_deadline(policy, status)) and due <= now and not unheard:
+        message = f"The job exceeded its deadline of {policy.active_deadline_seconds} s"
+        return update_timers(fail_with_reason(status, "DeadlineExceeded", message), now)
+    if (due := start_deadline(policy, status)) and due <= now and not report_missing:
         message = f"The ranks did not start in {policy.start_deadline_seconds} s. {status.message}"
-        return keep_clocks(failed_for(status, "StartDeadlineExceeded", message), now)
+        return update_timers(fail_with_reason(status, "StartDeadlineExceeded", message), now)
     return status

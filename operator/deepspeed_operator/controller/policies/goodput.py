@@ -1,4 +1,4 @@
-"""Goodput: the time in steps that were kept, over the time that the job has held workers."""
+"""Goodput: time in steps that were not lost to a failure, over time with running workers."""
 
 from datetime import datetime
 
@@ -6,16 +6,18 @@ from deepspeed_operator.api.status import Status
 
 
 def goodput(status: Status, now: datetime) -> float | None:
-    kept, held = status.progress and status.progress.kept_seconds, _held_seconds(status, now)
+    kept = status.progress and status.progress.kept_seconds
+    held = _held_seconds(status, now)
     return round(min(1.0, kept / held), 3) if kept and held else None
 
 
-def keep_goodput(before: Status, status: Status, now: datetime) -> Status:
+def update_goodput(before: Status, status: Status, now: datetime) -> Status:
+    """Track the time with running workers, and refresh status.goodput."""
     run = status.run
     if bool(status.workers) != bool(run.held_since):
         since = now if status.workers else None
         status = status.with_run(held_seconds=_held_seconds(status, now), held_since=since)
-    # Not as time passes, or there would be a write whenever we looked.
+    # Only when something else changed, or every reconcile would write the status.
     if (status.progress, status.phase) != (before.progress, before.phase):
         status = status.but(goodput=goodput(status, now))
     return status

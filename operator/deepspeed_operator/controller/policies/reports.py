@@ -1,11 +1,11 @@
-"""What the launcher's account adds to the status."""
+"""Copy progress, counters and failures from the launcher's report into the status."""
 
 import functools
 from collections import Counter
 from collections.abc import Iterator
 
 from deepspeed_operator.api.status import LastFailure, Progress, Status
-from deepspeed_operator.controller.observed import Crew, Observed
+from deepspeed_operator.controller.observed import JobPods, Observed
 from deepspeed_operator.controller.pod import Pod
 from deepspeed_operator.controller.report import parse_report
 from dsjob_runtime.failures import Failure
@@ -14,35 +14,38 @@ from dsjob_runtime.wire.report import Report
 
 
 def last_report(launcher: Pod | None) -> Report | None:
+    """Return the report in a terminated launcher's termination message."""
     return parse_report(launcher.exit.message) if launcher and launcher.exit else None
 
 
-def current_report(status: Status, crew: Crew, seen: Observed) -> Report | None:
-    report = last_report(crew.launcher) or seen.report
+def current_report(status: Status, job_pods: JobPods, observed: Observed) -> Report | None:
+    """Return the latest report of the current generation's launcher."""
+    report = last_report(job_pods.launcher) or observed.report
     return report if report and report.generation == status.run.generation else None
 
 
-def take_reports(status: Status, crew: Crew, report: Report | None) -> Status:
-    """A launcher that was stopped has last words too: the step and attempt that it reached."""
+def apply_reports(status: Status, job_pods: JobPods, report: Report | None) -> Status:
+    """Update the status from `report`, or else from the final reports of stopped launchers."""
     if not report:
-        return functools.reduce(_take_counts, _parting_reports(crew), status)
+        return functools.reduce(_apply_counters, _stale_launcher_reports(job_pods), status)
     if report.failure:
-        status = status.but(last_failure=locate(report.failure, crew))
-    seen = max(status.run.notices_seen, report.notice_count)
-    return _take_counts(status, report).with_run(notices_seen=seen)
+        status = status.but(last_failure=to_last_failure(report.failure, job_pods))
+    notices_seen = max(status.run.notices_seen, report.notice_count)
+    return _apply_counters(status, report).with_run(notices_seen=notices_seen)
 
 
-def missed_notices(status: Status, crew: Crew) -> Iterator[Notice]:
-    """Of the restarts that a stopped launcher made after our last poll."""
-    for earlier in _parting_reports(crew):
+def missed_notices(status: Status, job_pods: JobPods) -> Iterator[Notice]:
+    """Yield the notices of the restarts that a stopped launcher made after our last poll."""
+    for earlier in _stale_launcher_reports(job_pods):
         missed = Counter(earlier.restart_reasons) - Counter(status.restarts_by_reason)
         for reason, count in missed.items():
             yield from [notice for notice in earlier.notices if notice.reason == reason][-count:]
 
 
-def locate(failure: Failure, crew: Crew, pod: Pod | None = None) -> LastFailure:
+def to_last_failure(failure: Failure, job_pods: JobPods, pod: Pod | None = None) -> LastFailure:
+    """Return a failure as status.lastFailure, with its pod and node."""
     if failure.worker is not None:
-        pod = crew.slots.get(failure.worker)
+        pod = job_pods.slots.get(failure.worker)
     return LastFailure(
         reason=failure.reason,
         message=failure.message,
@@ -54,13 +57,14 @@ def locate(failure: Failure, crew: Crew, pod: Pod | None = None) -> LastFailure:
     )
 
 
-def _parting_reports(crew: Crew) -> Iterator[Report]:
-    return filter(None, (last_report(pod) for pod in crew.strangers if pod.worker is None))
+def _stale_launcher_reports(job_pods: JobPods) -> Iterator[Report]:
+    return filter(None, (last_report(pod) for pod in job_pods.stale_pods if pod.worker is None))
 
 
-def _take_counts(status: Status, report: Report) -> Status:
+def _apply_counters(status: Status, report: Report) -> Status:
     progress = report.progress and Progress.model_validate(vars(report.progress), by_name=True)
-    reasons = Counter(status.restarts_by_reason) | Counter(report.restart_reasons)  # the greater
+    # The maximum of each.
+    reasons = Counter(status.restarts_by_reason) | Counter(report.restart_reasons)
     return status.but(
         progress=progress or (None if report.unwatched else status.progress),
         restarts=max(status.restarts, report.restarts, reasons.total()),

@@ -1,14 +1,15 @@
-"""What a user should know about the job's storage."""
+"""Warnings about a job's storage."""
 
 from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.controller.pod import Cause
 
 
 def storage_warning(spec: Spec, claim_modes: tuple[str, ...] | None) -> Cause | None:
+    """Return a warning if the job has no storage, or its claim can't span nodes."""
     if not spec.storage:
         return Cause(
             "NoStorage",
-            "The job has no spec.storage, so each worker's /storage is its own, and is lost "
+            "The job has no spec.storage, so each worker's /storage is separate, and is lost "
             "with the pod.",
         )
     if advice := claim_advice(spec, claim_modes):

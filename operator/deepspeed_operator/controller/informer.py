@@ -1,4 +1,4 @@
-"""Filling the cache: Kopf's watches, and lists that mend what a watch missed."""
+"""Keep the cache current with Kopf's watches, and with lists that repair what a watch missed."""
 
 import logging
 from typing import Any, cast
@@ -7,35 +7,39 @@ import kopf
 
 from deepspeed_operator.api import resource
 from deepspeed_operator.controller import names
-from deepspeed_operator.controller.api import Api, path
+from deepspeed_operator.controller.api import Api
 from deepspeed_operator.controller.cache import Cache
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.pod import parse_pod
+from deepspeed_operator.kube import path
 
 logger = logging.getLogger(__name__)
 
 
 class _NoDiffBase(kopf.AnnotationsDiffBaseStorage):
-    """Kopf copies every object several times for its change handlers, even when there are none."""
+    """Stops Kopf from copying every object several times for change handlers that we don't have."""
 
     def build(self, **_: Any) -> Any:
         return {}
 
 
 async def watch(api: Api, cache: Cache, namespaces: list[str]) -> None:
-    """Only plain event handlers: all of Kopf's other kinds write to objects or add finalizers."""
+    """Watch jobs and pods until cancelled.
+
+    Only plain event handlers are used: Kopf's other kinds write to objects or add finalizers.
+    """
     registry = kopf.OperatorRegistry()
 
     @kopf.on.login(registry=registry)
     async def login(**_: Any) -> kopf.ConnectionInfo:
-        found = await api.login()
+        configuration = await api.login()
         return kopf.ConnectionInfo(
-            server=found.host,
-            ca_path=found.ssl_ca_cert,
-            insecure=not found.verify_ssl,
+            server=configuration.host,
+            ca_path=configuration.ssl_ca_cert,
+            insecure=not configuration.verify_ssl,
             token=api.authorization.split()[-1] if api.authorization else None,
-            certificate_path=found.cert_file,
-            private_key_path=found.key_file,
+            certificate_path=configuration.cert_file,
+            private_key_path=configuration.key_file,
         )
 
     # Kopf would write whatever a handler returned into the object's status.
@@ -65,38 +69,41 @@ async def watch(api: Api, cache: Cache, namespaces: list[str]) -> None:
         registry=registry,
         settings=settings,
         standalone=True,
-        identity=cast(Any, "dsjob"),  # else it looks up our user id, which may have no name
+        identity=cast(Any, "dsjob"),  # otherwise Kopf looks up our user ID, which may have no name
         clusterwide=not namespaces,
         namespaces=namespaces,
     )
 
 
 async def resync(api: Api, cache: Cache, namespaces: list[str]) -> None:
-    """Pods first: a job that is seen without its pods would seem to have lost them."""
+    """List all pods, then all jobs. A job seen before its pods would appear to have lost them."""
     scopes: list[str | None] = [*namespaces] or [None]
     pods = [path("v1", "Pod", scope) for scope in scopes]
-    cache.keep_only_pods(
-        *await _list(api, pods, cache.put_pod, labelSelector=names.UID_LABEL), None
-    )
+    uids, version = await _list(api, pods, cache.put_pod, labelSelector=names.UID_LABEL)
+    cache.prune_pods(uids, version, jobs=None)
     jobs = [path(resource.API_VERSION, resource.KIND, scope) for scope in scopes]
-    cache.keep_only_jobs(*await _list(api, jobs, cache.put_job))
+    uids, version = await _list(api, jobs, cache.put_job)
+    cache.prune_jobs(uids, version)
 
 
 async def refresh_pods(api: Api, cache: Cache, job: Job) -> None:
-    where, own = path("v1", "Pod", job.namespace), f"{names.UID_LABEL}={job.uid}"
-    cache.keep_only_pods(*await _list(api, [where], cache.put_pod, labelSelector=own), [job.uid])
+    """List one job's pods from the API server into the cache."""
+    paths = [path("v1", "Pod", job.namespace)]
+    selector = f"{names.UID_LABEL}={job.uid}"
+    uids, version = await _list(api, paths, cache.put_pod, labelSelector=selector)
+    cache.prune_pods(uids, version, jobs=[job.uid])
 
 
-async def _list(api: Api, places: list[str], put: Any, **query: str) -> tuple[set[str], int]:
-    """The uids found, and the version up to which that is the whole truth."""
+async def _list(api: Api, paths: list[str], put: Any, **query: str) -> tuple[set[str], int]:
+    """Pass each listed object to `put`. Return the UIDs, and the version that they are valid at."""
     uids, versions = set(), []
-    for where in places:
-        async for page in api.pages(where, **query):
+    for list_path in paths:
+        async for page in api.pages(list_path, **query):
             versions.append(int(page["metadata"]["resourceVersion"]))
             for body in page["items"]:
                 uids.add(body["metadata"]["uid"])
                 try:
                     put(body)
                 except Exception:  # one unreadable object must not stop the operator
-                    logger.exception("Can't read %s in %s", body["metadata"]["name"], where)
+                    logger.exception("Can't read %s in %s", body["metadata"]["name"], list_path)
     return uids, min(versions)

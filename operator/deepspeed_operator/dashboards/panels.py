@@ -21,12 +21,14 @@ _LINKS = {  # to each other
 
 
 def dashboard(uid: str, title: str, variables: list[Json], *rows: list[Json]) -> Json:
-    """The panels of a row share its width."""
-    panels, top, ids = [], 0, itertools.count(1)
+    """Return a dashboard. The panels of a row share its width equally."""
+    panels = []
+    top = 0
+    ids = itertools.count(1)
     for row in rows:
         width, height = _COLUMNS // len(row), _HEIGHTS[row[0]["type"]]
-        for place, panel in enumerate(row):
-            position = {"x": place * width, "y": top, "w": width, "h": height}
+        for column, panel in enumerate(row):
+            position = {"x": column * width, "y": top, "w": width, "h": height}
             panels.append({"id": next(ids), **panel, "gridPos": position})
         top += height
     source = {"name": "datasource", "label": "Data source", "type": "datasource"}
@@ -45,6 +47,7 @@ def dashboard(uid: str, title: str, variables: list[Json], *rows: list[Json]) ->
 
 
 def variable(name: str, series: str, label: str, *, many: bool = False) -> Json:
+    """Return a dashboard variable whose choices are the values of a label."""
     everything = {"allValue": ".+", "current": {"text": "All", "value": "$__all"}}
     return {
         "name": name,
@@ -60,8 +63,8 @@ def variable(name: str, series: str, label: str, *, many: bool = False) -> Json:
     }
 
 
-def stat(title: str, unit: str, query: str, about: str = "", *, label: str = "") -> Json:
-    """The value at the end of the time range, or with `label` that label's text."""
+def stat(title: str, unit: str, query: str, description: str = "", *, label: str = "") -> Json:
+    """Return a panel with the value at the end of the time range, or the text of `label`."""
     options = {
         "reduceOptions": {"calcs": ["lastNotNull"]},
         "colorMode": "none",
@@ -69,13 +72,13 @@ def stat(title: str, unit: str, query: str, about: str = "", *, label: str = "")
         "textMode": "name" if label else "value",
     }
     target = {"expr": query, "instant": True, "legendFormat": label or title}
-    return _panel("stat", title, about, [target], options, {"unit": unit})
+    return _panel("stat", title, description, [target], options, {"unit": unit})
 
 
 def graph(
-    title: str, unit: str, lines: dict[str, str], about: str = "", *, stacked: bool = False
+    title: str, unit: str, lines: dict[str, str], description: str = "", *, stacked: bool = False
 ) -> Json:
-    """`lines` are queries by their legends."""
+    """Return a time series panel. `lines` maps legends to queries."""
     options = {
         "legend": {"showLegend": True, "displayMode": "list", "placement": "bottom", "calcs": []},
         "tooltip": {"mode": "multi", "sort": "desc"},
@@ -86,12 +89,16 @@ def graph(
     if unit != "none":
         style["axisSoftMin"] = 0
     targets = [{"expr": query, "legendFormat": legend} for legend, query in lines.items()]
-    return _panel("timeseries", title, about, targets, options, {"unit": unit, "custom": style})
+    return _panel(
+        "timeseries", title, description, targets, options, {"unit": unit, "custom": style}
+    )
 
 
 def table(title: str, columns: dict[str, tuple[str, str]], links: dict[str, str]) -> Json:
-    """`columns` are a unit and a query by their headings, and rows are matched by their labels.
-    `links` are addresses by label."""
+    """Return a table panel whose rows are joined on their labels.
+
+    `columns` maps headings to a unit and a query, and `links` maps labels to URLs.
+    """
     targets = [{"expr": q, "instant": True, "format": "table"} for _, q in columns.values()]
     order = [{"displayName": next(iter(columns)), "desc": True}]
     panel = _panel("table", title, "", targets, {"showHeader": True, "sortBy": order}, {})
@@ -113,13 +120,13 @@ def _override(field: str, setting: str, value: object) -> Json:
 
 
 def _panel(
-    kind: str, title: str, about: str, targets: list[Json], options: Json, defaults: Json
+    kind: str, title: str, description: str, targets: list[Json], options: Json, defaults: Json
 ) -> Json:
     named = zip(string.ascii_uppercase, targets, strict=False)
     return {
         "type": kind,
         "title": title,
-        **({"description": about} if about else {}),
+        **({"description": description} if description else {}),
         "datasource": _SOURCE,
         "targets": [{"refId": letter, **target} for letter, target in named],
         "options": options,

@@ -1,4 +1,4 @@
-"""What a run's folder tells of its steps and attempts. The job may still be writing it."""
+"""Read the steps and attempts from a run directory, which the job may still be writing."""
 
 import array
 import collections
@@ -16,7 +16,7 @@ from dsjob_runtime.wire.report import CHRONICLE_FILE, CHRONICLE_VERSION
 
 Line = dict[str, Any]
 
-_FIGURES = (
+_METRICS = (
     "loss",
     "validationLoss",
     "lr",
@@ -27,22 +27,26 @@ _FIGURES = (
 )
 
 
-class NoRun(Exception):
-    pass
+class UnreadableRun(Exception):
+    """The directory has no run that this version can read."""
 
 
 @dataclass
 class Series:
+    """One metric's values by step."""
+
     steps: MutableSequence[float] = field(default_factory=lambda: array.array("d"))
     values: MutableSequence[float] = field(default_factory=lambda: array.array("d"))
 
 
 @dataclass
 class Attempt:
+    """One start of the ranks."""
+
     number: int
     ranks: int
     began: float
-    ended: float  # or was last heard of
+    ended: float  # or the time of its last record
     step: int | None = None
     reason: str | None = None  # None: it still runs, or its launcher was killed
     message: str = ""
@@ -50,43 +54,45 @@ class Attempt:
 
 @dataclass
 class Run:
+    """Everything that the report shows."""
+
     name: str
     step: int = 0
     series: dict[str, Series] = field(default_factory=lambda: collections.defaultdict(Series))
     phases: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     attempts: list[Attempt] = field(default_factory=list)
-    not_finite_since: int | None = None  # the loss, up to the last step
+    not_finite_since: int | None = None  # the step since which the loss has been NaN or infinite
     is_script: bool = False
     unreadable: int = 0  # lines
 
 
 def read_run(folder: Path) -> Run:
     try:
-        # Without our run.json, a metrics.jsonl is some script's own.
+        # Without the trainer's run.json, a metrics.jsonl belongs to the user's script.
         run = Run(folder.resolve().name, is_script=not formats.read(folder / "run.json"))
     except JobError as error:
-        raise NoRun(str(error)) from error
-    samples = _read_chronicle(run, folder / CHRONICLE_FILE)
+        raise UnreadableRun(str(error)) from error
+    samples = _read_run_log(run, folder / CHRONICLE_FILE)
     for line in samples if run.is_script else _lines(run, folder / "metrics.jsonl"):
         try:
             _add_step(run, line)
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             run.unreadable += 1
     if not (run.series or run.attempts):
-        raise NoRun(
-            f"{folder} has no steps to report. A run's folder is spec.output under the storage "
+        raise UnreadableRun(
+            f"{folder} has no steps to report. The run directory is spec.output under the storage "
             f"root, by default the job's name. It gets {CHRONICLE_FILE} at the first step."
         )
     return run
 
 
-def _read_chronicle(run: Run, path: Path) -> list[Line]:
-    """Adds the attempts, and returns the samples of the steps that no later attempt did again."""
+def _read_run_log(run: Run, path: Path) -> list[Line]:
+    """Add the attempts to `run`, and return the sampled steps that no later attempt repeated."""
     samples: list[Line] = []
     for line in _lines(run, path):
         try:
             if line["formatVersion"] > CHRONICLE_VERSION:
-                raise NoRun(f"{path} has a newer format than this dsjob knows. Upgrade it.")
+                raise UnreadableRun(f"{path} has a newer format than this dsjob knows. Upgrade it.")
             time, step = _finite(line["time"]), int(line.get("step") or 0)
             if line["event"] == "began":
                 run.attempts.append(Attempt(int(line["attempt"]), int(line["ranks"]), time, time))
@@ -105,16 +111,16 @@ def _read_chronicle(run: Run, path: Path) -> list[Line]:
 
 def _add_step(run: Run, line: Line) -> None:
     run.step = int(line["step"])
-    figures = {name: line.get(name) for name in _FIGURES} | line.get("memoryBytes", {})
-    figures |= line.get("chunks", {}).get("bytes", {})
+    metrics = {name: line.get(name) for name in _METRICS} | line.get("memoryBytes", {})
+    metrics |= line.get("chunks", {}).get("bytes", {})
     if "validation" in line:
-        figures["validationLoss"] = line["validation"]["loss"]
-    # `train` writes null for such a loss, and a script has none only where it is not known.
-    loss = figures["loss"]
+        metrics["validationLoss"] = line["validation"]["loss"]
+    # `train` writes null for a non-finite loss. For a script, null means unknown.
+    loss = metrics["loss"]
     is_finite = run.is_script if loss is None else math.isfinite(float(loss))
     run.not_finite_since = None if is_finite else run.not_finite_since or run.step
-    for name, given in figures.items():
-        if given is not None and math.isfinite(value := float(given)):
+    for name, raw in metrics.items():
+        if raw is not None and math.isfinite(value := float(raw)):
             series = run.series[name]
             # A script's samples repeat the latest validation's loss.
             if not (name == "validationLoss" and value in series.values[-1:]):
@@ -133,7 +139,8 @@ def _lines(run: Run, path: Path) -> Iterator[Line]:
             try:
                 yield dict(json.loads(text))
             except (TypeError, ValueError, RecursionError):
-                run.unreadable += text.endswith(b"\n")  # else it is being written
+                if text.endswith(b"\n"):  # otherwise the line is still being written
+                    run.unreadable += 1
 
 
 def _finite(value: Any) -> float:

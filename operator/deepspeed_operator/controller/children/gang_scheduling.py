@@ -1,4 +1,4 @@
-"""What Volcano, scheduler-plugins and Kueue each need in order to admit all pods or none."""
+"""What Volcano, scheduler-plugins and Kueue each need to admit all of a job's pods or none."""
 
 from collections import Counter
 from decimal import Decimal
@@ -14,11 +14,12 @@ POD_GROUP_VERSIONS = {
     "volcano": "scheduling.volcano.sh/v1beta1",
     "coscheduling": "scheduling.x-k8s.io/v1alpha1",
 }
-# As their own charts name them. A pod template can name another.
+# The names that their charts use. A pod template can override them.
 _SCHEDULERS = {"volcano": "volcano", "coscheduling": "scheduler-plugins-scheduler"}
 
 
 def pod_patch(job: Job) -> Opaque:
+    """Return the patch that sets a pod's scheduler and priority class."""
     spec = {
         "schedulerName": _SCHEDULERS.get(job.scheduling.provider or ""),
         "priorityClassName": job.scheduling.priority_class_name,
@@ -27,7 +28,7 @@ def pod_patch(job: Job) -> Opaque:
 
 
 def membership(job: Job, generation: int) -> Opaque:
-    """The labels and annotations that put a pod in its group."""
+    """Return the labels and annotations that put a pod in its group."""
     scheduling = job.scheduling
     match scheduling.provider:
         case "volcano":
@@ -35,8 +36,8 @@ def membership(job: Job, generation: int) -> Opaque:
         case "coscheduling":
             return {"labels": {"scheduling.x-k8s.io/pod-group": common.support_name(job)}}
         case "kueue":
-            # A group for each generation, and none retriable. Kueue then releases the quota and
-            # its finalizers once the pods end, however they end, and even with the operator down.
+            # Each generation is a separate, non-retriable group. Kueue then releases the quota and
+            # its finalizers once the pods end, however they end, even while the operator is down.
             group = names.group_name(job.name, job.uid, generation)
             return {
                 "labels": {
@@ -52,6 +53,7 @@ def membership(job: Job, generation: int) -> Opaque:
 
 
 def pod_group(job: Job, launcher: Opaque, worker: Opaque) -> Opaque | None:
+    """Return the job's PodGroup, or None if its provider uses none."""
     scheduling = job.scheduling
     if scheduling.provider not in POD_GROUP_VERSIONS:
         return None
@@ -60,13 +62,12 @@ def pod_group(job: Job, launcher: Opaque, worker: Opaque) -> Opaque | None:
     for template, count in ((launcher, 1), (worker, workers)):
         for container in template["spec"]["containers"]:
             resources = container.get("resources", {})
-            for name, amount in (
-                resources.get("limits", {}) | resources.get("requests", {})
-            ).items():
+            requests = resources.get("limits", {}) | resources.get("requests", {})
+            for name, amount in requests.items():
                 total[name] += int(parse_quantity(amount) * Decimal(1000)) * count
     spec = {
         "minMember": workers + 1,
-        "minResources": {name: _from_thousandths(amount) for name, amount in total.items()},
+        "minResources": {name: _from_milli(amount) for name, amount in total.items()},
     }
     if scheduling.provider == "volcano":
         extras = {"queue": scheduling.queue, "priorityClassName": scheduling.priority_class_name}
@@ -79,5 +80,5 @@ def pod_group(job: Job, launcher: Opaque, worker: Opaque) -> Opaque | None:
     }
 
 
-def _from_thousandths(amount: int) -> str:
+def _from_milli(amount: int) -> str:
     return f"{amount}m" if amount % 1000 else str(amount // 1000)

@@ -1,4 +1,4 @@
-"""Reading YAML as kubectl would, and knowing each value's line."""
+"""Read and write YAML as kubectl does, keeping the line number of each value."""
 
 import re
 import sys
@@ -12,7 +12,7 @@ import yaml
 from deepspeed_operator.errors import BadInput
 
 MAX_BYTES = 3 << 20  # the API server's limit on a request
-_MAX_VALUES = 500_000  # after aliases, of which a few lines can stand for billions
+_MAX_VALUES = 500_000  # after expanding aliases, which can turn a few lines into billions
 _OPAQUE = ("deepspeed", "options", "workerTemplate", "launcherTemplate")
 _TAG = "tag:yaml.org,2002:"
 
@@ -20,6 +20,8 @@ Location = Sequence[str | int]
 
 
 class ManifestError(BadInput):
+    """A manifest is invalid. `problems` has one message for each error."""
+
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
@@ -27,15 +29,18 @@ class ManifestError(BadInput):
 
 @dataclass(frozen=True)
 class Document:
+    """A YAML document, with the name of its source and its syntax tree."""
+
     body: Any
     source: str
     node: yaml.Node | None = None
 
     def place(self, location: Location) -> str:
+        """Return `source:line` of a value, for an error message."""
         return f"{self.source}:{self.line(location)}" if self.node else self.source
 
     def line(self, location: Location) -> int:
-        """A value that is absent has the line of what should hold it."""
+        """Return the line number of a value, or of its parent if it is absent."""
         if not (node := self.node):
             return 0
         line = node.start_mark.line
@@ -53,21 +58,24 @@ class Document:
 
 
 class LocalLoader(yaml.SafeLoader):
-    """For `dsjob run`, to which y and n are text."""
+    """The loader for `dsjob run`, which reads y and n as strings."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
             if isinstance(key.value, str) and key.value != "<<":
-                if key.value in seen:  # the later would win in silence
+                if key.value in seen:  # the last one would silently win
                     problem = f"the key {key.value!r} appears twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return node
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        """PyYAML reads 1e-3 as text, 2026-01-01 as a date and 1:30 as 90. kubectl does not."""
+        """Resolve scalars as kubectl does.
+
+        PyYAML reads 1e-3 as a string, 2026-01-01 as a date and 1:30 as 90.
+        """
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
         if kind is not yaml.ScalarNode or not implicit[0]:
             return tag
@@ -79,6 +87,8 @@ class LocalLoader(yaml.SafeLoader):
 
 
 class KubectlLoader(LocalLoader):
+    """The loader for manifests sent to a cluster, which reads y and n as booleans."""
+
     bool_values: ClassVar = {**yaml.SafeLoader.bool_values, "y": True, "n": False}
 
 
@@ -86,7 +96,7 @@ KubectlLoader.add_implicit_resolver(_TAG + "bool", re.compile(r"^[yYnN]$"), list
 
 
 def read(path: Path, loader: type[LocalLoader] = KubectlLoader) -> list[Document]:
-    """The mappings in a file, or for `-` in the standard input."""
+    """Return the mappings in a file, or in stdin if `path` is `-`."""
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
@@ -104,7 +114,9 @@ def parse(text: bytes, source: str, loader: type[LocalLoader] = KubectlLoader) -
         return list(_documents(loader(text), source))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ManifestError(f"{source}{line}: not valid YAML: {_cause(error, text)}") from error
+        raise ManifestError(
+            f"{source}{line}: not valid YAML: {_explain_syntax_error(error, text)}"
+        ) from error
     except yaml.YAMLError as error:
         problem = str(error).splitlines()[0]
         raise ManifestError(f"{source}: not UTF-8 or UTF-16 text: {problem}") from error
@@ -121,34 +133,38 @@ def _documents(loader: LocalLoader, source: str) -> Iterator[Document]:
     while loader.check_node():
         node = loader.get_node()
         body = loader.construct_document(node)
-        yield Document(as_the_server_sees(body, budget), source, node)
+        yield Document(normalize(body, budget), source, node)
 
 
-def _cause(error: yaml.MarkedYAMLError, text: bytes) -> str:
+def _explain_syntax_error(error: yaml.MarkedYAMLError, text: bytes) -> str:
     if ":\N{NO-BREAK SPACE}".encode() in text:
-        return f"{error.problem}. The file has a no-break space after a colon, as web pages give"
+        hint = "The file has a no-break space after a colon, probably copied from a web page"
+        return f"{error.problem}. {hint}"
     if error.context_mark and "expected <block end>" in str(error.problem):
         start = error.context_mark.line + 1
         return f"its indentation does not fit the block that begins on line {start}"
     if "'\\t'" in str(error.problem):
-        return "it has a tab, where YAML takes only spaces"
+        return "it has a tab, and YAML allows only spaces"
     return str(error.problem)
 
 
-def as_the_server_sees(value: Any, budget: list[int] | None = None, nulls: bool = False) -> Any:
-    """Through JSON, 1e5 is an integer and a key is text; and the server drops a null field."""
+def normalize(value: Any, budget: list[int] | None = None, keep_nulls: bool = False) -> Any:
+    """Return a copy of `value` as the API server would see it.
+
+    In JSON 1e5 is an integer and every key is a string, and the server drops null fields.
+    """
     budget = budget or [_MAX_VALUES]
     budget[0] -= 1
     if budget[0] < 0:
         raise OverflowError
     if isinstance(value, dict):
         return {
-            _as_key(key): as_the_server_sees(inner, budget, nulls or key in _OPAQUE)
+            _as_key(key): normalize(inner, budget, keep_nulls or key in _OPAQUE)
             for key, inner in value.items()
-            if inner is not None or nulls
+            if inner is not None or keep_nulls
         }
     if isinstance(value, list | tuple):
-        return [as_the_server_sees(inner, budget, nulls) for inner in value]
+        return [normalize(inner, budget, keep_nulls) for inner in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -157,7 +173,7 @@ def _as_key(key: object) -> str:
 
 
 class Dumper(yaml.SafeDumper):
-    """Quotes the text that kubectl would take for something else, such as y and 1e-3."""
+    """Quotes strings that kubectl would parse as another type, such as y and 1e-3."""
 
     def ignore_aliases(self, data: object) -> bool:
         return True

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from deepspeed_operator.cli import options
-from deepspeed_operator.cli.printing import print_jobs
+from deepspeed_operator.cli.formatting import print_jobs
 
 if TYPE_CHECKING:
     from deepspeed_operator.client import Client, Job
@@ -21,9 +21,9 @@ def suspend(
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Have jobs save, stop and give up their pods."""
+    """Suspend jobs: save a checkpoint, stop, and release their pods."""
     client = options.connect(namespace, context, kubeconfig)
-    _Each(client, jobs, dry_run, output).do(client.suspend, "suspended")
+    _Batch(client, jobs, dry_run, output).apply(client.suspend, "suspended")
 
 
 def resume(
@@ -34,61 +34,70 @@ def resume(
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Let suspended jobs go on."""
+    """Resume suspended jobs."""
     client = options.connect(namespace, context, kubeconfig)
-    _Each(client, jobs, dry_run, output).do(client.resume, "resumed")
+    _Batch(client, jobs, dry_run, output).apply(client.resume, "resumed")
 
 
 def scale(
     job: options.JobName,
-    workers: Annotated[int, typer.Option("--workers", "--replicas", min=1, help="How many.")],
+    workers: Annotated[
+        int, typer.Option("--workers", "--replicas", min=1, help="New number of workers.")
+    ],
     dry_run: options.DryRun = "none",
     output: options.Output = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Have a job save, and go on with another number of workers."""
+    """Change a job's number of workers. It saves a checkpoint and restarts."""
     client = options.connect(namespace, context, kubeconfig)
-    each = _Each(client, [job], dry_run, output)
-    each.do(lambda name, dry: client.scale(name, workers, dry), "scaled")
+    batch = _Batch(client, [job], dry_run, output)
+    batch.apply(lambda name, dry: client.scale(name, workers, dry), "scaled")
 
 
 def delete(
     jobs: options.JobNames,
-    wait: Annotated[bool, typer.Option(help="Until their pods have gone.")] = True,
+    wait: Annotated[bool, typer.Option(help="Wait until their pods are gone.")] = True,
     dry_run: options.DryRun = "none",
     output: options.Output = None,
     namespace: options.Namespace = None,
     context: options.Context = None,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
-    """Delete jobs, with their pods and their code. What is on their storage stays."""
+    """Delete jobs with their pods and code. Files on their storage are kept."""
     client = options.connect(namespace, context, kubeconfig)
-    each = _Each(client, jobs, dry_run, output)
-    deleted = each.do(lambda name, dry: client.delete(name, False, dry), "deleted")
-    for job in deleted if wait and dry_run == "none" else ():
-        client.wait_until_gone(job)
+    batch = _Batch(client, jobs, dry_run, output)
+    deleted = batch.apply(lambda name, dry: client.delete(name, wait=False, dry_run=dry), "deleted")
+    if wait and dry_run == "none":
+        for job in deleted:
+            client.wait_until_gone(job)
 
 
 @dataclass(frozen=True)
-class _Each:
+class _Batch:
+    """The jobs that a subcommand changes, and how to report on them."""
+
     client: "Client"
     names: list[str]
     dry_run: str
     output: str | None
 
-    def do(self, change: Callable[[str, bool], "Job"], word: str) -> list["Job"]:
-        """As in kubectl, one that is refused does not hold up the others."""
+    def apply(self, change: Callable[[str, bool], "Job"], past_tense: str) -> list["Job"]:
+        """Apply `change` to each job. As in kubectl, an error for one does not stop the rest."""
         from deepspeed_operator.client import ClusterError
 
-        done, note = [], f" ({self.dry_run} dry run)" * (self.dry_run != "none")
+        done = []
+        is_dry_run = self.dry_run != "none"
+        note = f" ({self.dry_run} dry run)" if is_dry_run else ""
         for name in self.names:
             try:
-                only_look = self.dry_run == "client"
-                done.append(self.client.get(name) if only_look else change(name, bool(note)))
+                if self.dry_run == "client":
+                    done.append(self.client.get(name))
+                else:
+                    done.append(change(name, is_dry_run))
                 if not self.output:
-                    typer.echo(f"{name} {word}{note}")
+                    typer.echo(f"{name} {past_tense}{note}")
             except ClusterError as error:
                 typer.echo(str(error), err=True)
         if self.output:

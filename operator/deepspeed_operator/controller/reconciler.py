@@ -1,0 +1,216 @@
+"""The reconcile loop: observe a job, decide, store the status, and only then act."""
+
+import logging
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import aiohttp
+
+from deepspeed_operator.api import resource
+from deepspeed_operator.api.status import Status
+from deepspeed_operator.controller import metrics
+from deepspeed_operator.controller.api import Api
+from deepspeed_operator.controller.cache import Cache
+from deepspeed_operator.controller.children.support import support_references
+from deepspeed_operator.controller.creation import CreateError, Creator, run_concurrently
+from deepspeed_operator.controller.events import Events
+from deepspeed_operator.controller.informer import refresh_pods
+from deepspeed_operator.controller.job import Job
+from deepspeed_operator.controller.observed import JobPods, Observed
+from deepspeed_operator.controller.pod import Cause, Pod
+from deepspeed_operator.controller.policies.partial_allocation import find_competitor
+from deepspeed_operator.controller.poller import ReportPoller
+from deepspeed_operator.controller.queue import WorkQueue
+from deepspeed_operator.controller.reconcile import (
+    REQUEUE_INTERVAL,
+    Decision,
+    is_disruptive,
+    reconcile,
+)
+from deepspeed_operator.controller.settings import JobSettings
+from deepspeed_operator.kube import ClusterError, delete_options, path
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _JobState:
+    """What was learned about a job from API calls. If it is lost, the calls are repeated."""
+
+    create_error: Cause | None = None
+    pod_warning: Cause | None = None
+    claim_modes: tuple[str, ...] | None = None
+    supported: bool | None = None
+    next_lookup: float = 0
+
+
+class Reconciler:
+    """Takes jobs from the work queue and reconciles them. `run` may run many times at once."""
+
+    def __init__(self, api: Api, http: aiohttp.ClientSession, settings: JobSettings) -> None:
+        self.queue = WorkQueue()
+        self.cache = Cache(self.queue.add)
+        self.events = Events(api)
+        self._api = api
+        self._settings = settings
+        self._poller = ReportPoller(api, http, self.queue.add)
+        self._states: dict[str, _JobState] = {}
+
+    async def run(self) -> None:
+        while True:
+            uid = await self.queue.take()
+            wake_at, failed = None, True
+            try:
+                with metrics.RECONCILE_SECONDS.time():
+                    wake_at, failed = await self._reconcile_once(uid)
+            except Exception as error:
+                # A conflict only means that the cached job was stale.
+                if not (isinstance(error, ClusterError) and error.code in (404, 409)):
+                    metrics.ERRORS.inc()
+                    logger.error(
+                        "Can't reconcile %s: %s",
+                        uid,
+                        error,
+                        exc_info=not isinstance(error, ClusterError),
+                    )
+            wake_in = (wake_at - datetime.now(UTC)).total_seconds() if wake_at else None
+            self.queue.done(uid, wake_in=wake_in, failed=failed)
+
+    async def _reconcile_once(self, uid: str) -> tuple[datetime | None, bool]:
+        """Return when to requeue the job, and whether one of its objects was rejected."""
+        if not (job := self.cache.jobs.get(uid)):
+            self._states.pop(uid, None)
+            self._poller.follow(uid, "", None)
+            return None, False
+        state = self._states.setdefault(uid, _JobState())
+        await self._look_up_blockers(job, state)
+
+        decision, now = self._decide(job, state)
+        if is_disruptive(job.status, decision.status):
+            await refresh_pods(self._api, self.cache, job)
+            decision, now = self._decide(job, state)
+        if decision.status != job.status:
+            await self._store(job, decision.status)
+        for notice in decision.events:
+            self.events.add(job, notice, now)
+        self._follow_launcher(job, decision.status)
+
+        await self._remove(job, decision, state)
+        rejected = bool(decision.create_pods) and await self._create(job, decision, state)
+        if decision.status.run.generation != job.status.run.generation:
+            state.create_error = state.pod_warning = None
+        return decision.wake_at, rejected
+
+    async def _look_up_blockers(self, job: Job, state: _JobState) -> None:
+        """Refresh what may block a waiting job but does not show in its pods' status."""
+        waiting = not job.status.phase or job.status.run.waiting_since
+        if waiting and not job.status.run.pods_started and time.monotonic() >= state.next_lookup:
+            state.claim_modes = state.claim_modes or await _fetch_claim_modes(self._api, job)
+            state.pod_warning = await _fetch_pod_warning(
+                self._api, job, self.cache.pods_of(job.uid)
+            )
+            state.next_lookup = time.monotonic() + REQUEUE_INTERVAL.total_seconds() * 0.8
+
+    def _decide(self, job: Job, state: _JobState) -> tuple[Decision, datetime]:
+        poll = self._poller.latest(job.uid)
+        observed = Observed(
+            pods=self.cache.pods_of(job.uid),
+            report=poll.report if poll else None,
+            report_error=poll.error if poll else None,
+            create_error=state.create_error,
+            pod_warning=state.pod_warning,
+            claim_modes=state.claim_modes,
+            competitor=find_competitor(job, self.cache.needing_capacity.values()),
+            supported=state.supported,
+        )
+        now = datetime.now(UTC).replace(microsecond=0)  # the precision of a stored timestamp
+        return reconcile(job, observed, self._settings, now), now
+
+    async def _store(self, job: Job, status: Status) -> None:
+        body = {
+            "apiVersion": resource.API_VERSION,
+            "kind": resource.KIND,
+            "metadata": {"name": job.name, "uid": job.uid, "resourceVersion": str(job.version)},
+            "status": status.as_json(),
+        }
+        self.cache.put_job(await self._api.call("PUT", _job_path(job) + "/status", body), ours=True)
+        if status.start_time and not job.status.start_time:
+            metrics.START_SECONDS.observe((status.start_time - job.created).total_seconds())
+        if status.run.generation != job.status.run.generation:
+            self.queue.add(job.uid)
+
+    def _follow_launcher(self, job: Job, status: Status) -> None:
+        launcher = JobPods(self.cache.pods_of(job.uid), 0, status.run).launcher
+        listening = launcher and launcher.running and launcher.address and not status.finished
+        self._poller.follow(job.uid, job.namespace, launcher if listening else None)
+
+    async def _remove(self, job: Job, decision: Decision, state: _JobState) -> None:
+        async def delete_pod(pod: Pod) -> None:
+            pod_path = path("v1", "Pod", job.namespace, pod.name)
+            if terminating := await self._api.delete(pod_path, uid=pod.uid):
+                self.cache.put_pod(terminating)
+            else:
+                self.cache.drop_pod(job.uid, pod.uid)
+
+        await run_concurrently(decision.delete_pods, delete_pod)
+        if decision.delete_job:
+            # Check the version too: the TTL may have just been raised.
+            await self._api.call(
+                "DELETE",
+                _job_path(job),
+                delete_options(uid=job.uid, resourceVersion=str(job.version)),
+            )
+        elif decision.remove_support:
+            state.supported = None
+            await run_concurrently(support_references(job), self._delete_object)
+            state.supported = False
+            self.queue.add(job.uid)
+
+    async def _delete_object(self, body: dict[str, Any]) -> None:
+        namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
+        await self._api.delete(path(body["apiVersion"], body["kind"], namespace, name))
+
+    async def _create(self, job: Job, decision: Decision, state: _JobState) -> bool:
+        """Create the decision's objects, and return whether one was rejected."""
+        try:
+            creator = Creator(self._api, self.cache, job, decision, self._settings)
+            if decision.create_support:
+                state.supported = None
+                await creator.create_support()
+                state.supported = True
+            await creator.create_pods()
+        except CreateError as rejected:
+            state.create_error = rejected.cause
+        else:
+            state.create_error = None
+        return state.create_error is not None
+
+
+async def _fetch_claim_modes(api: Api, job: Job) -> tuple[str, ...] | None:
+    """Return the access modes of the claim, if several workers share one."""
+    if not job.spec.storage or job.spec.workers == 1:
+        return None
+    claim_name = job.spec.storage.claim_name
+    claim = await api.get(path("v1", "PersistentVolumeClaim", job.namespace, claim_name))
+    return tuple(claim["spec"]["accessModes"]) if claim else None
+
+
+async def _fetch_pod_warning(api: Api, job: Job, pods: tuple[Pod, ...]) -> Cause | None:
+    """Return a stuck pod's latest warning. Attach and mount failures show only in Events."""
+    stuck = next((p for p in pods if p.node and p.alive and not (p.running or p.waiting)), None)
+    if not stuck:
+        return None
+    selector = f"involvedObject.uid={stuck.uid},reason!=FailedScheduling,reason!=Scheduled"
+    found = await api.call("GET", path("v1", "Event", job.namespace), fieldSelector=selector)
+    # A transient warning is followed by a Normal Event, such as an image pull.
+    events = [event for event in found["items"] if event.get("lastTimestamp")]
+    latest = max(events, key=lambda e: (e["lastTimestamp"], e["type"] == "Normal"), default=None)
+    if not latest or latest["type"] != "Warning":
+        return None
+    return Cause(latest["reason"], f"Pod {stuck.name}: {latest['message']}")
+
+
+def _job_path(job: Job) -> str:
+    return path(resource.API_VERSION, resource.KIND, job.namespace, job.name)

@@ -1,0 +1,145 @@
+"""The operator's and the client's requests, against a stub API server on loopback."""
+
+import asyncio
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+from kubernetes.aio.config import kube_config
+
+from deepspeed_operator.client import Client, ClusterError, NotFound
+from deepspeed_operator.controller import api
+
+POD = {"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": "team"}, "spec": {"a": None}}
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Records each request, and sends the server's next response."""
+
+    def respond(self):
+        url = urlsplit(self.path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append(
+            (self.command, url.path, dict(parse_qsl(url.query)), json.loads(body or "null"))
+        )
+        self.server.headers = self.headers
+        code, content = self.server.responses.pop(0)
+        self.send_response(code)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+        self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
+
+    do_GET = do_POST = do_PATCH = do_DELETE = respond
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    def set_token(token):
+        config = {
+            "current-context": "a",
+            "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+            "clusters": [{"name": "a", "cluster": {"server": f"http://127.0.0.1:{port}"}}],
+            "users": [{"name": "a", "user": {"token": token}}],
+        }
+        path.write_text(json.dumps(config))
+
+    path = tmp_path / "kubeconfig"
+    monkeypatch.setenv("KUBECONFIG", str(path))
+    monkeypatch.setattr(kube_config, "KUBE_CONFIG_DEFAULT_LOCATION", str(path))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        port = server.server_port
+        server.requests, server.responses, server.set_token = [], [], set_token
+        set_token("first")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def with_api(action):
+    async def run():
+        async with api.Api("a") as connection:
+            return await action(connection)
+
+    return asyncio.run(run())
+
+
+def test_the_operator_creates_and_deletes_idempotently(server):
+    server.responses = [(201, POD), (409, {"reason": "AlreadyExists"}), (404, {}), (409, {})]
+
+    async def scenario(connection):
+        assert await connection.create(POD) == POD
+        assert await connection.create(POD) is None
+        assert await connection.get("/pod") is None
+        assert await connection.delete("/pod", uid="u") is None
+
+    with_api(scenario)
+    first, *_, last = server.requests
+    assert first == ("POST", "/api/v1/namespaces/team/pods", {"fieldValidation": "Strict"}, POD)
+    assert last[3] == {"preconditions": {"uid": "u"}, "propagationPolicy": "Background"}
+    assert "Accept-Encoding" not in server.headers
+
+
+def test_the_operator_lists_in_pages_and_reloads_its_token(server, monkeypatch):
+    server.responses = [(200, {"metadata": {"continue": "a+b/c="}}), (200, {"metadata": {}})]
+    monkeypatch.setattr(api, "_RELOGIN_SECONDS", -1)
+
+    async def scenario(connection):
+        async for _ in connection.pages("/pods", labelSelector="a!=b,c in (d)"):
+            server.set_token("second")
+
+    with_api(scenario)
+    query = {"labelSelector": "a!=b,c in (d)", "limit": "500", "continue": "a+b/c="}
+    assert server.requests[1] == ("GET", "/pods", query, None)
+    assert server.headers["Authorization"] == "Bearer second"
+
+
+@pytest.mark.parametrize("response", [(503, "overloaded"), (307, "")])
+def test_neither_retries_nor_follows_a_redirect(server, response):
+    server.responses = [response] * 2
+    with pytest.raises(ClusterError, match=r"overloaded|307"):
+        with_api(lambda connection: connection.call("GET", "/pods"))
+    with pytest.raises(ClusterError, match=r"overloaded|307"):
+        Client().jobs()
+    assert len(server.requests) == 2
+
+
+def test_the_client_sends_a_merge_patch(server):
+    server.responses = [(200, {})]
+    Client("team").scale("j", 2, dry_run=True)
+    path = "/apis/dsjob.io/v1/namespaces/team/deepspeedjobs/j"
+    assert server.requests == [("PATCH", path, {"dryRun": "All"}, {"spec": {"workers": 2}})]
+    assert server.headers["Content-Type"] == "application/merge-patch+json"
+    assert server.headers["Authorization"] == "Bearer first"
+
+
+def test_the_client_streams_a_log(server):
+    job = {"metadata": {"name": "j", "uid": "u"}, "spec": {}}
+    pod = {
+        "metadata": {"name": "p", "uid": "p", "labels": {"dsjob.io/generation": "1"}},
+        "status": {"containerStatuses": [{"name": "main", "state": {"running": {}}}]},
+    }
+    log = "2030-01-01T00:00:01Z one\n2030-01-01T00:00:02Z two\n"
+    server.responses = [(200, job), (200, {"items": [pod]}), (200, log)]
+    assert list(Client().logs("j")) == ["one", "two"]
+    assert server.requests[2][1] == "/api/v1/namespaces/default/pods/p/log"
+
+
+@pytest.mark.parametrize(
+    ("code", "content", "error_type", "message"),
+    [
+        (401, {"message": "Unauthorized"}, ClusterError, "Log in again"),
+        (403, {"message": "jobs is forbidden"}, ClusterError, "jobs is forbidden"),
+        (404, "404 page not found", ClusterError, "Is dsjob installed"),
+        (404, {"message": "absent", "details": {"name": "j"}}, NotFound, "no job j"),
+    ],
+)
+def test_the_client_explains_an_error(server, code, content, error_type, message):
+    server.responses = [(code, content)]
+    with pytest.raises(ClusterError, match=message) as raised:
+        Client().get("j")
+    assert (raised.type, raised.value.code) == (error_type, code)
