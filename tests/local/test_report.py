@@ -35,6 +35,7 @@ def headlines(page):
     return dict(zip(titles, values, strict=True))
 
 
+@pytest.mark.slow
 def test_a_trained_run_is_drawn(run, browse):
     run(job(train=spirals(engine="torch", stop={"epochs": 3}, checkpoint={"every": {"steps": 7}})))
     files = run.files()
@@ -103,7 +104,6 @@ if first:
     assert one["x"] + one["width"] <= two["x"] + 1
 
 
-@pytest.mark.slow
 def test_a_long_or_damaged_run_is_drawn_and_another_folder_is_rejected(run, browse):
     folder = run.storage
     assert "has no steps to report" in run.dsjob("report", folder, code=2)

@@ -27,7 +27,7 @@ HOLDING = status("Pending", "Unschedulable", holding_since=NOW)
 EXIT_3 = Failure("ProgramError", "Rank 1 exited", worker=1, rank=1, exit_code=3, log_tail="oops")
 FAILED = report("failed", failure=EXIT_3).abridged()
 SUCCEEDED = report("succeeded", result=Result(7, loss=1.23456)).abridged()
-DRAINED = {"deletion_time": at(30), "disruption": Cause("EvictionByEvictionAPI", "drain")}
+DRAINED = {"deleted_by": at(30), "disruption": Cause("EvictionByEvictionAPI", "drain")}
 KUEUE = {"labels": {"kueue.x-k8s.io/queue-name": "team"}}
 
 

@@ -200,7 +200,7 @@ CASES = {
             None,
             143,
             message=report("interrupted", attempts=4, retries_spent=2).abridged(),
-            deletion_time=NOW,
+            deleted_by=NOW,
         ),
         run__attempts=4,
         run__retries_spent=2,

@@ -126,7 +126,7 @@ def _diagnose(slot: Slot, pod: Pod | None) -> Failure:
         return Failure(failures.NODE_LOST, f"{who} was on a node that is gone, {pod.node}")
     if pod and pod.disruption:
         return Failure(failures.EVICTED, f"{who} was evicted: {pod.disruption.message}")
-    if not pod or pod.deletion_time:
+    if not pod or pod.deleted_by:
         return Failure(failures.EVICTED, f"{who} lost its pod, which was deleted")
     if pod.kubelet_failure:
         reason = (
