@@ -72,12 +72,12 @@ spec:
           metadata:
             type: object
           spec:
-            description: What to run, and on how many workers. Once applied, workers and runPolicy can
-              be edited.
+            description: What to run, and on how many workers. Only workers and runPolicy can be edited
+              later.
             properties:
               workers:
-                description: 'Worker pods. Changing it restarts the ranks from a checkpoint. Default:
-                  1.'
+                description: 'Number of worker pods. Changing it restarts the ranks from a checkpoint.
+                  Default: 1.'
                 maximum: 2048
                 minimum: 1
                 type: integer
@@ -85,10 +85,11 @@ spec:
                 maximum: 2048
                 minimum: 1
                 type: integer
-                description: Go on with as few as this where there is no room for all, and grow back when
-                  there is.
+                description: 'Makes the job elastic: it runs on as few as this many workers while the
+                  cluster lacks capacity, and scales back up when capacity returns.'
               gpusPerWorker:
-                description: 'GPUs that each worker requests. 0 trains on the CPU. Default: 0.'
+                description: 'Number of GPUs that each worker requests. 0 trains on the CPU. Default:
+                  0.'
                 maximum: 128
                 minimum: 0
                 type: integer
@@ -96,13 +97,15 @@ spec:
                 maximum: 128
                 minimum: 1
                 type: integer
-                description: Processes in each worker. By default one for each GPU, or one if it has none.
+                description: Number of processes on each worker. Defaults to one per GPU, or one without
+                  GPUs.
               storage:
                 description: The volume that holds data and results. It is mounted at /storage on every
                   worker.
                 properties:
                   claimName:
-                    description: A PersistentVolumeClaim. Workers on several nodes need one that is ReadWriteMany.
+                    description: Name of a PersistentVolumeClaim. It must be ReadWriteMany if workers
+                      span nodes.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
@@ -114,7 +117,7 @@ spec:
                 minLength: 1
                 pattern: ^[^\x00]*$
                 type: string
-                description: The run's folder; a relative path starts at the storage root. By default,
+                description: The run directory, absolute or relative to the storage root. Defaults to
                   the job's name.
               train:
                 description: A workload, and how to train it.
@@ -123,41 +126,42 @@ spec:
                     description: A causal language model.
                     properties:
                       model:
-                        description: A pretrained model, or a Llama-style decoder with random weights,
-                          by preset or by sizes.
+                        description: A pretrained model, or a randomly initialized Llama-style decoder
+                          of a given size.
                         properties:
                           pretrained:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A model's folder, or its name on the Hugging Face hub. HF_TOKEN
-                              is its token.
+                            description: Model folder or Hugging Face Hub ID. Set HF_TOKEN for private
+                              or gated models.
                           revision:
                             maxLength: 256
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A branch, tag or commit on the hub. A run keeps to the commit
-                              that it began with.
+                            description: Branch, tag or commit on the Hub. A run stays pinned to the commit
+                              that it started with.
                           layers:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Transformer blocks.
+                            description: Number of transformer blocks.
                           hidden:
                             maximum: 65536
                             minimum: 2
                             type: integer
-                            description: The width of the model.
+                            description: Hidden size.
                           heads:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Attention heads.
+                            description: Number of attention heads.
                           preset:
                             type: string
-                            description: A size, by the weights in its blocks.
+                            description: Model size, named for the number of parameters in its transformer
+                              blocks.
                             enum:
                             - 42m
                             - 300m
@@ -193,29 +197,29 @@ spec:
                         - message: give exactly one of pretrained, preset and layers
                           rule: '[has(self.pretrained), has(self.preset), has(self.layers)].exists_one(given,
                             given)'
-                        - message: give layers, hidden and heads together
+                        - message: layers, hidden and heads must be set together
                           rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
                         - fieldPath: .hidden
-                          message: must be a multiple of twice the heads, as rotary positions turn pairs
-                            of a head's values
+                          message: must be a multiple of twice the heads, since rotary embeddings need
+                            an even head size
                           rule: '!has(self.hidden) || !has(self.heads) || self.hidden % (2 * self.heads)
                             == 0'
                       lora:
-                        description: Train a low-rank addition to some matrices, and leave the model's
-                          own weights as they are.
+                        description: 'LoRA: train low-rank adapters, and freeze the base model''s weights.'
                         properties:
                           rank:
-                            description: 'The rank of each addition. Default: 8.'
+                            description: 'Rank of the adapters. Default: 8.'
                             maximum: 4096
                             minimum: 1
                             type: integer
                           alpha:
-                            description: 'An addition is scaled by alpha over rank. Default: 16.0.'
+                            description: 'Scaling parameter. An adapter''s output is multiplied by `alpha`
+                              / `rank`. Default: 16.0.'
                             exclusiveMinimum: true
                             type: number
                             minimum: 0
                           dropout:
-                            description: 'Of an addition''s input. Default: 0.0.'
+                            description: 'Dropout probability for the adapters'' inputs. Default: 0.0.'
                             exclusiveMaximum: true
                             minimum: 0
                             type: number
@@ -227,19 +231,20 @@ spec:
                             maxItems: 64
                             minItems: 1
                             type: array
-                            description: The layers' last names, such as q_proj. By default, all linear
-                              layers but the output's.
+                            description: Names of the modules to adapt, such as q_proj. Defaults to all
+                              linear layers except the output layer.
                         type: object
                       data:
-                        description: Text or conversations, as text files, JSON Lines, JSON or Parquet.
+                        description: 'Training data: text or conversations, as text files, JSON Lines,
+                          JSON or Parquet.'
                         properties:
                           path:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A file, folder or glob, under the storage root or as a URL such
-                              as s3://bucket/data.
+                            description: File, folder or glob, relative to the storage root, or a URL
+                              such as s3://bucket/data.
                           paths:
                             items:
                               maxLength: 1024
@@ -249,17 +254,18 @@ spec:
                             maxItems: 256
                             minItems: 1
                             type: array
-                            description: Several of them.
+                            description: Several files, folders, globs or URLs, instead of `path`.
                           synthetic:
-                            description: Random tokens, for measuring speed.
+                            description: Random tokens, for benchmarking.
                             properties:
                               samples:
-                                description: 'Samples in an epoch. Default: 1000000.'
+                                description: 'Number of samples per epoch. Default: 1000000.'
                                 maximum: 1099511627776
                                 minimum: 1
                                 type: integer
                               vocabulary:
-                                description: 'Tokens that a model with no tokenizer has. Default: 50304.'
+                                description: 'Vocabulary size, if the model has no tokenizer. Default:
+                                  50304.'
                                 maximum: 4194304
                                 minimum: 256
                                 type: integer
@@ -269,10 +275,10 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Data of the same kind, to validate on.
+                            description: Validation data, in the same format as the training data.
                           sequenceLength:
-                            description: 'Tokens in a sample. Text is packed to it, and a longer conversation
-                              is cut. Default: 1024.'
+                            description: 'Tokens per sample. Text is packed to this length, and longer
+                              conversations are truncated. Default: 1024.'
                             maximum: 16777216
                             minimum: 1
                             type: integer
@@ -281,14 +287,14 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Learn this field of each record as text. By default a conversation,
-                              or else `text`.
+                            description: Record field to train on as plain text. By default, a record
+                              is read as a conversation, or else its `text` field is used.
                           chatTemplate:
                             maxLength: 65536
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A Jinja chat template, in place of the tokenizer's own.
+                            description: Jinja chat template that overrides the tokenizer's.
                         type: object
                         x-kubernetes-validations:
                         - message: give exactly one of path, paths and synthetic
@@ -299,24 +305,25 @@ spec:
                         minLength: 1
                         pattern: ^[^\x00]*$
                         type: string
-                        description: A folder, or a model on the hub. By default the pretrained model's,
-                          or else bytes.
+                        description: Tokenizer folder or Hugging Face Hub ID. Defaults to the pretrained
+                          model's tokenizer, or else a byte-level one.
                       sample:
-                        description: Text that the trained model writes into result.json.
+                        description: Generate text with the trained model, and write it to result.json.
                         properties:
                           prompt:
-                            description: The text that it continues, or answers if it learnt conversations.
+                            description: Text to continue, or the user's message if the model was trained
+                              on conversations.
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
                           tokens:
-                            description: 'The most tokens that it adds. Default: 100.'
+                            description: 'Maximum number of tokens to generate. Default: 100.'
                             maximum: 4096
                             minimum: 1
                             type: integer
                           temperature:
-                            description: 'With 0 it always takes the likeliest token. Default: 0.7.'
+                            description: 'Sampling temperature. 0 means greedy decoding. Default: 0.7.'
                             minimum: 0
                             type: number
                         required:
@@ -327,41 +334,41 @@ spec:
                     - data
                     type: object
                   bert:
-                    description: An encoder that learns masked tokens, or the labels of texts.
+                    description: A BERT-style encoder, for masked language modeling or sequence classification.
                     properties:
                       model:
-                        description: A pretrained encoder, or one with random weights, by preset or by
-                          sizes.
+                        description: 'The encoder: pretrained, or randomly initialized from a preset or
+                          explicit sizes.'
                         properties:
                           pretrained:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A model's folder, or its name on the Hugging Face hub. HF_TOKEN
-                              is its token.
+                            description: Model folder or Hugging Face Hub ID. Set HF_TOKEN for private
+                              or gated models.
                           revision:
                             maxLength: 256
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A branch, tag or commit on the hub. A run keeps to the commit
-                              that it began with.
+                            description: Branch, tag or commit on the Hub. A run stays pinned to the commit
+                              that it started with.
                           layers:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Transformer blocks.
+                            description: Number of transformer blocks.
                           hidden:
                             maximum: 65536
                             minimum: 2
                             type: integer
-                            description: The width of the model.
+                            description: Hidden size.
                           heads:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Attention heads.
+                            description: Number of attention heads.
                           preset:
                             enum:
                             - tiny
@@ -373,24 +380,25 @@ spec:
                             maximum: 262144
                             minimum: 1
                             type: integer
-                            description: The width inside a block's feed-forward part. By default, four
-                              times hidden.
+                            description: Intermediate size of the feed-forward layers. Defaults to 4 times
+                              `hidden`.
                           norm:
-                            description: 'LayerNorm before or after each part of a block, or RMSNorm before
-                              it. Default: "pre".'
+                            description: 'Normalization in each block: pre-LayerNorm, post-LayerNorm or
+                              pre-RMSNorm. Default: "pre".'
                             enum:
                             - pre
                             - post
                             - rms
                             type: string
                           dropout:
-                            description: 'Of hidden values and of attention. Default: 0.1.'
+                            description: 'Dropout probability for hidden states and attention. Default:
+                              0.1.'
                             exclusiveMaximum: true
                             minimum: 0
                             type: number
                             maximum: 1
                           maxPositions:
-                            description: 'The longest sample that the model can ever take. Default: 512.'
+                            description: 'Maximum sequence length that the model supports. Default: 512.'
                             maximum: 1048576
                             minimum: 3
                             type: integer
@@ -398,29 +406,30 @@ spec:
                             maximum: 4194304
                             minimum: 8
                             type: integer
-                            description: Its tokens, rounded up to 8. By default the tokenizer's, or for
-                              shards 30,522.
+                            description: Vocabulary size, rounded up to a multiple of 8. Defaults to the
+                              tokenizer's, or to 30,522 with `data.shards`.
                         type: object
                         x-kubernetes-validations:
                         - message: give exactly one of pretrained, preset and layers
                           rule: '[has(self.pretrained), has(self.preset), has(self.layers)].exists_one(given,
                             given)'
-                        - message: give layers, hidden and heads together
+                        - message: layers, hidden and heads must be set together
                           rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
                         - fieldPath: .hidden
                           message: must be a multiple of heads
                           rule: '!has(self.hidden) || !has(self.heads) || self.hidden % self.heads ==
                             0'
                       data:
-                        description: Text, labelled texts, or shards that are tokenized and masked already.
+                        description: 'Training data: raw text, labelled texts, or pre-tokenized and pre-masked
+                          shards.'
                         properties:
                           path:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A file, folder or glob, under the storage root or as a URL such
-                              as s3://bucket/data.
+                            description: File, folder or glob, relative to the storage root, or a URL
+                              such as s3://bucket/data.
                           paths:
                             items:
                               maxLength: 1024
@@ -430,24 +439,25 @@ spec:
                             maxItems: 256
                             minItems: 1
                             type: array
-                            description: Several of them.
+                            description: Several files, folders, globs or URLs, instead of `path`.
                           shards:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A folder or glob of HDF5 files. Those with `test` in their names
-                              are to validate on.
+                            description: Folder or glob of HDF5 shards. Files with `test` in their names
+                              are used for validation.
                           synthetic:
-                            description: Random tokens, for measuring speed.
+                            description: Random tokens, for benchmarking.
                             properties:
                               samples:
-                                description: 'Samples in an epoch. Default: 1000000.'
+                                description: 'Number of samples per epoch. Default: 1000000.'
                                 maximum: 1099511627776
                                 minimum: 1
                                 type: integer
                               vocabulary:
-                                description: 'Tokens that a model with no tokenizer has. Default: 30522.'
+                                description: 'Vocabulary size, if the model has no tokenizer. Default:
+                                  30522.'
                                 maximum: 4194304
                                 minimum: 256
                                 type: integer
@@ -457,23 +467,23 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Data of the same kind as path, to validate on.
+                            description: Validation data, in the same format as `path`.
                           sequenceLength:
-                            description: 'Tokens in a sample, with its first and last. Shards have their
-                              own. Default: 128.'
+                            description: 'Tokens per sample, including the two special tokens. Ignored
+                              with `shards`. Default: 128.'
                             maximum: 1048576
                             minimum: 3
                             type: integer
                           textField:
-                            description: 'The field of a record, or the column of a table, that holds
-                              its text. Default: "text".'
+                            description: 'Record field or table column that contains the text. Default:
+                              "text".'
                             maxLength: 256
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
                           maskRate:
-                            description: 'The part of a sample''s tokens to predict. Shards have their
-                              own. Default: 0.15.'
+                            description: 'Fraction of each sample''s tokens to mask and predict. Ignored
+                              with `shards`. Default: 0.15.'
                             exclusiveMinimum: true
                             maximum: 1
                             type: number
@@ -491,13 +501,14 @@ spec:
                         minLength: 1
                         pattern: ^[^\x00]*$
                         type: string
-                        description: A folder, or a model on the hub. By default the pretrained model's,
-                          or for text BERT's.
+                        description: Tokenizer folder or Hugging Face Hub ID. Defaults to the pretrained
+                          model's tokenizer, or to BERT's for text data.
                       classify:
-                        description: Learn each text's label, in place of its masked tokens.
+                        description: Train for sequence classification instead of masked language modeling.
                         properties:
                           labelField:
-                            description: 'The field or column that holds the label. Default: "label".'
+                            description: 'Record field or table column that contains the label. Default:
+                              "label".'
                             maxLength: 256
                             minLength: 1
                             pattern: ^[^\x00]*$
@@ -507,36 +518,37 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: The one that holds a second text, where pairs are labelled.
+                            description: Field or column that contains the second text, for sentence-pair
+                              tasks.
                         type: object
                     required:
                     - model
                     - data
                     type: object
                   vit:
-                    description: A vision transformer that learns the classes of images or volumes.
+                    description: A vision transformer that classifies images or volumes.
                     properties:
                       model:
-                        description: A ViT, by preset or by sizes, or a Mix Transformer.
+                        description: 'The model: a ViT from a preset or explicit sizes, or a Mix Transformer.'
                         properties:
                           layers:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Transformer blocks.
+                            description: Number of transformer blocks.
                           hidden:
                             maximum: 65536
                             minimum: 2
                             type: integer
-                            description: The width of the model.
+                            description: Hidden size.
                           heads:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Attention heads.
+                            description: Number of attention heads.
                           preset:
                             type: string
-                            description: A size, by its usual name or by its weights.
+                            description: Model size, by its usual name or its number of parameters.
                             enum:
                             - tiny
                             - base
@@ -562,35 +574,35 @@ spec:
                             - b4
                             - b5
                             type: string
-                            description: SegFormer's Mix Transformer of this size, in place of a ViT.
-                              It takes 2D images.
+                            description: Use SegFormer's Mix Transformer of this size instead of a ViT.
+                              Only for 2D images.
                           feedForward:
                             maximum: 262144
                             minimum: 1
                             type: integer
-                            description: The width inside a block's feed-forward part. By default the
-                              preset's, or 4 times hidden.
+                            description: Intermediate size of the feed-forward layers. Defaults to the
+                              preset's, or 4 times `hidden`.
                           patch:
-                            description: 'The side of the square or cube that makes a token. Default:
-                              16.'
+                            description: 'Patch size: the side of the square or cube that becomes one
+                              token. Default: 16.'
                             maximum: 1024
                             minimum: 1
                             type: integer
                           pooling:
-                            description: 'What the head reads: a token of its own, or the mean of the
-                              patches. Default: "classToken".'
+                            description: 'Input of the classification head: the class token, or the mean
+                              of the patch tokens. Default: "classToken".'
                             enum:
                             - classToken
                             - mean
                             type: string
                           positions:
-                            description: 'How a token knows its place. Default: "sinusoidal".'
+                            description: 'Type of position embeddings. Default: "sinusoidal".'
                             enum:
                             - sinusoidal
                             - learned
                             type: string
                           dropout:
-                            description: 'Of hidden values. Default: 0.0.'
+                            description: 'Dropout probability for hidden states. Default: 0.0.'
                             exclusiveMaximum: true
                             minimum: 0
                             type: number
@@ -600,40 +612,41 @@ spec:
                         - message: give exactly one of preset, layers and mit
                           rule: '[has(self.preset), has(self.layers), has(self.mit)].exists_one(given,
                             given)'
-                        - message: give layers, hidden and heads together
+                        - message: layers, hidden and heads must be set together
                           rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
                         - fieldPath: .hidden
                           message: must be a multiple of heads
                           rule: '!has(self.hidden) || !has(self.heads) || self.hidden % self.heads ==
                             0'
                       data:
-                        description: A folder with a folder for each class, or arrays.
+                        description: 'Training data: an image folder with one subfolder per class, or
+                          NumPy arrays.'
                         properties:
                           path:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: The folder, or a .npy or .npz file. `set.npz#name` is one of
-                              its arrays.
+                            description: Image folder, or a .npy or .npz file. `set.npz#name` selects
+                              one array.
                           labels:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: 'For arrays: the one of labels. By default, the only list in
-                              the same .npz file.'
+                            description: Array of labels, for array data. Defaults to the only 1D array
+                              in the same .npz file.
                           synthetic:
-                            description: Random values, for measuring speed. Each has a label of its own,
-                              so they can be learnt.
+                            description: Random inputs, for benchmarking. Each has a fixed label, so the
+                              model can memorize them.
                             properties:
                               samples:
-                                description: 'Samples in an epoch. Default: 1000000.'
+                                description: 'Number of samples per epoch. Default: 1000000.'
                                 maximum: 1099511627776
                                 minimum: 1
                                 type: integer
                               classes:
-                                description: 'Classes that the model tells apart. Default: 20.'
+                                description: 'Number of classes. Default: 20.'
                                 maximum: 1000000
                                 minimum: 2
                                 type: integer
@@ -643,16 +656,16 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Data of the same kind, to validate on.
+                            description: Validation data, in the same format as the training data.
                           validationLabels:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Its labels, if it is an array.
+                            description: Array of labels for `validationPath`, for array data.
                           size:
-                            description: 'Height and width, or depth, height and width. Images are resized
-                              to it; arrays have it. Default: [224, 224].'
+                            description: 'Input size: height and width, or depth, height and width. Images
+                              are resized to it, and arrays must match it. Default: [224, 224].'
                             items:
                               maximum: 65536
                               minimum: 1
@@ -664,8 +677,8 @@ spec:
                             maximum: 65536
                             minimum: 1
                             type: integer
-                            description: By default 3, or 1 for a volume. Image files can be read as 1
-                              or 3.
+                            description: Number of input channels. Defaults to 3, or to 1 for volumes.
+                              Image files support 1 or 3.
                           augment:
                             items:
                               enum:
@@ -676,25 +689,25 @@ spec:
                               type: string
                             maxItems: 4
                             type: array
-                            description: How images are varied in training. By default in all four ways,
-                              and arrays in none.
+                            description: Training augmentations. Defaults to all four for images, and
+                              none for arrays.
                           classFraction:
-                            description: 'The part of the classes to use, the first by name. Default:
+                            description: 'Fraction of the classes to use, taking the first by name. Default:
                               1.0.'
                             exclusiveMinimum: true
                             maximum: 1
                             type: number
                             minimum: 0
                           imageFraction:
-                            description: 'The part of each class''s samples to train on, the first by
-                              name. Default: 1.0.'
+                            description: 'Fraction of each class''s samples to train on, taking the first
+                              by name. Default: 1.0.'
                             exclusiveMinimum: true
                             maximum: 1
                             type: number
                             minimum: 0
                           broken:
-                            description: 'Whether a file that can''t be read fails the job, or is left
-                              out with a warning. Default: "refuse".'
+                            description: 'How to handle an unreadable file: `refuse` fails the job, and
+                              `skip` omits it with a warning. Default: "refuse".'
                             enum:
                             - refuse
                             - skip
@@ -708,20 +721,21 @@ spec:
                     - data
                     type: object
                   forecast:
-                    description: The next values of a column of a table. By default its schedule is oneCycle.
+                    description: Time series forecasting of one column of a table. The schedule defaults
+                      to oneCycle.
                     properties:
                       data:
-                        description: A table with a row for each point in time.
+                        description: A time series, as a table with one row per time step.
                         properties:
                           path:
-                            description: A CSV or Parquet file, under the storage root or as a URL such
+                            description: CSV or Parquet file, relative to the storage root, or a URL such
                               as s3://bucket/data.csv.
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
                           target:
-                            description: The column to forecast. Its own past is always an input.
+                            description: Column to forecast. Its past values are always an input.
                             maxLength: 256
                             minLength: 1
                             pattern: ^[^\x00]*$
@@ -734,10 +748,10 @@ spec:
                               type: string
                             maxItems: 1024
                             type: array
-                            description: The other columns to learn from. By default, all but the time.
+                            description: Other input columns. Defaults to all but the time column.
                           categories:
-                            description: Columns whose numbers stand for categories. Columns of words
-                              always do.
+                            description: Numeric columns to treat as categorical. Text columns always
+                              are.
                             items:
                               maxLength: 256
                               minLength: 1
@@ -750,52 +764,53 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: The column that orders the rows. By default the first of dates,
+                            description: Column to sort the rows by. Defaults to the first date column,
                               or else the file's order.
                           validationPath:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A second table, to validate on.
+                            description: A second table, used for validation.
                           validationFrom:
                             maxLength: 64
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Validate on the rows from this time on, such as "2014-01-01".
+                            description: Use the rows from this time on for validation, such as "2014-01-01".
                           validationFraction:
                             exclusiveMaximum: true
                             minimum: 0
                             type: number
-                            description: Validate on this last part of the rows. With none of these three,
-                              it is 0.2.
+                            description: Fraction of the rows, taken from the end, to use for validation.
+                              Defaults to 0.2 unless `validationPath` or `validationFrom` is set.
                             maximum: 1
                           missing:
-                            description: 'An input that is missing repeats the one before, or its windows
-                              are left out, or the job fails. A missing target is never learnt or scored.
-                              Default: "fill".'
+                            description: 'How to handle a missing input: `fill` repeats the previous value,
+                              `skip` drops the windows that contain it, and `refuse` fails the job. Missing
+                              targets never count in the loss or the metrics. Default: "fill".'
                             enum:
                             - fill
                             - skip
                             - refuse
                             type: string
                           missingValues:
-                            description: Numbers that stand for a missing one in any column, such as -999.
+                            description: Numbers that mark a missing value in any column, such as -999.
                             items:
                               type: number
                             maxItems: 32
                             type: array
                           missingTargets:
-                            description: The same, in the target alone, such as 0.
+                            description: Numbers that mark a missing value in the target column only,
+                              such as 0.
                             items:
                               type: number
                             maxItems: 32
                             type: array
                           gaps:
-                            description: 'Where rows are missing in time: no window crosses the gap, or
-                              they count as rows of missing values, or the rows count as neighbours, or
-                              the job fails. Default: "split".'
+                            description: 'How to handle gaps in time: `split` lets no window cross a gap,
+                              `fill` inserts rows of missing values, `ignore` treats the rows as consecutive,
+                              and `refuse` fails the job. Default: "split".'
                             enum:
                             - split
                             - fill
@@ -808,13 +823,13 @@ spec:
                             - monthFirst
                             - yearFirst
                             type: string
-                            description: For dates such as 01/02/24, if the file leaves it open.
+                            description: How to parse dates such as 01/02/24, if the file is ambiguous.
                           decimal:
                             enum:
                             - point
                             - comma
                             type: string
-                            description: For numbers such as 1,234, if the file leaves it open.
+                            description: Decimal separator for numbers such as 1,234, if the file is ambiguous.
                         required:
                         - path
                         - target
@@ -824,20 +839,20 @@ spec:
                           rule: '[has(self.validationPath), has(self.validationFrom), has(self.validationFraction)].filter(given,
                             given).size() <= 1'
                       window:
-                        description: 'The rows that a forecast is made from. Default: 24.'
+                        description: 'Number of past rows that the model takes as input. Default: 24.'
                         maximum: 100000
                         minimum: 1
                         type: integer
                       horizon:
-                        description: 'The rows that it forecasts. Default: 1.'
+                        description: 'Number of future rows to forecast. Default: 1.'
                         maximum: 10000
                         minimum: 1
                         type: integer
                       model:
-                        description: LSTMs on top of each other, and a linear layer on their last step.
+                        description: Stacked LSTMs, with a linear head on the last time step.
                         properties:
                           widths:
-                            description: 'The width of each LSTM. Default: [32, 16].'
+                            description: 'Hidden size of each LSTM layer. Default: [32, 16].'
                             items:
                               maximum: 65536
                               minimum: 1
@@ -846,7 +861,8 @@ spec:
                             minItems: 1
                             type: array
                           dropout:
-                            description: 'Of each LSTM''s output. Default: 0.0.'
+                            description: 'Dropout probability for each LSTM layer''s output. Default:
+                              0.0.'
                             exclusiveMaximum: true
                             minimum: 0
                             type: number
@@ -861,154 +877,156 @@ spec:
                     properties:
                       vision:
                         description: 'The vision encoder: a pretrained DINOv2, ViT, CLIP, SigLIP or BLIP-2,
-                          or a ViT by sizes.'
+                          or a new ViT.'
                         properties:
                           pretrained:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A model's folder, or its name on the Hugging Face hub. HF_TOKEN
-                              is its token.
+                            description: Model folder or Hugging Face Hub ID. Set HF_TOKEN for private
+                              or gated models.
                           revision:
                             maxLength: 256
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A branch, tag or commit on the hub. A run keeps to the commit
-                              that it began with.
+                            description: Branch, tag or commit on the Hub. A run stays pinned to the commit
+                              that it started with.
                           layers:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Transformer blocks.
+                            description: Number of transformer blocks.
                           hidden:
                             maximum: 65536
                             minimum: 2
                             type: integer
-                            description: The width of the model.
+                            description: Hidden size.
                           heads:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Attention heads.
+                            description: Number of attention heads.
                           imageSize:
                             maximum: 8192
                             minimum: 1
                             type: integer
-                            description: The side that images are resized to. By default 224, or the one
-                              that the encoder needs.
+                            description: Side length that images are resized to. Defaults to 224, or to
+                              what the encoder requires.
                           patch:
-                            description: 'For one by sizes: the side of the square that makes a token.
-                              Default: 16.'
+                            description: 'Patch size, for an encoder that is not pretrained. Default:
+                              16.'
                             maximum: 1024
                             minimum: 1
                             type: integer
                           trainPositions:
-                            description: 'Train its position embeddings, though the rest of it is frozen.
-                              Default: false.'
+                            description: 'Whether to train the position embeddings even if the encoder
+                              is frozen. Default: false.'
                             type: boolean
                         type: object
                         x-kubernetes-validations:
                         - message: give exactly one of pretrained and layers
                           rule: '[has(self.pretrained), has(self.layers)].exists_one(given, given)'
-                        - message: give layers, hidden and heads together
+                        - message: layers, hidden and heads must be set together
                           rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
                         - fieldPath: .hidden
                           message: must be a multiple of heads
                           rule: '!has(self.hidden) || !has(self.heads) || self.hidden % self.heads ==
                             0'
                       connector:
-                        description: 'What turns an image''s features into the language model''s tokens.
-                          pretrained and the sizes are a Q-Former''s: that of a BLIP-2, or by default
-                          one as large as BERT-base.'
+                        description: The module that maps image features to input tokens of the language
+                          model. `pretrained` (a BLIP-2 model) and the sizes apply to a Q-Former, which
+                          defaults to the size of BERT-base.
                         properties:
                           pretrained:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A model's folder, or its name on the Hugging Face hub. HF_TOKEN
-                              is its token.
+                            description: Model folder or Hugging Face Hub ID. Set HF_TOKEN for private
+                              or gated models.
                           revision:
                             maxLength: 256
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A branch, tag or commit on the hub. A run keeps to the commit
-                              that it began with.
+                            description: Branch, tag or commit on the Hub. A run stays pinned to the commit
+                              that it started with.
                           layers:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Transformer blocks.
+                            description: Number of transformer blocks.
                           hidden:
                             maximum: 65536
                             minimum: 2
                             type: integer
-                            description: The width of the model.
+                            description: Hidden size.
                           heads:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Attention heads.
+                            description: Number of attention heads.
                           type:
-                            description: 'The first two make a token of each patch, and a Q-Former one
-                              of each of its queries. Default: "mlp".'
+                            description: 'Connector type. mlp and linear produce one token per patch,
+                              and qformer one per query. Default: "mlp".'
                             enum:
                             - mlp
                             - linear
                             - qformer
                             type: string
                           queries:
-                            description: 'For a Q-Former that is not pretrained. Default: 32.'
+                            description: 'Number of query tokens, for a Q-Former that is not pretrained.
+                              Default: 32.'
                             maximum: 4096
                             minimum: 1
                             type: integer
                         type: object
                         x-kubernetes-validations:
-                        - message: give layers, hidden and heads together
+                        - message: layers, hidden and heads must be set together
                           rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
                         - fieldPath: .hidden
                           message: must be a multiple of heads
                           rule: '!has(self.hidden) || !has(self.heads) || self.hidden % self.heads ==
                             0'
                       language:
-                        description: A pretrained model, or a Llama-style decoder with random weights,
-                          by preset or by sizes.
+                        description: A pretrained model, or a randomly initialized Llama-style decoder
+                          of a given size.
                         properties:
                           pretrained:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A model's folder, or its name on the Hugging Face hub. HF_TOKEN
-                              is its token.
+                            description: Model folder or Hugging Face Hub ID. Set HF_TOKEN for private
+                              or gated models.
                           revision:
                             maxLength: 256
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A branch, tag or commit on the hub. A run keeps to the commit
-                              that it began with.
+                            description: Branch, tag or commit on the Hub. A run stays pinned to the commit
+                              that it started with.
                           layers:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Transformer blocks.
+                            description: Number of transformer blocks.
                           hidden:
                             maximum: 65536
                             minimum: 2
                             type: integer
-                            description: The width of the model.
+                            description: Hidden size.
                           heads:
                             maximum: 1024
                             minimum: 1
                             type: integer
-                            description: Attention heads.
+                            description: Number of attention heads.
                           preset:
                             type: string
-                            description: A size, by the weights in its blocks.
+                            description: Model size, named for the number of parameters in its transformer
+                              blocks.
                             enum:
                             - 42m
                             - 300m
@@ -1044,16 +1062,16 @@ spec:
                         - message: give exactly one of pretrained, preset and layers
                           rule: '[has(self.pretrained), has(self.preset), has(self.layers)].exists_one(given,
                             given)'
-                        - message: give layers, hidden and heads together
+                        - message: layers, hidden and heads must be set together
                           rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
                         - fieldPath: .hidden
-                          message: must be a multiple of twice the heads, as rotary positions turn pairs
-                            of a head's values
+                          message: must be a multiple of twice the heads, since rotary embeddings need
+                            an even head size
                           rule: '!has(self.hidden) || !has(self.heads) || self.hidden % (2 * self.heads)
                             == 0'
                       freeze:
-                        description: 'The parts that are not trained. The connector is its qformer, queries
-                          and projection. Default: ["vision"].'
+                        description: 'Parts of the model to freeze. `connector` covers `qformer`, `queries`
+                          and `projection`. Default: ["vision"].'
                         items:
                           enum:
                           - vision
@@ -1066,21 +1084,21 @@ spec:
                         maxItems: 6
                         type: array
                       lora:
-                        description: Train a low-rank addition to some matrices, and leave the model's
-                          own weights as they are.
+                        description: 'LoRA: train low-rank adapters, and freeze the base model''s weights.'
                         properties:
                           rank:
-                            description: 'The rank of each addition. Default: 8.'
+                            description: 'Rank of the adapters. Default: 8.'
                             maximum: 4096
                             minimum: 1
                             type: integer
                           alpha:
-                            description: 'An addition is scaled by alpha over rank. Default: 16.0.'
+                            description: 'Scaling parameter. An adapter''s output is multiplied by `alpha`
+                              / `rank`. Default: 16.0.'
                             exclusiveMinimum: true
                             type: number
                             minimum: 0
                           dropout:
-                            description: 'Of an addition''s input. Default: 0.0.'
+                            description: 'Dropout probability for the adapters'' inputs. Default: 0.0.'
                             exclusiveMaximum: true
                             minimum: 0
                             type: number
@@ -1092,19 +1110,20 @@ spec:
                             maxItems: 64
                             minItems: 1
                             type: array
-                            description: The layers' last names, such as q_proj. By default, all linear
-                              layers but the output's.
+                            description: Names of the modules to adapt, such as q_proj. Defaults to all
+                              linear layers except the output layer.
                         type: object
                       data:
-                        description: Conversations about images and videos, as JSON or JSON Lines.
+                        description: 'Training data: conversations about images and videos, as JSON or
+                          JSON Lines.'
                         properties:
                           path:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A file, folder or glob, under the storage root or as a URL such
-                              as s3://bucket/data.
+                            description: File, folder or glob, relative to the storage root, or a URL
+                              such as s3://bucket/data.
                           paths:
                             items:
                               maxLength: 1024
@@ -1114,34 +1133,34 @@ spec:
                             maxItems: 256
                             minItems: 1
                             type: array
-                            description: Several of them.
+                            description: Several files, folders, globs or URLs, instead of `path`.
                           validationPath:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Data of the same kind, to validate on.
+                            description: Validation data, in the same format as the training data.
                           mediaRoot:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Where the records' paths start. By default, at the folder of
-                              the file that has them.
+                            description: Folder that the records' media paths are relative to. Defaults
+                              to the data file's folder.
                           sequenceLength:
-                            description: 'Tokens in a sample, with its images''. A longer one is cut,
-                              but never inside an image. Default: 2048.'
+                            description: 'Maximum tokens per sample, including image tokens. Longer samples
+                              are truncated, but never inside an image. Default: 2048.'
                             maximum: 16777216
                             minimum: 2
                             type: integer
                           frames:
-                            description: 'The most frames that are taken of a video, evenly spaced. Default:
-                              32.'
+                            description: 'Maximum number of frames to sample from a video, evenly spaced.
+                              Default: 32.'
                             maximum: 4096
                             minimum: 1
                             type: integer
                           augment:
-                            description: 'How images are varied in training. Default: ["crop", "flip"].'
+                            description: 'Training augmentations. Default: ["crop", "flip"].'
                             items:
                               enum:
                               - crop
@@ -1154,7 +1173,7 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: A Jinja chat template, in place of the tokenizer's own.
+                            description: Jinja chat template that overrides the tokenizer's.
                         type: object
                         x-kubernetes-validations:
                         - message: give exactly one of path and paths
@@ -1164,46 +1183,46 @@ spec:
                         minLength: 1
                         pattern: ^[^\x00]*$
                         type: string
-                        description: A folder, or a model on the hub. By default the language model's,
-                          or else bytes.
+                        description: Tokenizer folder or Hugging Face Hub ID. Defaults to the language
+                          model's tokenizer, or else a byte-level one.
                     required:
                     - vision
                     - language
                     - data
                     type: object
                   custom:
-                    description: A workload of your own.
+                    description: A user-defined workload.
                     properties:
                       class:
-                        description: As module:Class. It is a subclass of deepspeed_trainer.contracts.Workload.
+                        description: Import path, as module:Class, of a subclass of deepspeed_trainer.contracts.Workload.
                         maxLength: 256
                         pattern: ^[\w.]+:\w+$
                         type: string
                       folder:
-                        description: 'Where to look for the module, after the image''s own. It starts
-                          at the storage root. Default: ".".'
+                        description: 'Folder to search for the module after the image''s packages, relative
+                          to the storage root. Default: ".".'
                         maxLength: 1024
                         minLength: 1
                         pattern: ^[^\x00]*$
                         type: string
                       options:
-                        description: Given to the class as they are.
+                        description: Options passed unchanged to the class.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     required:
                     - class
                     type: object
                   engine:
-                    description: 'What runs a step. torch is plain DistributedDataParallel with autocast.
-                      chunked moves the model between GPU, host and disk, and so trains one that is larger
-                      than memory. Default: "deepspeed".'
+                    description: 'Training engine. `torch` is plain DistributedDataParallel with autocast.
+                      `chunked` moves model state between GPU, host and disk, to train models larger than
+                      memory. Default: "deepspeed".'
                     enum:
                     - deepspeed
                     - torch
                     - chunked
                     type: string
                   seed:
-                    description: 'Decides the first weights, the order of the samples and all other chance.
+                    description: 'Random seed for weight initialization, sample order and all other randomness.
                       Default: 0.'
                     maximum: 4294967295
                     minimum: 0
@@ -1213,21 +1232,21 @@ spec:
                     minLength: 1
                     pattern: ^[^\x00]*$
                     type: string
-                    description: Start from the weights in another run's folder, checkpoint or export.
+                    description: Run folder, checkpoint or export to load the initial weights from.
                   globalBatchSize:
-                    description: 'Samples in a step, over all ranks. The ranks need not divide it. Default:
-                      32.'
+                    description: 'Samples per optimizer step, across all ranks. Need not be divisible
+                      by the rank count. Default: 32.'
                     maximum: 16777216
                     minimum: 1
                     type: integer
                   microBatchSize:
                     minimum: 1
                     type: integer
-                    description: The most samples that a rank takes at once. By default, its whole share
-                      of a step.
+                    description: Maximum samples per rank in one forward pass. Gradients are accumulated
+                      up to `globalBatchSize`. Defaults to no accumulation.
                   precision:
-                    description: 'auto is bf16 on a GPU that has it, fp16 on an older one, and fp32 on
-                      a CPU. Default: "auto".'
+                    description: 'Training precision. `auto` is bf16 on GPUs that support it, fp16 on
+                      older ones, and fp32 on CPUs. Default: "auto".'
                     enum:
                     - auto
                     - fp32
@@ -1235,11 +1254,11 @@ spec:
                     - fp16
                     type: string
                   optimizer:
-                    description: How the weights are updated.
+                    description: The optimizer and its hyperparameters.
                     properties:
                       name:
-                        description: 'The algorithm. lamb and adafactor work on whole matrices, so they
-                          need ZeRO stage 0. Default: "adamw".'
+                        description: 'Optimizer to use. lamb and adafactor need unsharded weights, and
+                          so ZeRO stage 0. Default: "adamw".'
                         enum:
                         - adamw
                         - adam
@@ -1247,13 +1266,13 @@ spec:
                         - adafactor
                         type: string
                       lr:
-                        description: 'The learning rate, at the peak of the schedule. Default: 0.0003.'
+                        description: 'Peak learning rate. Default: 0.0003.'
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
                       betas:
-                        description: 'The decay rates of the two averages. adafactor has its own. Default:
-                          [0.9, 0.999].'
+                        description: 'Decay rates of the first and second moment estimates. Ignored by
+                          adafactor. Default: [0.9, 0.999].'
                         items:
                           exclusiveMaximum: true
                           minimum: 0
@@ -1263,33 +1282,33 @@ spec:
                         minItems: 2
                         type: array
                       eps:
-                        description: 'Added to the denominator. adafactor has its own. Default: 1e-08.'
+                        description: 'Term added to the denominator for numerical stability. Ignored by
+                          adafactor. Default: 1e-08.'
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
                       weightDecay:
-                        description: 'Decay of all weights but biases and norms. adam adds it to the gradient.
-                          Default: 0.01.'
+                        description: 'Weight decay for all parameters except biases and normalization
+                          weights. adam adds it to the gradient, as an L2 penalty. Default: 0.01.'
                         minimum: 0
                         type: number
                       gradientClipping:
-                        description: 'The largest norm of the whole gradient. 0 turns clipping off. Default:
-                          1.0.'
+                        description: 'Maximum global gradient norm. 0 disables clipping. Default: 1.0.'
                         minimum: 0
                         type: number
                       lrScales:
-                        description: A weight takes the first of these that matches its name.
+                        description: Learning rate multipliers by parameter name. The first match applies.
                         items:
-                          description: Some weights' own learning rate.
+                          description: A learning rate multiplier for some parameters.
                           properties:
                             match:
-                              description: The weights' names, where * stands for any characters.
+                              description: Pattern for parameter names, where * matches any characters.
                               maxLength: 256
                               minLength: 1
                               pattern: ^[^\x00]*$
                               type: string
                             scale:
-                              description: What their learning rate is multiplied by.
+                              description: Factor to multiply their learning rate by.
                               exclusiveMinimum: true
                               type: number
                               minimum: 0
@@ -1300,25 +1319,25 @@ spec:
                         maxItems: 32
                         type: array
                       minTrust:
-                        description: 'For lamb: the least that a step is scaled by. Default: 0.01.'
+                        description: 'Minimum trust ratio. Only for lamb. Default: 0.01.'
                         minimum: 0
                         type: number
                       maxTrust:
-                        description: 'For lamb: the most that a step is scaled by. Default: 10.0.'
+                        description: 'Maximum trust ratio. Only for lamb. Default: 10.0.'
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
                       biasCorrection:
-                        description: 'For lamb: whether the averages are corrected for starting at zero.
-                          Default: true.'
+                        description: 'Whether to apply bias correction to the moment estimates. Only for
+                          lamb. Default: true.'
                         type: boolean
                     type: object
                   schedule:
-                    description: How the learning rate changes. It follows the steps or the clock, as
-                      its spans do.
+                    description: The learning rate schedule. It advances by steps or by time, as its durations
+                      are given.
                     properties:
                       name:
-                        description: 'What it does after the warm-up. Default: "constant".'
+                        description: 'Shape of the schedule after the warm-up. Default: "constant".'
                         enum:
                         - constant
                         - linear
@@ -1328,28 +1347,28 @@ spec:
                         - oneCycle
                         type: string
                       warmup:
-                        description: How long it rises. By default it does not, or under oneCycle for
-                          a fifth of the horizon.
+                        description: Length of the warm-up. Defaults to none, or to 20% of `horizon` for
+                          oneCycle.
                         properties:
                           steps:
                             minimum: 1
                             type: integer
-                            description: Optimizer steps.
+                            description: Number of optimizer steps.
                           epochs:
                             minimum: 1
                             type: integer
-                            description: Passes over the data.
+                            description: Number of passes over the training data.
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                             type: string
-                            description: Time spent training, such as 90m or 1h30m. Time between attempts
-                              does not count.
+                            description: Training time, such as 90m or 1h30m. Time between attempts does
+                              not count.
                           fraction:
                             exclusiveMinimum: true
                             maximum: 1
                             type: number
-                            description: A part of the run's length.
+                            description: Fraction of the run's total length.
                             minimum: 0
                         type: object
                         x-kubernetes-validations:
@@ -1362,68 +1381,68 @@ spec:
                         - logarithmic
                         - cosine
                         type: string
-                        description: How it rises. By default linear, or under oneCycle cosine.
+                        description: Shape of the warm-up. Defaults to linear, or to cosine for oneCycle.
                       startLr:
                         minimum: 0
                         type: number
-                        description: Where the warm-up begins. By default 0, or under oneCycle a 25th
-                          of the peak.
+                        description: Learning rate at the start of the warm-up. Defaults to 0, or to lr
+                          / 25 for oneCycle.
                       minLr:
                         minimum: 0
                         type: number
-                        description: Where the decay ends. By default 0, or under oneCycle a 10,000th
-                          of startLr.
+                        description: Learning rate at the end of the decay. Defaults to 0, or to `startLr`
+                          / 10,000 for oneCycle.
                       horizon:
-                        description: When linear, cosine and oneCycle reach minLr, and then stay there.
-                          By default, at stop.
+                        description: When linear, cosine and oneCycle reach `minLr`, where they then stay.
+                          Defaults to `stop`.
                         properties:
                           steps:
                             minimum: 1
                             type: integer
-                            description: Optimizer steps.
+                            description: Number of optimizer steps.
                           epochs:
                             minimum: 1
                             type: integer
-                            description: Passes over the data.
+                            description: Number of passes over the training data.
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                             type: string
-                            description: Time spent training, such as 90m or 1h30m. Time between attempts
-                              does not count.
+                            description: Training time, such as 90m or 1h30m. Time between attempts does
+                              not count.
                         type: object
                         x-kubernetes-validations:
                         - message: give steps, epochs or time
                           rule: has(self.steps) || has(self.epochs) || has(self.time)
                       rate:
-                        description: 'For exponential and step: what it is multiplied by in each `every`.
-                          Default: 0.9.'
+                        description: 'Factor by which exponential and step multiply the learning rate
+                          per `every`. Default: 0.9.'
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
                         minimum: 0
                       every:
-                        description: For exponential and step. By default, an epoch.
+                        description: Decay period of exponential and step. Defaults to one epoch.
                         properties:
                           steps:
                             minimum: 1
                             type: integer
-                            description: Optimizer steps.
+                            description: Number of optimizer steps.
                           epochs:
                             minimum: 1
                             type: integer
-                            description: Passes over the data.
+                            description: Number of passes over the training data.
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                             type: string
-                            description: Time spent training, such as 90m or 1h30m. Time between attempts
-                              does not count.
+                            description: Training time, such as 90m or 1h30m. Time between attempts does
+                              not count.
                           fraction:
                             exclusiveMinimum: true
                             maximum: 1
                             type: number
-                            description: A part of the run's length.
+                            description: Fraction of the run's total length.
                             minimum: 0
                         type: object
                         x-kubernetes-validations:
@@ -1433,151 +1452,152 @@ spec:
                         exclusiveMaximum: true
                         minimum: 0
                         type: number
-                        description: If given, the first beta moves against the learning rate, and is
-                          this at the peak.
+                        description: If set, beta1 cycles inversely to the learning rate, and has this
+                          value at its peak.
                         maximum: 1
                     type: object
                   lossScale:
-                    description: For fp16. A step whose gradient overflows is skipped, and the scale is
-                      halved.
+                    description: Loss scaling for fp16. On a gradient overflow, the step is skipped and
+                      the scale halved.
                     properties:
                       initial:
-                        description: 'The first scale. Default: 65536.0.'
+                        description: 'Initial loss scale. Default: 65536.0.'
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
                       dynamic:
-                        description: 'If false, it stays the first scale. Default: true.'
+                        description: 'Whether to adjust the scale. If false, it stays at `initial`. Default:
+                          true.'
                         type: boolean
                       window:
-                        description: 'It is doubled after this many steps with no overflow. Default: 1000.'
+                        description: 'Number of consecutive steps without overflow after which the scale
+                          is doubled. Default: 1000.'
                         minimum: 1
                         type: integer
                       hysteresis:
-                        description: 'It is first halved at this many overflows since it last grew. Default:
-                          2.'
+                        description: 'Number of overflows since the last increase at which halving begins.
+                          Default: 2.'
                         minimum: 1
                         type: integer
                       minimum:
-                        description: 'Its floor. Default: 1.0.'
+                        description: 'Minimum loss scale. Default: 1.0.'
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
                     type: object
                   stop:
-                    description: 'When training ends: steps, epochs or time, whichever comes first.'
+                    description: 'When to stop training: steps, epochs or time, whichever comes first.'
                     properties:
                       steps:
                         minimum: 1
                         type: integer
-                        description: Optimizer steps.
+                        description: Number of optimizer steps.
                       epochs:
                         minimum: 1
                         type: integer
-                        description: Passes over the data.
+                        description: Number of passes over the training data.
                       time:
                         maxLength: 32
                         pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                         type: string
-                        description: Time spent training, such as 90m or 1h30m. Time between attempts
-                          does not count.
+                        description: Training time, such as 90m or 1h30m. Time between attempts does not
+                          count.
                     type: object
                     x-kubernetes-validations:
                     - message: give steps, epochs or time
                       rule: has(self.steps) || has(self.epochs) || has(self.time)
                   loader:
-                    description: How samples reach a step.
+                    description: Data loading.
                     properties:
                       shuffle:
-                        description: 'Whether each epoch takes them in an order of its own. Default: true.'
+                        description: 'Whether to reshuffle the samples every epoch. Default: true.'
                         type: boolean
                       groupByLength:
-                        description: 'Put samples of like length in one step, which saves padding. Default:
-                          false.'
+                        description: 'Whether to batch samples of similar length together, to reduce padding.
+                          Default: false.'
                         type: boolean
                       workers:
-                        description: 'Threads in each rank that make batches ahead. With 0, the loop makes
-                          them itself. Default: 1.'
+                        description: 'Number of threads per rank that prefetch batches. 0 loads them in
+                          the training loop. Default: 1.'
                         maximum: 64
                         minimum: 0
                         type: integer
                     type: object
                   validation:
-                    description: Measuring the model on data that it does not train on. It is also done
-                      at the end.
+                    description: Periodic evaluation on held-out data. It also runs at the end of training.
                     properties:
                       holdOut:
                         exclusiveMaximum: true
                         exclusiveMinimum: true
                         type: number
-                        description: The fraction of the samples to keep for it, if the workload has no
-                          validation data.
+                        description: Fraction of the training samples to hold out, if the workload has
+                          no validation data.
                         minimum: 0
                         maximum: 1
                       every:
-                        description: By default, each tenth of the run.
+                        description: How often to validate. Defaults to every 10% of the run.
                         properties:
                           steps:
                             minimum: 1
                             type: integer
-                            description: Optimizer steps.
+                            description: Number of optimizer steps.
                           epochs:
                             minimum: 1
                             type: integer
-                            description: Passes over the data.
+                            description: Number of passes over the training data.
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                             type: string
-                            description: Time spent training, such as 90m or 1h30m. Time between attempts
-                              does not count.
+                            description: Training time, such as 90m or 1h30m. Time between attempts does
+                              not count.
                           fraction:
                             exclusiveMinimum: true
                             maximum: 1
                             type: number
-                            description: A part of the run's length.
+                            description: Fraction of the run's total length.
                             minimum: 0
                         type: object
                         x-kubernetes-validations:
                         - message: give steps, epochs, time or fraction
                           rule: has(self.steps) || has(self.epochs) || has(self.time) || has(self.fraction)
                       dense:
-                        description: More validations at the start and the end of the run.
+                        description: More frequent validation at the start and the end of the run.
                         properties:
                           every:
-                            description: The cadence there.
+                            description: How often to validate in those periods.
                             properties:
                               steps:
                                 minimum: 1
                                 type: integer
-                                description: Optimizer steps.
+                                description: Number of optimizer steps.
                               epochs:
                                 minimum: 1
                                 type: integer
-                                description: Passes over the data.
+                                description: Number of passes over the training data.
                               time:
                                 maxLength: 32
                                 pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                                 type: string
-                                description: Time spent training, such as 90m or 1h30m. Time between attempts
+                                description: Training time, such as 90m or 1h30m. Time between attempts
                                   does not count.
                               fraction:
                                 exclusiveMinimum: true
                                 maximum: 1
                                 type: number
-                                description: A part of the run's length.
+                                description: Fraction of the run's total length.
                                 minimum: 0
                             type: object
                             x-kubernetes-validations:
                             - message: give steps, epochs, time or fraction
                               rule: has(self.steps) || has(self.epochs) || has(self.time) || has(self.fraction)
                           first:
-                            description: 'The fraction of the run that counts as its start. Default: 0.1.'
+                            description: 'Fraction of the run that counts as its start. Default: 0.1.'
                             maximum: 1
                             minimum: 0
                             type: number
                           last:
-                            description: 'The fraction of the run that counts as its end. Default: 0.1.'
+                            description: 'Fraction of the run that counts as its end. Default: 0.1.'
                             maximum: 1
                             minimum: 0
                             type: number
@@ -1587,54 +1607,56 @@ spec:
                       batchSize:
                         minimum: 1
                         type: integer
-                        description: The most samples that a rank takes at once. By default, as in training.
+                        description: Maximum samples per rank in one forward pass. Defaults to the training
+                          micro-batch size.
                       limit:
                         minimum: 1
                         type: integer
-                        description: Use only this many samples, evenly spaced and the same each time.
+                        description: Maximum number of samples to evaluate. They are evenly spaced, and
+                          the same each time.
                     type: object
                   earlyStop:
-                    description: Ending a run that is going nowhere. A loss that is not finite always
-                      fails it as Diverged.
+                    description: Early stopping. A non-finite loss always fails the job with reason Diverged.
                     properties:
                       patience:
                         minimum: 1
                         type: integer
-                        description: Succeed as NoImprovement after this many validations in a row with
-                          no better loss.
+                        description: Stop successfully, with reason NoImprovement, after this many consecutive
+                          validations without improvement.
                       minImprovement:
-                        description: 'A loss is better only if it is lower than the best by more than
-                          this. Default: 0.0.'
+                        description: 'The loss must fall below the best so far by more than this to count
+                          as an improvement. Default: 0.0.'
                         minimum: 0
                         type: number
                       validationLimit:
-                        description: Fail as ValidationLossTooHigh if the model has not learnt enough.
+                        description: Fail the job with reason ValidationLossTooHigh if the validation
+                          loss exceeds a limit.
                         properties:
                           loss:
-                            description: The highest validation loss that is allowed.
+                            description: Maximum allowed validation loss.
                             type: number
                           after:
-                            description: From when.
+                            description: How far into the run the limit starts to apply.
                             properties:
                               steps:
                                 minimum: 1
                                 type: integer
-                                description: Optimizer steps.
+                                description: Number of optimizer steps.
                               epochs:
                                 minimum: 1
                                 type: integer
-                                description: Passes over the data.
+                                description: Number of passes over the training data.
                               time:
                                 maxLength: 32
                                 pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                                 type: string
-                                description: Time spent training, such as 90m or 1h30m. Time between attempts
+                                description: Training time, such as 90m or 1h30m. Time between attempts
                                   does not count.
                               fraction:
                                 exclusiveMinimum: true
                                 maximum: 1
                                 type: number
-                                description: A part of the run's length.
+                                description: Fraction of the run's total length.
                                 minimum: 0
                             type: object
                             x-kubernetes-validations:
@@ -1645,50 +1667,51 @@ spec:
                         - after
                         type: object
                       overflowsAtFloor:
-                        description: 'Fail as LossScaleCollapsed after this many skipped steps with fp16''s
-                          scale at its floor. Default: 100.'
+                        description: 'Fail with reason LossScaleCollapsed after this many overflows at
+                          the minimum fp16 loss scale. Default: 100.'
                         minimum: 1
                         type: integer
                     type: object
                   checkpoint:
-                    description: When the run is saved. It is also saved at its end, and when it is asked
-                      to stop.
+                    description: Periodic checkpoints. One is also saved at the end, and when the job
+                      is asked to stop.
                     properties:
                       every:
-                        description: Steps, epochs or time, whichever comes first. By default, 15 minutes.
+                        description: 'How often to save: steps, epochs or time, whichever comes first.
+                          Defaults to 15 minutes.'
                         properties:
                           steps:
                             minimum: 1
                             type: integer
-                            description: Optimizer steps.
+                            description: Number of optimizer steps.
                           epochs:
                             minimum: 1
                             type: integer
-                            description: Passes over the data.
+                            description: Number of passes over the training data.
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                             type: string
-                            description: Time spent training, such as 90m or 1h30m. Time between attempts
-                              does not count.
+                            description: Training time, such as 90m or 1h30m. Time between attempts does
+                              not count.
                         type: object
                         x-kubernetes-validations:
                         - message: give steps, epochs or time
                           rule: has(self.steps) || has(self.epochs) || has(self.time)
                       keep:
-                        description: 'How many of the newest checkpoints stay. Default: 2.'
+                        description: 'Number of most recent checkpoints to keep. Default: 2.'
                         minimum: 1
                         type: integer
                       background:
-                        description: 'Copy it to host memory, where there is room, and write it while
-                          training goes on. Default: true.'
+                        description: 'Whether to save asynchronously: copy the checkpoint to host memory,
+                          if it fits, and write it while training continues. Default: true.'
                         type: boolean
                     type: object
                   export:
-                    description: Writing the model for use elsewhere. That is always done at the end.
+                    description: Export of the model for use elsewhere. The final model is always exported.
                     properties:
                       at:
-                        description: Fractions of the run at which it is done too.
+                        description: Fractions of the run at which to export as well.
                         items:
                           exclusiveMaximum: true
                           exclusiveMinimum: true
@@ -1698,11 +1721,11 @@ spec:
                         maxItems: 100
                         type: array
                       best:
-                        description: 'Also keep the model that had the lowest validation loss. Default:
-                          false.'
+                        description: 'Whether to also export the model with the lowest validation loss.
+                          Default: false.'
                         type: boolean
                       precision:
-                        description: 'Of the weights written. Default: "fp32".'
+                        description: 'Precision of the exported weights. Default: "fp32".'
                         enum:
                         - fp32
                         - bf16
@@ -1710,17 +1733,18 @@ spec:
                         type: string
                     type: object
                   logging:
-                    description: What is recorded besides metrics.jsonl, which has every step.
+                    description: Logging in addition to metrics.jsonl, which records every step.
                     properties:
                       tensorboard:
-                        description: 'Write TensorBoard''s events to the run''s folder. Default: false.'
+                        description: 'Whether to write TensorBoard event files to the run''s folder. Default:
+                          false.'
                         type: boolean
                       wandb:
-                        description: Weights & Biases. It reads WANDB_API_KEY and its other variables
-                          from spec.env.
+                        description: Log to Weights & Biases. Set WANDB_API_KEY and other wandb variables
+                          in spec.env.
                         properties:
                           project:
-                            description: The project.
+                            description: Project name.
                             maxLength: 128
                             minLength: 1
                             pattern: ^[^\x00]*$
@@ -1730,75 +1754,75 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: The team or user.
+                            description: Team or user that owns the project.
                           name:
                             maxLength: 128
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: The run's name. By default, that of its folder.
+                            description: Run name. Defaults to the name of the run's folder.
                           offline:
-                            description: 'Write to the run''s folder only, for `wandb sync`. Default:
-                              false.'
+                            description: 'Whether to log only to the run''s folder, for a later `wandb
+                              sync`. Default: false.'
                             type: boolean
                         required:
                         - project
                         type: object
                       every:
-                        description: How often the trackers get a step. By default, every 10. They get
-                          every validation.
+                        description: How often to log to TensorBoard and wandb. Defaults to every 10 steps.
+                          Validation results are always logged.
                         properties:
                           steps:
                             minimum: 1
                             type: integer
-                            description: Optimizer steps.
+                            description: Number of optimizer steps.
                           epochs:
                             minimum: 1
                             type: integer
-                            description: Passes over the data.
+                            description: Number of passes over the training data.
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                             type: string
-                            description: Time spent training, such as 90m or 1h30m. Time between attempts
-                              does not count.
+                            description: Training time, such as 90m or 1h30m. Time between attempts does
+                              not count.
                         type: object
                         x-kubernetes-validations:
                         - message: give steps, epochs or time
                           rule: has(self.steps) || has(self.epochs) || has(self.time)
                       histograms:
-                        description: How often they get histograms of the weights and gradients. By default,
-                          never.
+                        description: How often to log histograms of the weights and gradients. Disabled
+                          by default.
                         properties:
                           steps:
                             minimum: 1
                             type: integer
-                            description: Optimizer steps.
+                            description: Number of optimizer steps.
                           epochs:
                             minimum: 1
                             type: integer
-                            description: Passes over the data.
+                            description: Number of passes over the training data.
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                             type: string
-                            description: Time spent training, such as 90m or 1h30m. Time between attempts
-                              does not count.
+                            description: Training time, such as 90m or 1h30m. Time between attempts does
+                              not count.
                         type: object
                         x-kubernetes-validations:
                         - message: give steps, epochs or time
                           rule: has(self.steps) || has(self.epochs) || has(self.time)
                       samples:
-                        description: 'For debugging: add the samples that each rank took to each line
-                          of metrics.jsonl. Default: false.'
+                        description: 'Whether to record in metrics.jsonl which samples each rank trained
+                          on, for debugging. Default: false.'
                         type: boolean
                     type: object
                   profile:
-                    description: Look closely at some steps, which slows them. `dsjob report` draws what
-                      is found.
+                    description: Profile selected steps, which slows them down. `dsjob report` shows the
+                      results.
                     properties:
                       steps:
-                        description: Their numbers, from 1.
+                        description: Steps to profile, counting from 1.
                         items:
                           minimum: 1
                           type: integer
@@ -1806,7 +1830,7 @@ spec:
                         minItems: 1
                         type: array
                       ranks:
-                        description: 'The ranks that do it. Default: [0].'
+                        description: 'Ranks to profile. Default: [0].'
                         items:
                           minimum: 0
                           type: integer
@@ -1817,36 +1841,36 @@ spec:
                     - steps
                     type: object
                   parallel:
-                    description: How the work is shared among the ranks.
+                    description: How training is parallelized across the ranks.
                     properties:
                       zero:
                         maximum: 3
                         minimum: 0
                         type: integer
-                        description: 'The ZeRO stage: 1 shards the optimizer''s state, 2 the gradients
-                          too, 3 the weights too. By default the one that the other settings need, or
-                          else the quickest that fits.'
+                        description: 'ZeRO stage: 1 shards the optimizer state, 2 also the gradients,
+                          and 3 also the parameters. Defaults to the stage that other settings require,
+                          or else the fastest that fits in memory.'
                       tensor:
-                        description: 'How many ranks share each matrix, and work on the same samples.
-                          Default: 1.'
+                        description: 'Tensor parallel size: the number of ranks that each weight matrix
+                          is split across. Default: 1.'
                         maximum: 1024
                         minimum: 1
                         type: integer
                       sequence:
-                        description: 'For vit: how many ranks share each sample''s tokens, by DeepSpeed''s
-                          Ulysses. Default: 1.'
+                        description: 'Sequence parallel size: the number of ranks that each sample''s
+                          tokens are split across, with DeepSpeed-Ulysses. Only for vit. Default: 1.'
                         maximum: 1024
                         minimum: 1
                         type: integer
                       pipeline:
-                        description: 'For gpt and vlm: how many stages the layers are cut into. It needs
-                          ZeRO stage 0 or 1. Default: 1.'
+                        description: 'Number of pipeline stages. Only for gpt and vlm, with ZeRO stage
+                          0 or 1. Default: 1.'
                         maximum: 1024
                         minimum: 1
                         type: integer
                       partition:
-                        description: 'What the stages have about as much of: estimated FLOPs, weights,
-                          or layers. Default: "cost".'
+                        description: 'What to balance across pipeline stages: estimated FLOPs (`cost`),
+                          parameter count (`parameters`) or layer count (`uniform`). Default: "cost".'
                         enum:
                         - cost
                         - parameters
@@ -1856,15 +1880,15 @@ spec:
                         maximum: 262144
                         minimum: 1
                         type: integer
-                        description: Keep a second copy of the weights in each group of this many ranks,
-                          such as a worker's, and gather from that where it is fresh. It needs ZeRO stage
-                          3.
+                        description: Keep a secondary copy of the parameters in each group of this many
+                          ranks, such as one worker's, and gather from it when it is up to date (ZeRO++
+                          hpZ). Requires ZeRO stage 3.
                     type: object
                   offload:
-                    description: What leaves the GPU between uses.
+                    description: Offloading of training state from the GPU to host memory or disk.
                     properties:
                       optimizer:
-                        description: 'Where the optimizer''s state is kept, and updated. nvme needs ZeRO
+                        description: 'Where to keep and update the optimizer state. nvme requires ZeRO
                           stage 3. Default: "none".'
                         enum:
                         - none
@@ -1872,7 +1896,8 @@ spec:
                         - nvme
                         type: string
                       parameters:
-                        description: 'Where the weights are kept. It needs ZeRO stage 3. Default: "none".'
+                        description: 'Where to offload the parameters. Requires ZeRO stage 3. Default:
+                          "none".'
                         enum:
                         - none
                         - cpu
@@ -1883,54 +1908,53 @@ spec:
                         minLength: 1
                         pattern: ^[^\x00]*$
                         type: string
-                        description: 'For nvme: a folder on a fast disk of each worker, which spec.volumeMounts
-                          can give.'
+                        description: Folder on each worker's fast disk, for nvme. Mount one with spec.volumeMounts.
                     type: object
                   chunks:
-                    description: Where the chunked engine keeps the model's state. Sizes are such as 512Mi
-                      or 1.5G.
+                    description: Where the chunked engine keeps model state. Sizes are quantities such
+                      as 512Mi or 1.5G.
                     properties:
                       gpuMemory:
                         maxLength: 20
                         pattern: ^([0-9]+(?:\.[0-9]+)?)([KMGT]i|[kMGT])$
                         type: string
-                        description: The most that chunks take of each GPU. By default, what the first
+                        description: Maximum memory for chunks on each GPU. Defaults to what the first
                           step leaves free.
                       hostMemory:
                         maxLength: 20
                         pattern: ^([0-9]+(?:\.[0-9]+)?)([KMGT]i|[kMGT])$
                         type: string
-                        description: The most that they take of a worker's memory. By default, what its
-                          limit leaves free.
+                        description: Maximum host memory for chunks on each worker. Defaults to what is
+                          free under its limit.
                       path:
                         maxLength: 1024
                         minLength: 1
                         pattern: ^[^\x00]*$
                         type: string
-                        description: A folder on a fast disk of each worker, for the rest. Without it
-                          no disk is used.
+                        description: Folder on each worker's fast disk, for chunks that don't fit in memory.
+                          If unset, no disk is used.
                       diskSpace:
                         maxLength: 20
                         pattern: ^([0-9]+(?:\.[0-9]+)?)([KMGT]i|[kMGT])$
                         type: string
-                        description: The most that a worker's chunks take there. By default, all that
-                          is free.
+                        description: Maximum disk space for each worker's chunks in `path`. Defaults to
+                          all free space.
                       offloadActivations:
-                        description: 'Keep activations in host memory until the backward pass, or with
-                          no GPU in `path`. Default: false.'
+                        description: 'Whether to offload activations until the backward pass: to host
+                          memory, or to `path` when there is no GPU. Default: false.'
                         type: boolean
                     type: object
                   activationCheckpointing:
-                    description: 'Compute each block''s activations again in the backward pass, to save
-                      their memory. Default: false.'
+                    description: 'Whether to recompute each block''s activations in the backward pass,
+                      to save memory. Default: false.'
                     type: boolean
                   compile:
-                    description: 'Use torch.compile. It needs a compiler in the image, and slows the first
-                      steps. Default: false.'
+                    description: 'Whether to use torch.compile. Requires a compiler in the image, and
+                      slows the first steps. Default: false.'
                     type: boolean
                   deterministic:
-                    description: 'Use only kernels that give the same bits each time. It is slower on
-                      a GPU. Default: false.'
+                    description: 'Whether to use only deterministic kernels, which is slower on GPUs.
+                      Default: false.'
                     type: boolean
                 required:
                 - stop
@@ -1949,42 +1973,43 @@ spec:
                   type: string
                 minItems: 1
                 type: array
-                description: Your own program. As in a pod, no shell reads it. It may begin with deepspeed
+                description: Your program, run without a shell as in a pod. It may begin with deepspeed
                   or torchrun.
               args:
                 items:
                   pattern: ^[^\x00]*$
                   type: string
                 type: array
-                description: Added to the command.
+                description: Arguments appended to the command.
               launch:
-                description: 'The command runs once for each rank, or once on each worker and starts the
-                  ranks itself. Default: "perRank".'
+                description: 'perRank runs the command once for each rank. perWorker runs it once on each
+                  worker, and the command starts the ranks itself. Default: "perRank".'
                 enum:
                 - perRank
                 - perWorker
                 type: string
               deepspeed:
                 type: object
-                description: A DeepSpeed config. A command finds its file in DSJOB_DEEPSPEED_CONFIG. With
-                  train, its values must agree with train's, or be "auto".
+                description: A DeepSpeed config. A command finds its path in DSJOB_DEEPSPEED_CONFIG. With
+                  train, each value must match train's or be "auto".
                 x-kubernetes-preserve-unknown-fields: true
               deepspeedText:
                 maxLength: 65536
                 type: string
-                description: The same, as JSON text.
+                description: A DeepSpeed config as JSON text, instead of deepspeed.
               image:
                 maxLength: 512
                 pattern: ^\S+$
                 type: string
-                description: It needs Python 3.10 or later as python3. By default, the chart's trainer
-                  image.
+                description: Container image, with Python 3.10 or later as python3. Defaults to the chart's
+                  trainer image.
               code:
                 description: Files to unpack at /dsjob/code on every worker, which is then the default
                   workingDir.
                 properties:
                   secretName:
-                    description: A Secret with the key code-v1.tar.xz. `dsjob submit --code` makes one.
+                    description: Name of a Secret with the key code-v1.tar.xz. `dsjob submit --code` creates
+                      one.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
@@ -1996,132 +2021,134 @@ spec:
                 minLength: 1
                 pattern: ^[^\x00]*$
                 type: string
-                description: As in a pod.
+                description: Working directory of the ranks, as in a container.
               env:
                 items:
-                  description: An environment variable, as in a pod.
+                  description: An environment variable, as in a container.
                   properties:
                     name:
-                      description: Its name.
+                      description: Name of the variable.
                       pattern: ^[ -<>-~]+$
                       type: string
                     value:
                       pattern: ^[^\x00]*$
                       type: string
-                      description: Its value. $(NAME) stands for an earlier variable, and $$ for a dollar
-                        sign.
+                      description: Value of the variable. $(NAME) expands to an earlier variable, and
+                        $$ to a dollar sign.
                     valueFrom:
                       type: object
-                      description: Where its value comes from, as in a pod.
+                      description: Source of the value, such as a secretKeyRef, as in a container.
                       x-kubernetes-preserve-unknown-fields: true
                   required:
                   - name
                   type: object
                 type: array
-                description: As in a pod.
+                description: Environment variables of the launcher and the workers, as in a container.
               envFrom:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: As in a pod.
+                description: ConfigMaps and Secrets to take environment variables from, as in a container.
               resources:
-                description: What each worker asks for, beside its GPUs.
+                description: Compute resources of each worker. Request GPUs with gpusPerWorker.
                 properties:
                   requests:
                     type: object
-                    description: As in a pod.
+                    description: Minimum resources of each worker, as in a container.
                     x-kubernetes-preserve-unknown-fields: true
                   limits:
                     type: object
-                    description: As in a pod.
+                    description: Maximum resources of each worker, as in a container.
                     x-kubernetes-preserve-unknown-fields: true
                   claims:
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
-                    description: As in a pod. The claims themselves go in workerTemplate.spec.resourceClaims.
+                    description: Resource claims that each worker uses. Define them in workerTemplate.spec.resourceClaims.
                 type: object
               volumes:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: As in a pod. Only workers get them.
+                description: Volumes of the worker pods, as in a pod. The launcher does not get them.
               volumeMounts:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: As in a pod.
+                description: Volume mounts of the workers, as in a container.
               workerTemplate:
-                description: Merged over the pod that the operator makes, whose container is named main.
+                description: Overrides merged into the pod that the operator creates. Its container is
+                  named main.
                 properties:
                   metadata:
-                    description: Added to the pod's own.
+                    description: Metadata to add to the pod.
                     properties:
                       labels:
                         additionalProperties:
                           type: string
                         type: object
-                        description: The pod's labels.
+                        description: Labels to add to the pod.
                       annotations:
                         additionalProperties:
                           type: string
                         type: object
-                        description: The pod's annotations.
+                        description: Annotations to add to the pod.
                     type: object
                   spec:
                     type: object
-                    description: Any fields of a pod's spec.
+                    description: Any fields of a PodSpec.
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
               launcherTemplate:
-                description: Merged over the pod that the operator makes, whose container is named main.
+                description: Overrides merged into the pod that the operator creates. Its container is
+                  named main.
                 properties:
                   metadata:
-                    description: Added to the pod's own.
+                    description: Metadata to add to the pod.
                     properties:
                       labels:
                         additionalProperties:
                           type: string
                         type: object
-                        description: The pod's labels.
+                        description: Labels to add to the pod.
                       annotations:
                         additionalProperties:
                           type: string
                         type: object
-                        description: The pod's annotations.
+                        description: Annotations to add to the pod.
                     type: object
                   spec:
                     type: object
-                    description: Any fields of a pod's spec.
+                    description: Any fields of a PodSpec.
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
               metrics:
-                description: How the job is measured.
+                description: How the job's metrics are collected.
                 properties:
                   hook:
-                    description: 'Watch a command''s DeepSpeed engine, for its metrics, its progress and
-                      hang detection. Default: true.'
+                    description: 'Instrument a command''s DeepSpeed engine for metrics, progress and hang
+                      detection. Default: true.'
                     type: boolean
                   peakTflops:
                     exclusiveMinimum: true
                     maximum: 1000000
                     type: number
-                    description: What one rank's device can do at best, for MFU. By default from a table
+                    description: Peak TFLOPS of one rank's device, for MFU. Defaults to a built-in table
                       of GPUs.
                     minimum: 0
                   lingerSeconds:
-                    description: 'When the job is over, a worker waits this long at most for one last
-                      scrape, with its GPUs. Default: 0.'
+                    description: 'Maximum time that a worker waits for a final scrape after the job ends,
+                      holding its GPUs. Default: 0.'
                     maximum: 600
                     minimum: 0
                     type: integer
                 type: object
               scheduling:
-                description: How the job's pods are admitted.
+                description: Gang scheduling, queueing and priority of the job's pods.
                 properties:
                   provider:
                     enum:
@@ -2129,44 +2156,45 @@ spec:
                     - coscheduling
                     - kueue
                     type: string
-                    description: What admits all pods together. Kueue's queue-name label on the job implies
-                      kueue.
+                    description: Gang scheduler that admits all pods together. Kueue's queue-name label
+                      implies kueue.
                   queue:
                     maxLength: 63
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
-                    description: Volcano's Queue, or Kueue's LocalQueue.
+                    description: Name of the Volcano Queue or Kueue LocalQueue.
                   priorityClassName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
-                    description: The PriorityClass of all the job's pods.
+                    description: Name of the PriorityClass of all the job's pods.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .queue
                   message: needs the provider volcano or kueue
                   rule: '!has(self.queue) || (has(self.provider) && self.provider != ''coscheduling'')'
               runPolicy:
-                description: The job's life cycle.
+                description: Suspension, retries, deadlines and cleanup.
                 properties:
                   suspend:
-                    description: 'Stop the ranks gracefully and remove the pods. Set it back to false
-                      to go on. Default: false.'
+                    description: 'Stop the ranks gracefully and delete the pods. Set it back to false
+                      to resume. Default: false.'
                     type: boolean
                   backoffLimit:
-                    description: 'How many failed attempts are tried again. Evictions don''t count. Default:
+                    description: 'Number of retries before the job fails. Evictions don''t count. Default:
                       3.'
                     maximum: 1000000
                     minimum: 0
                     type: integer
                   failureRules:
-                    description: The first rule that matches a failure decides what follows it.
+                    description: Rules for handling failures. The first rule that matches applies.
                     items:
-                      description: What to do about a failure that has one of these reasons and one of
-                        these exit codes.
+                      description: The action for failures that match one of the reasons and one of the
+                        exit codes.
                       properties:
                         action:
-                          description: Retry counts against backoffLimit, and RetryUncounted does not.
+                          description: Fail ends the job. Retry counts against backoffLimit, and RetryUncounted
+                            does not.
                           enum:
                           - Fail
                           - Retry
@@ -2202,7 +2230,8 @@ spec:
                           maxItems: 32
                           minItems: 1
                           type: array
-                          description: As in status.lastFailure.reason. By default, any.
+                          description: Failure reasons to match, as in status.lastFailure.reason. Defaults
+                            to any.
                         exitCodes:
                           items:
                             maximum: 255
@@ -2211,8 +2240,8 @@ spec:
                           maxItems: 255
                           minItems: 1
                           type: array
-                          description: Of the rank or pod that failed; a signal gives 128 plus its number.
-                            By default, any.
+                          description: Exit codes of the failed rank or pod to match; 128 + N for signal
+                            N. Defaults to any.
                       required:
                       - action
                       type: object
@@ -2225,36 +2254,37 @@ spec:
                     maximum: 315360000
                     minimum: 1
                     type: integer
-                    description: The job fails after this long in all, not counting time Queued or Suspended.
+                    description: Total run time after which the job fails, excluding time Queued or Suspended.
                   startDeadlineSeconds:
                     maximum: 315360000
                     minimum: 1
                     type: integer
-                    description: The job fails if a start or restart takes this long, not counting time
-                      Queued.
+                    description: Time allowed for each start or restart before the job fails, excluding
+                      time Queued.
                   gracePeriodSeconds:
-                    description: 'How long the ranks get to save and end after SIGTERM. Default: 30.'
+                    description: 'Time that the ranks get to save a checkpoint and exit after SIGTERM.
+                      Default: 30.'
                     maximum: 86400
                     minimum: 0
                     type: integer
                   hangTimeoutSeconds:
-                    description: 'The least silence that can count as a hang. Slow or new phases get more.
-                      0 turns it off. Default: 120.'
+                    description: 'Minimum time without progress that counts as a hang. Slow or new phases
+                      get longer. 0 disables hang detection. Default: 120.'
                     maximum: 315360000
                     minimum: 0
                     type: integer
                   warmSpares:
-                    description: 'Keep a process on each worker with the heavy imports done, so that ranks
-                      start at once. Default: true.'
+                    description: 'Keep a process on each worker with the slow imports done, so that ranks
+                      start quickly. Default: true.'
                     type: boolean
                   ttlSecondsAfterFinished:
                     maximum: 315360000
                     minimum: 0
                     type: integer
-                    description: The job is deleted this long after it finished.
+                    description: Time after which a finished job is deleted.
                   cleanPodPolicy:
-                    description: 'Which pods go when the job finishes. Pods that have ended hold logs,
-                      and no GPU. Default: "Running".'
+                    description: 'Which pods to delete when the job finishes. Terminated pods keep logs
+                      and hold no GPU. Default: "Running".'
                     enum:
                     - Running
                     - All
@@ -2413,7 +2443,7 @@ spec:
               message: 'can''t be changed: delete the job and apply it again'
               fieldPath: .runPolicy.warmSpares
           status:
-            description: What has become of the job.
+            description: The observed state of the job.
             properties:
               phase:
                 enum:
@@ -2426,15 +2456,15 @@ spec:
                 - Succeeded
                 - Failed
                 type: string
-                description: Where the job is in its life. Succeeded and Failed are final.
+                description: The job's phase in its life cycle. Succeeded and Failed are final.
               reason:
-                description: Why it is in this phase, in a word.
+                description: Machine-readable reason for the phase.
                 type: string
               message:
-                description: Why it is in this phase, in a sentence.
+                description: Human-readable explanation of the phase.
                 type: string
               conditions:
-                description: For `kubectl wait --for=condition=Succeeded`.
+                description: Standard conditions, as used by `kubectl wait --for=condition=Succeeded`.
                 items:
                   description: A standard Kubernetes condition.
                   properties:
@@ -2442,25 +2472,25 @@ spec:
                       description: Running, Suspended, Succeeded or Failed.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in a word.
+                      description: Machine-readable reason for the status.
                       type: string
                     message:
-                      description: Why, in a sentence.
+                      description: Human-readable explanation of the status.
                       type: string
                     lastTransitionTime:
-                      description: When its status last changed.
+                      description: When the status last changed.
                       format: date-time
                       type: string
                     observedGeneration:
                       type: integer
-                      description: The metadata.generation that it speaks of.
+                      description: The metadata.generation that the condition is based on.
                   required:
                   - type
                   - status
@@ -2474,19 +2504,19 @@ spec:
                 x-kubernetes-list-type: map
               observedGeneration:
                 type: integer
-                description: The metadata.generation that this status speaks of.
+                description: The metadata.generation that this status is based on.
               workers:
-                description: Workers that are running now.
+                description: Number of running workers.
                 type: integer
               progress:
-                description: The latest step, a few seconds late.
+                description: Metrics of the latest step. They lag by a few seconds.
                 properties:
                   loss:
                     type: number
                     description: The last step's loss.
                   validationLoss:
                     type: number
-                    description: The last validation's loss.
+                    description: The latest validation loss.
                   tflops:
                     type: number
                     description: Model TFLOPS, summed over the ranks.
@@ -2494,78 +2524,79 @@ spec:
                     type: number
                     description: Throughput, summed over the ranks.
                   step:
-                    description: Steps finished.
+                    description: Number of completed steps.
                     type: integer
                   totalSteps:
                     type: integer
-                    description: The step at which the job stops, where that is known.
+                    description: The step at which training ends, if known.
                   memoryBytes:
                     type: integer
-                    description: The most that a rank has needed of its GPU, or that one without a GPU
-                      holds of the host's.
+                    description: 'Highest memory use of any rank: peak GPU memory, or host memory if it
+                      has no GPU.'
                   keptSeconds:
                     type: number
-                    description: Time in steps, not counting those that a fault undid.
+                    description: Time spent in steps, excluding steps lost to a failure.
                   firstStep:
                     type: integer
                     description: 'For a command: the step from which keptSeconds counts.'
                   slowRank:
                     type: integer
-                    description: A rank that is steadily slower than its peers.
+                    description: 'A straggler: a rank that is consistently slower than its peers.'
                   slowRatio:
                     type: number
-                    description: How many times their time it takes.
+                    description: The straggler's time divided by that of its peers.
                 required:
                 - step
                 type: object
               restarts:
-                description: Times that the ranks were started again after a fault.
+                description: Number of times that the ranks were restarted after a failure.
                 type: integer
               restartsByReason:
                 additionalProperties:
                   type: integer
                 type: object
-                description: The same, by the fault's reason.
+                description: Number of restarts for each failure reason.
               goodput:
                 type: number
-                description: The time in steps that were kept, over the time with running workers.
+                description: Time in steps that were not lost to a failure, divided by time with running
+                  workers.
               lastFailure:
-                description: The latest failure, whether it was tried again or not.
+                description: The latest failure, whether or not it was retried.
                 properties:
                   reason:
-                    description: The cause, in a word.
+                    description: Machine-readable cause of the failure.
                     type: string
                   message:
-                    description: The cause, in a sentence.
+                    description: Human-readable explanation of the failure.
                     type: string
                   rank:
                     type: integer
                     description: The rank that failed.
                   exitCode:
                     type: integer
-                    description: Its exit code, or its pod's.
+                    description: Exit code of the rank or its pod.
                   pod:
                     type: string
-                    description: Where it ran.
+                    description: The pod in which it failed.
                   node:
                     type: string
-                    description: Where that pod ran.
+                    description: The node of that pod.
                   logTail:
                     type: string
-                    description: Its last lines of output.
+                    description: The last lines of its output.
                 required:
                 - reason
                 - message
                 type: object
               result:
-                description: What a job that succeeded has left. Its rates are medians over the steps.
+                description: The result of a job that succeeded. Rates are medians over its steps.
                 properties:
                   loss:
                     type: number
                     description: The last step's loss.
                   validationLoss:
                     type: number
-                    description: The last validation's loss.
+                    description: The latest validation loss.
                   tflops:
                     type: number
                     description: Model TFLOPS, summed over the ranks.
@@ -2573,11 +2604,11 @@ spec:
                     type: number
                     description: Throughput, summed over the ranks.
                   output:
-                    description: The run's folder, as the workers saw it.
+                    description: The run directory, as a path on the workers.
                     type: string
                   steps:
                     type: integer
-                    description: Steps finished.
+                    description: Number of completed steps.
                   reason:
                     type: string
                     description: 'Why training ended: BudgetSpent or NoImprovement.'
@@ -2593,26 +2624,27 @@ spec:
                 type: string
                 description: When the job succeeded or failed.
               run:
-                description: The operator's own bookkeeping. Programs should not rely on it.
+                description: The operator's internal state. Programs should not rely on it.
                 properties:
                   generation:
-                    description: Each generation has a launcher of its own.
+                    description: The current generation of pods. Each generation has a new launcher.
                     type: integer
                   oldestGeneration:
-                    description: Workers made before this generation are no longer wanted.
+                    description: Workers created before this generation are stale.
                     type: integer
                   podsStarted:
-                    description: Every pod of this generation has run, so one that is missing now is lost.
+                    description: Whether every pod of this generation has run, so that a missing pod counts
+                      as lost.
                     type: boolean
                   images:
-                    description: Pinned at the first start, so that an upgrade never mixes versions inside
-                      a job.
+                    description: Images pinned at the first start, so that an upgrade never mixes versions
+                      within a job.
                     properties:
                       job:
-                        description: What the launcher and the workers run.
+                        description: Image of the launcher and the workers.
                         type: string
                       runtime:
-                        description: What brings them the launcher's and the agent's code.
+                        description: Image of the init container that installs the launcher and the agent.
                         type: string
                     required:
                     - job
@@ -2620,55 +2652,56 @@ spec:
                     type: object
                   firstWorkers:
                     type: integer
-                    description: spec.workers when the job began.
+                    description: spec.workers when the job first started.
                   workers:
                     type: integer
-                    description: spec.workers when this generation began.
+                    description: spec.workers when this generation started.
                   members:
                     items:
                       type: integer
                     type: array
-                    description: The workers that this generation uses, if not all.
+                    description: Indices of the workers that this generation uses, if not all.
                   unfitSince:
                     format: date-time
                     type: string
-                    description: Since when an elastic job's running workers have not been those that
-                      it uses.
+                    description: Since when an elastic job's running workers have differed from those
+                      that it uses.
                   standbyAt:
                     format: date-time
                     type: string
-                    description: No worker that it does not use is made again until this time.
+                    description: No standby worker is recreated before this time.
                   condemned:
                     items:
                       type: string
                     type: array
-                    description: The uids of pods that we gave up on while they still looked alive.
+                    description: UIDs of pods that the operator abandoned while they still appeared to
+                      be running.
                   attempts:
-                    description: Attempts begun.
+                    description: Number of attempts started.
                     type: integer
                   retriesSpent:
                     description: Failures counted against backoffLimit.
                     type: integer
                   repeats:
-                    description: Pods lost in a row for one reason, with no progress between.
+                    description: Consecutive pod failures with the same reason and no progress in between.
                     type: integer
                   lostAtStep:
                     type: integer
-                    description: The furthest step at which one was lost.
+                    description: The highest step at which a pod failed.
                   noticesSeen:
-                    description: This launcher's notices that have become Events.
+                    description: Number of this launcher's notices that have been posted as Events.
                     type: integer
                   setbacks:
-                    description: Generations given up since the job last ran.
+                    description: Generations abandoned since the job was last Running.
                     type: integer
                   notBefore:
                     format: date-time
                     type: string
-                    description: No pod is made until this time.
+                    description: No pod is created before this time.
                   holdingSince:
                     format: date-time
                     type: string
-                    description: Since when the job has had room for only some of its workers.
+                    description: Since when only some of the job's workers have been scheduled.
                   waitingSince:
                     format: date-time
                     type: string
@@ -2678,21 +2711,21 @@ spec:
                     type: string
                     description: Since when the active deadline has been running.
                   activeSeconds:
-                    description: What it had counted before that.
+                    description: Time counted against the active deadline before activeSince.
                     type: integer
                   heldSince:
                     format: date-time
                     type: string
-                    description: Since when it has had running workers.
+                    description: Since when the job has had running workers.
                   heldSeconds:
-                    description: For how long it had them before that.
+                    description: Time with running workers before heldSince.
                     type: integer
                   supported:
-                    description: An earlier generation left the job's Service, Secret, NetworkPolicy and
-                      PodGroup.
+                    description: Whether the Service, Secret, NetworkPolicy and PodGroup remain from an
+                      earlier generation.
                     type: boolean
                   released:
-                    description: They are gone.
+                    description: Whether the Service, Secret, NetworkPolicy and PodGroup have been deleted.
                     type: boolean
                 type: object
             type: object

@@ -105,8 +105,8 @@ def test_a_job_is_followed_through_its_life(user, space):
     assert (row["NAME"], row["LOSS"], row["STEP"][-7:]) == ("j", "0.5", "/100000")
     assert float(row["TFLOPS"]) > 0
     assert "h" in row["LEFT"]  # 100,000 steps of 0.05 s
-    assert user("why", "j").stdout.endswith("Nothing that dsjob measures is holding it back.\n")
-    assert "time ran out" in user("wait", "j", "--timeout", "1s", code=1).stderr
+    assert user("why", "j").stdout.endswith("No bottleneck was found.\n")
+    assert "Timed out" in user("wait", "j", "--timeout", "1s", code=1).stderr
 
     user("suspend", "j")
     user("wait", "j", "--for", "suspended")

@@ -26,11 +26,11 @@ HOST = memory("dsjob_worker_memory_bytes", "dsjob_worker_memory_limit_bytes")
 GPU = memory("dsjob_memory_bytes", "dsjob_device_capacity_bytes", ', kind="device_peak"')
 # An alert, series with a value a minute, and what it says at minute 40, if it fires.
 CASES = [
-    ("Stalled", RUNNING | {STEP: "1+1x5 6x35"}, "team/gpt has finished no step for 30 minutes."),
+    ("Stalled", RUNNING | {STEP: "1+1x5 6x35"}, "team/gpt has not completed a step for 30 minutes."),
     ("Stalled", RUNNING | {STEP: "1+1x15 16x25"}, None),
     ("Stalled", {f'dsjob_job_phase{{{JOB}, phase="Suspended"}}': "1x40", STEP: "6x40"}, None),
     ("RestartLoop", {RESTARTS: "0x20 1 2 3x20"}, "team/gpt restarted 3 times in 30 minutes."),
-    ("RestartLoop", {RESTARTS: "_x30 9x10"}, None),  # a new leader tells of old ones
+    ("RestartLoop", {RESTARTS: "_x30 9x10"}, None),  # a new leader reports old ones
     (
         "Straggler",
         {f'dsjob_slow_rank_ratio{{{JOB}, rank="3"}}': "2.5x40"},
@@ -52,7 +52,7 @@ CASES = [
     (
         "CheckpointOld",
         {f"dsjob_checkpoint_age_seconds{{{JOB}}}": "8400+60x40"},
-        "team/gpt has saved nothing for 3h 0m 0s.",
+        "team/gpt has not saved a checkpoint for 3h 0m 0s.",
     ),
     ("CheckpointOld", {f"dsjob_checkpoint_age_seconds{{{JOB}}}": "0+60x40"}, None),
     (
@@ -64,7 +64,7 @@ CASES = [
     (
         "OperatorDown",
         {'dsjob_operator_leader{pod="a"}': "1x20", 'dsjob_operator_leader{pod="b"}': "0x40"},
-        "No replica of the dsjob operator leads, or none is scraped.",
+        "No replica of the dsjob operator is the leader, or none is scraped.",
     ),
     (
         "OperatorDown",

@@ -28,7 +28,7 @@ def test_two_jobs_that_each_hold_half_of_the_gpus_both_finish(space, gpus):
 
     names.remove(eventually(first_to_finish))
     (other,) = names
-    assert "another job needs the room" in dict(space.events(other))["Yielded"]
+    assert "another job needs the capacity" in dict(space.events(other))["Yielded"]
     space.wait(other, phase="Queued")
     eventually(lambda: len(space.pod_names(other, "worker")) == 2)
     space.ungate(*space.pod_names(other, "worker"))

@@ -41,7 +41,7 @@ def test_a_mistake_in_an_opaque_part_is_named_too(space):
         "nodeSelecter": {"workerTemplate": {"spec": {"nodeSelecter": {}}}},
         "hostNetwrk": {"launcherTemplate": {"spec": {"hostNetwrk": True}}},
         "volumeMounts[5].name": {"volumeMounts": [{"name": "absent", "mountPath": "/x"}]},
-        "is not as in a pod": {"volumeMounts": [{"mountPath": "/x"}]},
+        "is malformed": {"volumeMounts": [{"mountPath": "/x"}]},
     }
     space.apply(*(small_job(f"j{n}", ["true"], **spec) for n, spec in enumerate(mistakes.values())))
     for number, words in enumerate(mistakes):

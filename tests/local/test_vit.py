@@ -139,6 +139,6 @@ def test_a_mit_exports_for_plain_transformers(runs):
     )
     samples = open_workload("vit", MIT["vit"], runs.storage).training_samples().for_validation()
     expected = model(samples.batch([0], 0).tensors["inputs"]).logits[0].softmax(dim=0).topk(2)
-    rows = predictions(runs.files("mit").folder, samples.store.root / samples.keys[0], top=2)
+    rows = predictions(runs.files("mit").folder, samples.reader.root / samples.keys[0], top=2)
     assert [row["label"] for row in rows] == [str(n) for n in expected.indices.tolist()]
     assert [row["probability"] for row in rows] == close_to(expected.values.tolist(), 1e-5)
