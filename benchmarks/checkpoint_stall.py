@@ -1,6 +1,6 @@
-"""How long training stands still for a checkpoint: ours beside DeepSpeed's own, both made durable.
+"""How long a checkpoint blocks training: dsjob's against DeepSpeed's, both with fsync.
 
-It starts two ranks of itself, which share one engine and take turns at saving it.
+It starts two ranks of itself, which save the same engine in both ways in turn.
 """
 
 import os
@@ -12,7 +12,8 @@ from benchmarks.figures import compare, spread
 from benchmarks.ranks import run_and_engine, run_on_ranks
 from deepspeed_trainer.checkpoint.saver import Saver
 from deepspeed_trainer.communicator import Communicator
-from deepspeed_trainer.training.step import Stepper
+from deepspeed_trainer.env import RankEnv
+from deepspeed_trainer.training.step import Flags, Stepper
 
 ROUNDS = 5
 TRAIN = {
@@ -25,48 +26,59 @@ TRAIN = {
 }
 
 
-def on_a_rank():
-    run, engine = run_and_engine(TRAIN, world := Communicator())
-    folder = run.folder.path
-    saver = Saver(run.config, run.checkpoints, engine, world, lambda: None)
-    stepper = Stepper(run, engine, lambda: False, lambda: saver.is_writing)
+def rank_main():
+    comm = Communicator(RankEnv.from_environ())
+    run, engine = run_and_engine(TRAIN, comm)
+    folder = run.directory.root.local_path()
+    saver = Saver(
+        config=run.config, env=run.env, comm=comm, engine=engine, checkpoints=run.checkpoints
+    )
+    stepper = Stepper(run, engine)
+    flags = stepper.sync_state(Flags())
+
+    def step():
+        nonlocal flags
+        trained = stepper.train_step()
+        flags = stepper.sync_state(Flags(writing=saver.is_writing))
+        stepper.report(trained)
 
     def timed(action):
-        world.gather(None)
+        comm.barrier()
         began = time.monotonic()
         action()
-        return max(world.gather(time.monotonic() - began))
+        return max(comm.all_gather(time.monotonic() - began))
 
-    def theirs():
-        engine._engine.save_checkpoint(folder / "theirs", "tag")
-        for file in sorted(folder.glob("theirs/tag/*"))[world.rank :: world.size]:
+    def deepspeed_save():
+        engine._engine.save_checkpoint(folder / "deepspeed", "tag")
+        for file in sorted(folder.glob("deepspeed/tag/*"))[comm.rank :: comm.size]:
             with file.open("rb") as opened:
                 os.fsync(opened.fileno())
 
     def one_round():
-        usual = statistics.median(timed(stepper.step) for _ in range(3))
-        seconds = {"DeepSpeed": timed(theirs)}
-        world.once(lambda: shutil.rmtree(folder / "theirs"))
+        baseline = statistics.median(timed(step) for _ in range(3))
+        seconds = {"DeepSpeed": timed(deepspeed_save)}
+        comm.run_on_rank_zero(lambda: shutil.rmtree(folder / "deepspeed"))
         seconds["dsjob"] = timed(lambda: saver.save(run.state, background=True))
-        during = [timed(stepper.step)]
-        while stepper.writing:
-            during.append(timed(stepper.step))
+        during = [timed(step)]
+        while flags.writing:
+            during.append(timed(step))
         seconds["dsjob"] += timed(saver.commit)
-        during.append(timed(stepper.step))  # the manifest is written, and the oldest removed
-        saver.finish()
-        lost = sum(during) - usual * len(during)
-        return seconds | {"in all": seconds["dsjob"] + lost, "slowdown": max(during) / usual}
+        during.append(timed(step))  # the manifest is written, and the oldest removed
+        saver.wait()
+        lost = sum(during) - baseline * len(during)
+        return seconds | {"total": seconds["dsjob"] + lost, "slowdown": max(during) / baseline}
 
     first, *rounds = (one_round() for _ in range(ROUNDS + 1))
-    if world.rank == 0:
-        size = sum(file.stat().st_size for file in run.checkpoints.newest.iterdir())
+    if comm.rank == 0:
+        size = sum(file.stat().st_size for file in run.checkpoints.latest.local_path().iterdir())
         print(f"Stall at {size / 1e9:.2f} GB:", compare(rounds, "dsjob", "DeepSpeed"))
         print("The first save, into new memory:", compare([first], "dsjob", "DeepSpeed"))
         print(
-            "The slowest step after it, over a usual one:", spread([r["slowdown"] for r in rounds])
+            "The slowest step after it, relative to a normal step:",
+            spread([r["slowdown"] for r in rounds]),
         )
-        print("With what those steps lose:", compare(rounds, "in all", "DeepSpeed"))
+        print("Including the slowdown of those steps:", compare(rounds, "total", "DeepSpeed"))
 
 
 if __name__ == "__main__":
-    run_on_ranks("benchmarks.checkpoint_stall", on_a_rank, metrics={"hook": False})
+    run_on_ranks("benchmarks.checkpoint_stall", rank_main, metrics={"hook": False})

@@ -1,7 +1,7 @@
-"""`dsjob estimate`'s memory, beside the measured peak of rank 0 in three steps of small runs.
+"""`dsjob estimate`'s memory against rank 0's measured peak in three steps of small runs.
 
-On a GPU that is PyTorch's own peak. On a CPU it is the growth of the process's peak resident
-memory, with malloc told to touch each large block and to give it back at once.
+On a GPU that is PyTorch's peak allocation. On a CPU it is the growth of the peak RSS, with malloc
+set to touch each large block and to release it as soon as it is freed.
 """
 
 import gc
@@ -16,9 +16,10 @@ import torch
 from benchmarks.ranks import run_and_engine, run_on_ranks
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import Rates
+from deepspeed_trainer.engines.base import Rates
+from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.tools.estimate.memory import memory
-from deepspeed_trainer.tools.estimate.samples import open_cheaply
+from deepspeed_trainer.tools.estimate.samples import probe_workload
 from deepspeed_trainer.tools.estimate.tracing import trace
 from deepspeed_trainer.weights import DTYPES
 
@@ -50,7 +51,7 @@ CASES = {
     "vit, ZeRO-2": VIT,
     "vit, sequence 2": VIT | {"parallel": {"sequence": 2}, "globalBatchSize": 4},
 }
-KEPT = []
+ENGINES_KEPT_ALIVE = []
 COMMON = {"globalBatchSize": 8, "microBatchSize": 2, "precision": "fp32", "stop": {"steps": 3}}
 COMMON["parallel"] = {"zero": 2}  # the default would depend on this machine's memory
 
@@ -59,54 +60,59 @@ def resident(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
-def measured(train, world):
+def measured(train, comm):
     gc.collect()
     on_gpu = torch.cuda.is_available()
-    before = torch.cuda.memory_allocated(world.rank) if on_gpu else resident("VmRSS")
-    run, engine = run_and_engine(train, world)
+    before = torch.cuda.memory_allocated(comm.rank) if on_gpu else resident("VmRSS")
+    run, engine = run_and_engine(train, comm)
     batches = [run.training.batch([2 * n, 2 * n + 1], 0) for n in range(2)]
     gc.collect()
-    torch.cuda.reset_peak_memory_stats() if on_gpu else Path("/proc/self/clear_refs").write_text(
-        "5"
-    )
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak RSS
     for _ in range(3):
         engine.train_step(batches, 4 * batches[0].work.weight, Rates(1e-4))
     peak = torch.cuda.max_memory_allocated() if on_gpu else resident("VmHWM")
     engine.close()
-    KEPT.append(engine)  # or it might be freed in the middle of the next run
+    ENGINES_KEPT_ALIVE.append(engine)  # or it might be freed in the middle of the next run
     return peak - before
 
 
 def estimated(train, ranks):
     config = Train.model_validate(train)
     with tempfile.TemporaryDirectory() as folder:
-        opened = open_cheaply(config, Path(folder), Path(folder))
-        shape = trace(opened.workload, opened.batch, DTYPES[config.precision])
+        probe = probe_workload(config, Path(folder), Path(folder))
+        shape = trace(probe.workload, probe.batch, DTYPES[config.precision])
     return memory(shape, config, ranks).total
 
 
-def on_a_rank():
-    world, name = Communicator(), os.environ["CASE"]
+def rank_main():
+    comm = Communicator(RankEnv.from_environ())
+    name = os.environ["CASE"]
     case = CASES[name]
     kind = next(iter(case))
     tiny = case[kind] | {"model": case[kind]["model"] | {"layers": 2, "hidden": 32}}
-    measured(COMMON | case | {kind: tiny}, world)  # loads the code that the case needs
-    real, guess = measured(COMMON | case, world), estimated(COMMON | case, world.size)
-    if world.rank == 0:
+    measured(COMMON | case | {kind: tiny}, comm)  # loads the code that the case needs
+    real, guess = measured(COMMON | case, comm), estimated(COMMON | case, comm.size)
+    if comm.rank == 0:
         print(f"| {name} | {real >> 20} | {guess / 2**20:.0f} | {guess / real - 1:+.0%} |")
-    world.close()
+    comm.close()
 
 
 def main(pattern=""):
-    """Each case has ranks of its own, as DeepSpeed keeps its groups."""
+    """Run each case on new ranks, because DeepSpeed keeps its process groups."""
     for name in filter(re.compile(pattern).search, CASES):
         env = [{"name": key, "value": value} for key, value in (MALLOC | {"CASE": name}).items()]
         try:
-            run_on_ranks("benchmarks.estimates", on_a_rank, env=env, metrics={"hook": False})
+            run_on_ranks("benchmarks.estimates", rank_main, env=env, metrics={"hook": False})
         except SystemExit as end:
             if end.code:
                 raise
 
 
 if __name__ == "__main__":
-    on_a_rank() if "CASE" in os.environ else main(*sys.argv[1:])
+    if "CASE" in os.environ:
+        rank_main()
+    else:
+        main(*sys.argv[1:])

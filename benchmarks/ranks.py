@@ -1,5 +1,6 @@
-"""For a benchmark that measures inside the ranks of a job."""
+"""Helpers for benchmarks that measure inside the ranks of a job."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -10,17 +11,15 @@ from pathlib import Path
 import torch
 
 from deepspeed_trainer import job as trainer
-from deepspeed_trainer.checkpoint.initial_weights import Start
-from deepspeed_trainer.checkpoint.run_directory import RunFolder
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.registry import make_engine
+from deepspeed_trainer.env import RankEnv
 from tests.helpers import ROOT, job
 
 
-def run_on_ranks(module, on_a_rank, **spec):
-    """Start two ranks of the module, or one for a single GPU. In those, call the function."""
+def run_on_ranks(module, rank_main, **spec):
+    """Start the module on two ranks, or on one for a single GPU. On a rank, call `rank_main`."""
     if "RANK" in os.environ:
-        return on_a_rank()
+        return rank_main()
     gpus = min(torch.cuda.device_count(), 2)
     manifest = job(
         ranksPerWorker=gpus or 2,
@@ -35,8 +34,10 @@ def run_on_ranks(module, on_a_rank, **spec):
         sys.exit(subprocess.call([*command, "--storage", storage], cwd=ROOT))
 
 
-def run_and_engine(train, world):
-    config, folder = Train.model_validate(train), Path(os.environ["DSJOB_OUTPUT_DIR"])
-    folder = Path(world.gather(tempfile.mkdtemp(dir=folder))[0])  # a run of its own each time
-    run = trainer.open_run(config, world, folder, RunFolder(folder))
-    return run, make_engine(config, run.workload, Start(run.workload, {}), {})
+def run_and_engine(train, comm):
+    """Open a run in a new directory, and start its engine."""
+    env = RankEnv.from_environ()
+    folder = Path(comm.all_gather(tempfile.mkdtemp(dir=env.output_dir))[0])
+    env = dataclasses.replace(env, storage_dir=folder, output_dir=folder)
+    run = trainer.open_run(Train.model_validate(train), env, comm)
+    return run, trainer.start_engine(run, overrides={})

@@ -1,7 +1,7 @@
-"""How much of the machine's arithmetic the workloads use, with all defaults.
+"""The fraction of the machine's FLOPS that each workload reaches with default settings.
 
-The yardstick is large matrix products on all ranks at once, just before each job. On a GPU whose
-peak is known there is also the MFU.
+The baseline is large matmuls on all ranks at once, measured just before each job. On a GPU whose
+peak is known, the MFU is reported too.
 """
 
 import multiprocessing
@@ -20,8 +20,8 @@ from dsjob_runtime.measuring.device import peak_flops
 ROUNDS, SECONDS = 3, 3
 
 
-def product_tflops(rank, barrier):
-    """The best of a few sizes."""
+def matmul_tflops(rank, barrier):
+    """Return one rank's matmul throughput, the best of a few sizes."""
     torch.set_num_threads(max(1, usable_cpus() // cases.RANKS))
     device, dtype = (f"cuda:{rank}", torch.bfloat16) if cases.GPUS else ("cpu", torch.float32)
     rates = []
@@ -41,20 +41,20 @@ def machine_tflops():
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, context.Pool(cases.RANKS) as pool:
         barrier = manager.Barrier(cases.RANKS)
-        return sum(pool.starmap(product_tflops, [(n, barrier) for n in range(cases.RANKS)], 1))
+        return sum(pool.starmap(matmul_tflops, [(n, barrier) for n in range(cases.RANKS)], 1))
 
 
 if __name__ == "__main__":
     rounds = {workload: [] for workload in (cases.gpt, cases.bert, cases.vit)}
     for _ in range(ROUNDS):
-        for workload, figures in rounds.items():
+        for workload, measurements in rounds.items():
             machine = machine_tflops()
             with tempfile.TemporaryDirectory() as storage:
-                figures.append((result_of(cases.manifest(workload()), storage), machine))
-    for workload, figures in rounds.items():
-        results = [result for result, _ in figures]
+                measurements.append((result_of(cases.manifest(workload()), storage), machine))
+    for workload, measurements in rounds.items():
+        results = [result for result, _ in measurements]
         print(f"{workload.__name__}:", spread([1000 * r["tflops"] for r in results]), "GFLOPS")
-        print("  products:", spread([1000 * machine for _, machine in figures]), "GFLOPS")
-        print("  share:", spread([result["tflops"] / machine for result, machine in figures]))
+        print("  matmuls:", spread([1000 * machine for _, machine in measurements]), "GFLOPS")
+        print("  share:", spread([result["tflops"] / machine for result, machine in measurements]))
         if peak := peak_flops(results[0]["device"], "bf16"):
             print("  MFU:", spread([r["tflopsPerRank"] * 1e12 / peak for r in results]))

@@ -1,8 +1,8 @@
-"""What watching costs: steps that are watched beside steps that are not.
+"""The overhead of monitoring: monitored steps against unmonitored ones.
 
-That is far less than the noise between two runs, so the ranks of one job take the two kinds of step
-in turn. What runs beside the steps (the agent, with a scrape every 15 seconds, the launcher, and
-the thread that sends) would slow both kinds alike, so its CPU time is given apart.
+It is far below the noise between two runs, so the ranks of one job alternate between the two kinds
+of step. Background work (the agent, with a scrape every 15 seconds, the launcher, and the sender
+thread) would slow both kinds equally, so its CPU time is reported separately.
 """
 
 import itertools
@@ -22,7 +22,8 @@ import transformers
 from benchmarks.figures import spread
 from benchmarks.ranks import run_and_engine, run_on_ranks
 from deepspeed_trainer.communicator import Communicator
-from deepspeed_trainer.training.step import Stepper
+from deepspeed_trainer.env import RankEnv
+from deepspeed_trainer.training.step import run_steps
 from dsjob_runtime.hook import patching
 from dsjob_runtime.rank import records
 
@@ -41,24 +42,23 @@ SIZES = {"tiny": Size(1, 32, 8, 200), "usual": Size(2, 256, 128, 30)}
 SOCKET = os.environ.get(records.SOCKET_VARIABLE, "")
 
 
-def trainers_step(world, size):
+def trainer_step(comm, size):
     model = {"layers": size.layers, "hidden": size.hidden, "heads": 4}
     data = {"synthetic": {"vocabulary": VOCABULARY}, "sequenceLength": size.length}
-    train = {"gpt": {"model": model, "data": data}, "globalBatchSize": ROWS * world.size}
+    train = {"gpt": {"model": model, "data": data}, "globalBatchSize": ROWS * comm.size}
     patching._thread = 0  # `train` has no hook
-    stepper = Stepper(
-        *run_and_engine(train | {"stop": {"steps": 10**6}}, world), lambda: False, lambda: False
-    )
+    run, engine = run_and_engine(train | {"stop": {"steps": 10**6}}, comm)
+    steps = run_steps(run, engine)
 
-    def step(watched):
-        os.environ[records.SOCKET_VARIABLE] = SOCKET * watched
-        stepper.step()
+    def step(monitored):
+        os.environ[records.SOCKET_VARIABLE] = SOCKET if monitored else ""
+        next(steps)
         os.environ[records.SOCKET_VARIABLE] = SOCKET
 
     return step
 
 
-def scripts_step(world, size):
+def script_step(comm, size):
     sizes = {
         "hidden_size": size.hidden,
         "intermediate_size": 3 * size.hidden,
@@ -76,8 +76,8 @@ def scripts_step(world, size):
     tokens = torch.randint(VOCABULARY, (ROWS, size.length), device=engine.device)
     mask = torch.ones_like(tokens)
 
-    def step(watched):
-        patching._thread = threading.get_ident() * watched
+    def step(monitored):
+        patching._thread = threading.get_ident() if monitored else 0
         engine.backward(engine(input_ids=tokens, attention_mask=mask, labels=tokens).loss)
         engine.step()
 
@@ -85,16 +85,16 @@ def scripts_step(world, size):
 
 
 def one_round(step, pairs):
-    """Medians, with each kind going first as often as the other."""
+    """Return the median baseline and overhead. Each kind of step goes first equally often."""
     seconds = {True: [], False: []}
-    for watched in itertools.islice(itertools.cycle([True, False, False, True]), 2 * pairs):
+    for monitored in itertools.islice(itertools.cycle([True, False, False, True]), 2 * pairs):
         began = time.perf_counter()
-        step(watched)
+        step(monitored)
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        seconds[watched].append(time.perf_counter() - began)
-    more = map(operator.sub, seconds[True], seconds[False])
-    return {"alone": statistics.median(seconds[False]), "more": statistics.median(more)}
+        seconds[monitored].append(time.perf_counter() - began)
+    overhead = map(operator.sub, seconds[True], seconds[False])
+    return {"baseline": statistics.median(seconds[False]), "overhead": statistics.median(overhead)}
 
 
 def keep_scraping(agent):
@@ -104,34 +104,37 @@ def keep_scraping(agent):
         time.sleep(15)
 
 
-def on_a_rank():
-    world, agent = Communicator(), psutil.Process(int(os.environ["DSJOB_AGENT_PID"]))
-    if world.rank == 0:
+def rank_main():
+    comm = Communicator(RankEnv.from_environ())
+    agent = psutil.Process(int(os.environ["DSJOB_AGENT_PID"]))
+    if comm.rank == 0:
         threading.Thread(target=keep_scraping, args=[agent], daemon=True).start()
 
-    def cpu_beside():
+    def background_cpu_seconds():
         senders = {thread.native_id for thread in threading.enumerate() if thread.name == "dsjob"}
-        own = sum(
+        in_senders = sum(
             t.user_time + t.system_time for t in psutil.Process().threads() if t.id in senders
         )
-        return sum(world.gather(own)) + sum(
+        return sum(comm.all_gather(in_senders)) + sum(
             sum(p.cpu_times()[:2]) for p in agent.parent().children()
         )
 
-    kinds = {"train": trainers_step, "A script": scripts_step}
+    kinds = {"train": trainer_step, "A script": script_step}
     for (kind, make_step), (name, size) in itertools.product(kinds.items(), SIZES.items()):
-        step = make_step(world, size)
-        for watched in (True, True, False):
-            step(watched)
-        began, cpu = time.monotonic(), cpu_beside()
+        step = make_step(comm, size)
+        for monitored in (True, True, False):
+            step(monitored)
+        began, cpu = time.monotonic(), background_cpu_seconds()
         rounds = [one_round(step, size.pairs) for _ in range(ROUNDS)]
-        share = (cpu_beside() - cpu) / (time.monotonic() - began)
-        if world.rank == 0:
-            print(f"{kind}, {name} steps of", spread([1000 * r["alone"] for r in rounds]), "ms:")
-            print("  more, in ms:", spread([1000 * r["more"] for r in rounds]))
-            print("  more, in %:", spread([100 * r["more"] / r["alone"] for r in rounds]))
-            print(f"  beside the steps: {share:.2%} of one core")
+        share = (background_cpu_seconds() - cpu) / (time.monotonic() - began)
+        if comm.rank == 0:
+            print(f"{kind}, {name} steps of", spread([1000 * r["baseline"] for r in rounds]), "ms:")
+            print("  overhead, in ms:", spread([1000 * r["overhead"] for r in rounds]))
+            print(
+                "  overhead, in %:", spread([100 * r["overhead"] / r["baseline"] for r in rounds])
+            )
+            print(f"  background work: {share:.2%} of one core")
 
 
 if __name__ == "__main__":
-    run_on_ranks("benchmarks.watching", on_a_rank)
+    run_on_ranks("benchmarks.watching", rank_main)

@@ -15,17 +15,20 @@ from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.engines.passes import checkpoint_activations
 from deepspeed_trainer.registry import make_workload
+from deepspeed_trainer.storage.folder import FolderStorage
 from deepspeed_trainer.tools.predict import predict
 from tests.train_jobs import BATCH, GPT, LENGTH, RATE, TEXT, close_to
 
-torch.set_num_threads(1)  # beside a busy cluster, more would only spin while they wait
+torch.set_num_threads(1)  # beside a busy cluster, more threads would only spin while they wait
 
 GPUS = min(torch.cuda.device_count(), 2)
 
 
-def open_workload(name, options, storage, cache="cache", **more):
+def open_workload(name, options, storage, cache="cache", **context):
     config = Train.model_validate({name: options, "stop": {"steps": 1}})
-    workload = make_workload(config, Context(0, storage, storage / cache, **more))
+    workload = make_workload(
+        config, Context(seed=0, storage=storage, cache=storage / cache, **context)
+    )
     workload.prepare()
     workload.open()
     return workload
@@ -35,12 +38,12 @@ open_gpt = functools.partial(open_workload, "gpt")
 
 
 def counted_flops(workload, batch):
-    """By PyTorch's counter, which sees attention and LSTMs on the meta device but not on a CPU."""
+    """Count a batch's FLOPs with PyTorch, on the meta device: a CPU hides attention and LSTMs."""
     with torch.device("meta"):
         model = workload.build_model()
     if workload.context.recomputes:
         checkpoint_activations(model)
-    # transformers would look at the positions' values, for samples that were packed together.
+    # transformers would read the position IDs' values to detect packed samples.
     unpacked = mock.patch(
         "transformers.masking_utils.find_packed_sequence_indices", return_value=None
     )
@@ -55,6 +58,7 @@ def predictions(model, given, **options):
 
 
 def first_model(workload):
+    """Build the model with its initial weights."""
     model = workload.build_model()
     for name, parameter in model.named_parameters():
         parameter.data.copy_(workload.initial_weight(name, parameter.shape))
@@ -62,7 +66,7 @@ def first_model(workload):
 
 
 def mean_loss(model, texts):
-    """One text at a time, so that there is no padding to get wrong."""
+    """Return the mean loss per token, one text at a time so that no padding is involved."""
     rows = [torch.tensor(list(text.encode())) for text in texts]
     sums = [
         torch.nn.functional.cross_entropy(model(r[None, :-1]).logits[0], r[1:], reduction="sum")
@@ -76,14 +80,16 @@ def windows(text):
 
 
 def plain_pytorch(storage, steps, optimizer=torch.optim.AdamW):
-    """Only the first weights and the order of the samples are the trainer's."""
+    """Train the tiny GPT. Only the initial weights and the sample order come from the trainer."""
     model = first_model(open_gpt(GPT["gpt"], storage))
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
     ]
-    optimizer, samples = optimizer(groups, lr=RATE), windows(TEXT)
-    order, losses, norms = SampleOrder(len(samples), BATCH, seed=0), [], []
+    optimizer = optimizer(groups, lr=RATE)
+    samples = windows(TEXT)
+    order = SampleOrder(len(samples), BATCH, seed=0)
+    losses, norms = [], []
     for step in range(1, steps + 1):
         loss = mean_loss(model, [samples[index] for index in order.share(step)])
         optimizer.zero_grad()
@@ -95,7 +101,7 @@ def plain_pytorch(storage, steps, optimizer=torch.optim.AdamW):
 
 
 def on_one_rank(train, storage):
-    """Any workload, in one batch a step, with no engine. Returns the losses and the model."""
+    """Train any workload with no engine, in one batch per step."""
     config = Train.model_validate(train)
     workload = open_workload(config.workload_name, train[config.workload_name], storage)
     model, samples = first_model(workload), workload.training_samples()
@@ -114,24 +120,28 @@ def on_one_rank(train, storage):
         optimizer.step()
         losses.append(loss.item())
     names = {p: name for name, p in model.named_parameters()}
-    means = {names[p]: state["exp_avg"] for p, state in optimizer.state.items()}
-    return Reference(losses, norms, model, means)
+    exp_avgs = {names[p]: state["exp_avg"] for p, state in optimizer.state.items()}
+    return Reference(losses, norms, model, exp_avgs)
 
 
 def assert_like_one_rank(files, reference):
-    """Adam's first average is a sum of every step's gradient, by a tenth or a little less."""
+    """Compare losses, norms and Adam's first moment, a weighted sum of every step's gradient."""
     assert files.each("loss") == close_to(reference.losses, 1e-5)
     assert files.each("gradientNorm") == pytest.approx(reference.norms, rel=1e-4)
-    saved = ShardReader(files.checkpoints[-1])
-    assert set(saved) == set(reference.gradient_means)
-    for name, expected in reference.gradient_means.items():
-        error = (saved._whole(name, "exp_avg") - expected).abs().max()
-        assert error < min(1e-6, 1e-3 * expected.abs().max() + 1e-9), name  # small ones count too
+    saved = ShardReader(FolderStorage(files.checkpoints[-1]))
+    assert set(saved) == set(reference.exp_avgs)
+    for name, expected in reference.exp_avgs.items():
+        error = (saved.full_tensor(name, "exp_avg") - expected).abs().max()
+        assert error < min(1e-6, 1e-3 * expected.abs().max() + 1e-9), (
+            name
+        )  # relative, for small tensors
 
 
 @dataclass
 class Reference:
+    """The results of a plain PyTorch run."""
+
     losses: list
     norms: list
     model: torch.nn.Module
-    gradient_means: dict | None = None
+    exp_avgs: dict | None = None

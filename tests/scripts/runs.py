@@ -2,11 +2,16 @@
 
 The argument is a file or a FIFO. Each of its lines is a JSON object of cases by name.
 A case has `train`, and may have:
-  deepspeed  a config
-  copy       the case whose folder it begins with
-  stopAt     the step in which the last rank gets SIGTERM
-  stopWhile  the phase in which all ranks get it
-  fillAt     the step after which the disk is all but full
+  deepspeed         a DeepSpeed config
+  copy              the case whose run directory it starts from
+  output            its run directory, if that is not NAME
+  stopAt            the step in which the last rank gets SIGTERM
+  stopWhile         the phase in which all ranks get SIGTERM
+  fillAt            the step after which the disk is almost full
+  secondsPerStep    gives the run a fake clock, by which each training step takes this long
+  secondsPerExport  the duration of an export by that clock, 0 by default
+
+This file must stay self-contained, because the cluster tests pass it to `python -c`.
 """
 
 import collections
@@ -19,22 +24,24 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-import deepspeed  # noqa: F401 (up here, one spare does these imports for all of its ranks)
+import deepspeed  # noqa: F401 (at the top level, a warm spare imports these once for all ranks)
 import torch._dynamo
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.deepspeed.adopting import adopt
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.engines import gloo
+from deepspeed_trainer.engines.deepspeed import gloo
+from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.job import train
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.rank import records
+from dsjob_runtime.rank import heartbeat, records
 
-world, storage = Communicator(), Path(os.environ["DSJOB_STORAGE_DIR"])
-gathers = collections.Counter()  # values after the first step, by the ranks that they are from
+env = RankEnv.from_environ()
+comm = Communicator(env)
+storage = env.storage_dir
+gathers = collections.Counter()  # elements all-gathered after the first step, by group size
 
 
 def count_gathers(gather):
@@ -50,7 +57,7 @@ gloo.all_gather = count_gathers(gloo.all_gather)
 
 
 def fill_disk(filler, log):
-    # It is the checkpoint that must not fit. A step's line would fail on rank 0 alone.
+    # Reserve space for metrics.jsonl, so that the checkpoint fails and not rank 0's log line.
     subprocess.run(["fallocate", "--keep-size", "--length", "64k", log], check=True)
     with filler.open("wb", buffering=0) as file:
         with contextlib.suppress(OSError):
@@ -59,38 +66,71 @@ def fill_disk(filler, log):
         file.truncate(file.tell() - (1 << 16))
 
 
-def run(name, case):
-    seen, folder, began = {"notices": {}}, storage / name, time.monotonic()
+class FakeClock:
+    """Advances only when a step or an export starts. Each rank's has a different origin."""
 
-    def watch(record):
+    def __init__(self, step_seconds, export_seconds):
+        self._step_seconds = step_seconds
+        self._export_seconds = export_seconds
+        self._steps = set()
+        self._exports = 0
+        self._phase = None
+
+    def __call__(self):
+        elapsed = len(self._steps) * self._step_seconds + self._exports * self._export_seconds
+        return 1024.0 * env.rank + elapsed
+
+    def observe(self, beat):
+        if beat.phase == heartbeat.TRAINING:
+            self._steps.add(beat.step)
+        # A beat may repeat its phase, and writing a profile is reported as an export in a step.
+        is_new = self._phase not in (heartbeat.EXPORTING, heartbeat.TRAINING)
+        if beat.phase == heartbeat.EXPORTING and is_new:
+            self._exports += 1
+        self._phase = beat.phase
+
+
+def run(name, case):
+    began = time.monotonic()
+    seen = {"notices": {}}
+    folder = storage / name
+    output = storage / case.get("output", name)
+    clock = None
+    if "secondsPerStep" in case:
+        clock = FakeClock(case["secondsPerStep"], case.get("secondsPerExport", 0))
+    case_env = dataclasses.replace(env, output_dir=output, clock=clock or env.clock)
+
+    def on_record(record):
+        if isinstance(record, records.Beat) and clock:
+            clock.observe(record)
         if isinstance(record, records.Notice):
             seen["notices"][record.reason] = record.message
         if isinstance(record, records.Beat) and record.phase == case.get("stopWhile"):
             os.kill(os.getpid(), signal.SIGTERM)
         if isinstance(record, records.Step) and record.step == 1:
             gathers.clear()
-        if isinstance(record, records.Step) and world.rank == world.size - 1:
+        if isinstance(record, records.Step) and comm.rank == comm.size - 1:
             if record.step + 1 == case.get("stopAt"):
                 os.kill(os.getpid(), signal.SIGTERM)
             if record.step == case.get("fillAt"):
                 fill_disk(storage / "small" / "filler", output / "metrics.jsonl")
 
-    records.send = watch
-    output = storage / case.get("output", name)
+    records.send = on_record
     if "copy" in case:
-        world.once(lambda: shutil.copytree(storage / case["copy"], output))
+        comm.run_on_rank_zero(lambda: shutil.copytree(storage / case["copy"], output))
     output.mkdir(exist_ok=True)  # as an agent would
-    config, passed_on = Train.model_validate(case["train"]), {}
+    config = Train.model_validate(case["train"])
+    overrides = {}
     if "deepspeed" in case:
-        adopted = adopt(config, case["deepspeed"], world.size)
-        config, passed_on = adopted.train, adopted.passed_on
+        adopted = adopt(config, case["deepspeed"], comm.size)
+        config, overrides = adopted.train, adopted.passed_on
     try:
-        seen["finished"] = train(config, passed_on, world, storage, output)
+        seen["finished"] = train(config, case_env, comm, overrides)
     except JobError as error:
         seen["failure"] = dataclasses.asdict(error.failure)
     seen["gathers"] = gathers
-    world.gather(None)
-    if world.rank == 0:
+    comm.barrier()
+    if comm.rank == 0:
         (storage / "small" / "filler").unlink(missing_ok=True)
         if output != folder:
             shutil.copytree(output, folder)
@@ -99,7 +139,7 @@ def run(name, case):
         print(f"{name} took {time.monotonic() - began:.1f} s", seen)
 
 
-with open(sys.argv[1] if world.rank == 0 else os.devnull) as requests:
-    while line := world.once(requests.readline):
+with open(sys.argv[1] if comm.rank == 0 else os.devnull) as requests:
+    while line := comm.run_on_rank_zero(requests.readline):
         for name, case in json.loads(line).items():
             run(name, case)

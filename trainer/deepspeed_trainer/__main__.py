@@ -1,4 +1,4 @@
-"""One rank of a `train:` job: `python -m deepspeed_trainer train.json`, started by an agent."""
+"""One rank of a `train` job. An agent starts it as `python -m deepspeed_trainer train.json`."""
 
 import json
 import os
@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from deepspeed_trainer.communicator import Communicator, known_failure
+from deepspeed_trainer.communicator import Communicator, as_failure
 from deepspeed_trainer.config.base import explain
 from deepspeed_trainer.config.deepspeed.adopting import Adopted, adopt
 from deepspeed_trainer.config.deepspeed.merge import ConfigError
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.job import train
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
@@ -20,47 +21,54 @@ from dsjob_runtime.rank import heartbeat, records
 from dsjob_runtime.wire import exits
 
 
-def read_settings(file: Path, ranks: int) -> Adopted:
+def read_settings(file: Path, deepspeed_config: Path | None, ranks: int) -> Adopted:
+    """Load spec.train, and merge the job's DeepSpeed config into it if it has one."""
     try:
         config = Train.model_validate_json(file.read_bytes())
-        if theirs := os.environ.get("DSJOB_DEEPSPEED_CONFIG"):
-            return adopt(config, json.loads(Path(theirs).read_bytes()), ranks)
+        if deepspeed_config:
+            return adopt(config, json.loads(deepspeed_config.read_bytes()), ranks)
         return Adopted(config, {}, [])
     except ValidationError as error:  # the image is older than the operator
         problems = "; ".join(explain(error, Train, "spec.train"))
     except ConfigError as error:
         problems = f"spec.deepspeed: {error}"
-    raise JobError(failures.INVALID_SPEC, f"This image's trainer refuses {problems}")
+    raise JobError(failures.INVALID_SPEC, f"The trainer in this image rejects {problems}")
 
 
-def run(file: Path) -> int:
+def run(file: Path, env: RankEnv) -> int:
+    """Train the job, and return the rank's exit code."""
     heartbeat.beat(heartbeat.STARTING)
-    world = Communicator()
-    # A config may give the batch for each rank, and a resized job keeps its first one.
-    settings = read_settings(file, int(os.environ["DSJOB_FIRST_WORLD_SIZE"]))
-    if settings.unused and world.rank == 0:
-        message = (
-            f"With train, these have no effect in spec.deepspeed: {', '.join(settings.unused)}"
-        )
-        records.send(records.Notice("UnusedSettings", message, warning=True))
-    for reason, message in settings.notices.items() if world.rank == 0 else ():
-        records.send(records.Notice(reason, message))
-    storage, output = (Path(os.environ[f"DSJOB_{name}_DIR"]) for name in ("STORAGE", "OUTPUT"))
-    finished = train(settings.train, settings.passed_on, world, storage, output)
-    world.close()
+    comm = Communicator(env)
+    # A DeepSpeed config may set the batch size per rank. A resized job keeps its global batch size.
+    settings = read_settings(file, env.deepspeed_config, env.first_world_size)
+    if comm.rank == 0:
+        _report_adjustments(settings)
+    finished = train(settings.train, env, comm, engine_overrides=settings.passed_on)
+    comm.close()
     return exits.SUCCEEDED if finished else exits.INTERRUPTED
 
 
-def main(program: Callable[[Path], int] = run) -> None:
+def _report_adjustments(settings: Adopted) -> None:
+    if settings.unused:
+        unused = ", ".join(settings.unused)
+        message = f"With spec.train, these keys have no effect in spec.deepspeed: {unused}"
+        records.send(records.Notice("UnusedSettings", message, warning=True))
+    for reason, message in settings.notices.items():
+        records.send(records.Notice(reason, message))
+
+
+def main(program: Callable[[Path, RankEnv], int] = run) -> None:
+    """Run a rank's program, report a known failure to the agent, and exit."""
+    env = RankEnv.from_environ()
     try:
-        code = program(Path(sys.argv[1]))
+        code = program(Path(sys.argv[1]), env)
     except (JobError, OSError) as error:
-        if not (failure := known_failure(error)):
+        if not (failure := as_failure(error, env.output_dir)):
             raise
         records.send(failure)
         sys.exit(failure.message)
     sys.stdout.flush()
-    os._exit(code)  # all is written, and unloading torch would hold the GPUs a second longer
+    os._exit(code)  # everything is written, and unloading torch would hold the GPUs a second longer
 
 
 if __name__ == "__main__":

@@ -1,27 +1,29 @@
-"""What a warm spare imports ahead of an attempt. Its arguments are those of the ranks to come."""
+"""The imports that a warm spare does before an attempt. It gets the arguments of the ranks."""
 
 import importlib
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import deepspeed_trainer.job  # noqa: F401
 from deepspeed_trainer.config.train import BUILT_IN
+from deepspeed_trainer.engines.registry import DEEPSPEED, ENGINES
 
-_settings = json.loads(Path(sys.argv[-1]).read_bytes())
-_modules = ["torch._dynamo"]  # the first optimizer imports it
-if _settings.get("engine") == "torch":
-    _modules += ["deepspeed_trainer.engines.ddp"]
-elif _settings.get("engine") == "chunked":
-    _modules += ["deepspeed_trainer.engines.chunked.engine"]
-else:
-    _modules += [
-        "deepspeed_trainer.engines.deepspeed",
-        "deepspeed.runtime.zero.muon.muon_optimizer",
-    ]
-for _name in _settings.keys() & set(BUILT_IN):
-    _modules += [f"deepspeed_trainer.workloads.{_name}.workload"]
-    _modules += ["transformers.models.llama.modeling_llama"] * (_name in ("gpt", "vlm"))
-    _modules += ["peft"] * ("lora" in _settings[_name])
-for _module in _modules:
+
+def _modules(train: dict[str, Any]) -> Iterator[str]:
+    yield "torch._dynamo"  # the first optimizer imports it
+    engine = ENGINES.get(train.get("engine", ""), DEEPSPEED)
+    yield engine.factory.partition(":")[0]
+    yield from engine.warm_imports
+    for workload in train.keys() & set(BUILT_IN):
+        yield f"deepspeed_trainer.workloads.{workload}.workload"
+        if workload in ("gpt", "vlm"):
+            yield "transformers.models.llama.modeling_llama"
+        if "lora" in train[workload]:
+            yield "peft"
+
+
+for _module in _modules(json.loads(Path(sys.argv[-1]).read_bytes())):
     importlib.import_module(_module)

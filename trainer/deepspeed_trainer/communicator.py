@@ -1,88 +1,100 @@
-"""How the ranks agree, by MPI. Tensors are the engine's business."""
+"""Control messages between ranks, over MPI. Tensors go through the engine's process group."""
 
 import errno
 import os
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from deepspeed_trainer.env import RankEnv
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure, JobError
 
 T = TypeVar("T")
 
-_BUSY_SECONDS = 0.002
+_SPIN_SECONDS = 0.002
 
 
 class Communicator:
-    def __init__(self) -> None:
-        from mpi4py import MPI  # this joins the job, which a warm spare must not do
+    """Collectives on Python objects. Every rank must make the same calls in the same order."""
 
-        self._mpi, self._comm = MPI, MPI.COMM_WORLD
-        self.rank, self.size = self._comm.rank, self._comm.size
-        self.shares_output = os.environ["DSJOB_OUTPUT_SHARED"] == "1"
-        if self.size != int(os.environ["WORLD_SIZE"]):
+    def __init__(self, env: RankEnv) -> None:
+        from mpi4py import MPI  # importing it joins the job, which a warm spare must not do
+
+        self._env = env
+        self._mpi = MPI
+        self._comm = MPI.COMM_WORLD
+        self.rank = self._comm.rank
+        self.size = self._comm.size
+        if self.size != env.world_size:
             raise JobError(
                 failures.UNUSABLE_IMAGE,
-                "MPI.COMM_WORLD does not span the job. A `train` job's image needs on its PATH "
-                "the mpiexec of the MPI that mpi4py loads.",
+                "MPI.COMM_WORLD does not span the job. In the image of a `train` job, the mpiexec "
+                "on PATH must belong to the MPI library that mpi4py loads.",
             )
 
-    def once(self, action: Callable[[], T]) -> T:
-        """Rank 0 acts. Every rank gets its result, or its JobError."""
-        outcome = _outcome(action) if self.rank == 0 else None
+    def run_on_rank_zero(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0. Every rank returns its result, or raises its JobError."""
+        outcome = self._capture(action) if self.rank == 0 else None
         _wait(self._comm.Ibarrier())
         return cast(T, _unwrap(self._comm.bcast(outcome)))
 
-    def each(self, action: Callable[[], T]) -> list[T]:
-        """Every rank acts, and gets all their results, or the first one's JobError."""
-        return [cast(T, _unwrap(outcome)) for outcome in self.gather(_outcome(action))]
+    def run_on_all(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank. All return every result, or raise the first JobError."""
+        return [cast(T, _unwrap(outcome)) for outcome in self.all_gather(self._capture(action))]
 
-    def once_a_folder(self, action: Callable[[], None]) -> None:
-        """As `once`, but on each worker where they don't share the output folder."""
-        acts = self.rank == 0 if self.shares_output else os.environ["LOCAL_RANK"] == "0"
-        self.each(action if acts else lambda: None)
+    def run_per_output_dir(self, action: Callable[[], None]) -> None:
+        """Run `action` on rank 0, or once per worker if each has a separate output directory."""
+        is_leader = self.rank == 0 if self._env.shares_output else self._env.local_rank == 0
+        self.run_on_all(action if is_leader else lambda: None)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         _wait(self._comm.Ibarrier())
         return cast(list[T], self._comm.allgather(value))
 
-    def sum(self, values: Sequence[float]) -> list[float]:
+    def all_reduce(self, values: Sequence[float]) -> list[float]:
+        """Return the elementwise sum over all ranks, in float64."""
         sums = np.array(values, dtype=np.float64)
         _wait(self._comm.Iallreduce(self._mpi.IN_PLACE, sums))
         return cast(list[float], sums.tolist())
 
+    def barrier(self) -> None:
+        self.all_gather(None)
+
     def close(self) -> None:
         self._mpi.Finalize()
 
-
-def _wait(request: Any) -> None:
-    """MPI's own wait spins, and would take a core from the rank that is being waited for."""
-    began = time.monotonic()
-    while not request.Test():
-        if (waited := time.monotonic() - began) > _BUSY_SECONDS:
-            time.sleep(min(waited / 20, 0.01))
-        else:
-            os.sched_yield()
+    def _capture(self, action: Callable[[], T]) -> T | Failure:
+        try:
+            return action()
+        except (JobError, OSError) as error:
+            if failure := as_failure(error, self._env.output_dir):
+                return failure
+            raise
 
 
-def known_failure(error: Exception) -> Failure | None:
+def as_failure(error: Exception, output_dir: Path) -> Failure | None:
+    """Return the failure to report for a JobError or a full disk, and None for any other error."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        where = error.filename or os.environ["DSJOB_OUTPUT_DIR"]
-        advice = "Make room, and run the job again: it goes on from its last checkpoint."
-        return Failure(failures.STORAGE_FULL, f"Can't write to {where}: {error.strerror}. {advice}")
+        return Failure(
+            failures.STORAGE_FULL,
+            f"Can't write to {error.filename or output_dir}: {error.strerror}. Free some space and "
+            "run the job again. It resumes from its last checkpoint.",
+        )
     return error.failure if isinstance(error, JobError) else None
 
 
-def _outcome(action: Callable[[], T]) -> T | Failure:
-    try:
-        return action()
-    except (JobError, OSError) as error:
-        if failure := known_failure(error):
-            return failure
-        raise
+def _wait(request: Any) -> None:
+    """Poll with backoff. MPI's wait spins, and would take a core from the rank it waits for."""
+    start = time.monotonic()
+    while not request.Test():
+        if (waited := time.monotonic() - start) > _SPIN_SECONDS:
+            time.sleep(min(waited / 20, 0.01))
+        else:
+            os.sched_yield()
 
 
 def _unwrap(outcome: object) -> object:

@@ -1,30 +1,36 @@
-"""A `train` job on one rank, from its settings to its result."""
+"""A `train` job on one rank, from its config to its result."""
 
 import json
-import os
-from pathlib import Path
 from typing import Any
 
-from deepspeed_trainer.checkpoint import initial_weights
+from deepspeed_trainer.budget import Budget
+from deepspeed_trainer.checkpoint.export import export_checkpoint
 from deepspeed_trainer.checkpoint.fence import Fence
-from deepspeed_trainer.checkpoint.manager import Checkpoints
-from deepspeed_trainer.checkpoint.run_directory import RunFolder
+from deepspeed_trainer.checkpoint.initial_weights import (
+    InitialWeights,
+    import_weights,
+    init_from_error,
+)
+from deepspeed_trainer.checkpoint.manager import CheckpointManager
+from deepspeed_trainer.checkpoint.run_directory import RunDirectory
 from deepspeed_trainer.checkpoint.shards import ShardReader
+from deepspeed_trainer.checkpoint.state import LossScaler, RunState
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import Context, Engine, Share
+from deepspeed_trainer.contracts import Context, Share
 from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.data.splits import split
+from deepspeed_trainer.engines.base import Engine, EngineArgs
+from deepspeed_trainer.engines.registry import ENGINES
+from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.memory import keep_freed_memory, peak_memory
-from deepspeed_trainer.metrics.logger import Journal
+from deepspeed_trainer.metrics.logger import MetricsLogger
 from deepspeed_trainer.registry import make_engine, make_workload
-from deepspeed_trainer.tools.export import export_checkpoint
-from deepspeed_trainer.training.budget import Budget
+from deepspeed_trainer.storage.folder import FolderStorage
+from deepspeed_trainer.training import oom_backoff
 from deepspeed_trainer.training.loop import Loop
-from deepspeed_trainer.training.oom_backoff import shrunk
-from deepspeed_trainer.training.outcome import write_outcome
+from deepspeed_trainer.training.result import write_result
 from deepspeed_trainer.training.run import Run
-from deepspeed_trainer.training.state import RunState, Scaler
 from deepspeed_trainer.weights import WeightFiles, weight_files
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.measuring.device import device_name
@@ -32,119 +38,185 @@ from dsjob_runtime.rank import heartbeat, records
 
 
 def train(
-    config: Train, passed_on: dict[str, Any], world: Communicator, storage: Path, output: Path
+    config: Train, env: RankEnv, comm: Communicator, engine_overrides: dict[str, Any]
 ) -> bool:
-    """False if the run was asked to stop before its end. It has then saved a checkpoint."""
+    """Train the run in `env.output_dir`, and return whether it finished.
+
+    A run that is asked to stop saves a checkpoint and returns False.
+    """
     heartbeat.beat(heartbeat.PREPARING)
-    run = open_run(config, world, storage, RunFolder(output))
-    first = starting_weights(run)
-    heartbeat.beat(heartbeat.STARTING, run.state.position.step)
-    engine = make_engine(run.config, run.workload, first, passed_on)
-    if run.checkpoints.newest:
+    run = open_run(config, env, comm)
+    engine = start_engine(run, engine_overrides)
+    if run.checkpoints.latest:
         run.checkpoints.load(engine, run.state)
-    is_frugal = config.engine == "chunked" or config.offload.uses_disk
-    if engine.device.type == "cpu" and not is_frugal:
-        keep_freed_memory()  # only now, as building and loading need more than a step
-    journal = _begin(run, engine) if world.rank == 0 else None
+    spec = ENGINES[config.engine]
+    if engine.device.type == "cpu" and not (spec.manages_memory or spec.uses_disk(config)):
+        keep_freed_memory()  # only now, because building and loading need more memory than a step
+    logger = _start_logging(run, engine) if comm.rank == 0 else None
     failed = True
     try:
-        loop = Loop(run, engine, journal)
-        if reason := loop.train():
+        reason = Loop(run, engine, logger).train()
+        if reason:
             heartbeat.beat(heartbeat.EXPORTING)
-            best = loop.milestones.best_folder(run.state.scores.best_step)
-            summary = journal.history.summary() if journal else {}
-            summary["peakMemoryBytes"] = max(world.gather(peak_memory(engine.device)))
-            world.once(lambda: write_outcome(run, engine, summary, reason, best))
+            summary = logger.history.summary() if logger else {}
+            summary["peakMemoryBytes"] = max(comm.all_gather(peak_memory(engine.device)))
+            comm.run_on_rank_zero(lambda: write_result(run, engine, summary, reason))
         failed = False
     finally:
-        if journal:
-            journal.close(failed)
+        if logger:
+            logger.close(failed)
     engine.close()
     return reason is not None
 
 
-def open_run(config: Train, world: Communicator, storage: Path, folder: RunFolder) -> Run:
-    """Bad data and a conflicting folder are refused before the costly start of an engine."""
-    earlier = world.once(lambda: folder.check_settings(config))
-    fence = Fence(folder.path)
-    pins = dict(earlier.pins) if earlier else {}
-    context = config.seed, storage, folder.cache / "data", pins, config.init_from
-    sequence, stages = config.parallel.sequence, config.parallel.pipeline
-    shares = (
-        Share(world.rank % sequence, sequence),
-        Share(world.rank * stages // world.size, stages),
-    )
-    workload = make_workload(config, Context(*context, config.activation_checkpointing, *shares))
-    world.once_a_folder(workload.prepare)
-    pins.update(world.once(lambda: pins))
-    world.each(workload.open)
+def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
+    """Prepare the data, claim the run directory, and find the checkpoint to resume from.
+
+    Bad data and a conflicting directory fail here, before the slow start of an engine.
+    """
+    directory = RunDirectory(FolderStorage(env.output_dir))
+    previous = comm.run_on_rank_zero(lambda: directory.check_settings(config))
+    fence = Fence(directory.root, env)
+    pins = dict(previous.pins) if previous else {}
+    workload = make_workload(config, _workload_context(config, env, directory, pins))
+    comm.run_per_output_dir(workload.prepare)
+    pins.update(comm.run_on_rank_zero(lambda: pins))
+    comm.run_on_all(workload.open)
     training, validation = split(config, workload)
-    fingerprints = world.once(lambda: workload.model_fingerprints() | workload.data_fingerprints())
-    identity = world.once(lambda: folder.claim(config, fingerprints, pins))
-    world.once(fence.take)
+    fingerprints = comm.run_on_rank_zero(
+        lambda: workload.model_fingerprints() | workload.data_fingerprints()
+    )
+    identity = comm.run_on_rank_zero(lambda: directory.claim(config, fingerprints, pins))
+    comm.run_on_rank_zero(fence.acquire)
 
     order = SampleOrder(
         len(training),
         config.global_batch_size,
-        config.seed if config.loader.shuffle else None,
-        training.lengths() if config.loader.group_by_length else None,
-        training.stretches(),
+        seed=config.seed if config.loader.shuffle else None,
+        lengths=training.lengths() if config.loader.group_by_length else None,
+        stretches=training.stretches(),
     )
     budget = Budget(config.stop, order.steps_per_epoch)
-    checkpoints = Checkpoints(folder, identity, world, fence, config.checkpoint.keep)
-    state = checkpoints.find() or RunState(Scaler(config.loss_scale.initial))
-    if budget.last_step and (step := state.position.step) > budget.last_step:
-        raise folder.conflict(f"is at step {step}, past train.stop ({budget.last_step} steps)")
-    follows_stop = config.schedule.name in ("linear", "cosine", "oneCycle")
-    moved = earlier and checkpoints.newest and earlier.train["stop"] != identity.train["stop"]
-    if moved and follows_stop and not config.schedule.horizon and world.rank == 0:
-        _warn("ScheduleStretched", "train.stop has changed, and the learning rate follows it.")
-    parts = training, validation, order, budget, checkpoints, state
+    checkpoints = CheckpointManager(directory, identity, comm, fence, keep=config.checkpoint.keep)
+    state = checkpoints.find_latest() or RunState(LossScaler(config.loss_scale.initial))
+    if budget.last_step and state.position.step > budget.last_step:
+        raise directory.conflict(
+            f"is at step {state.position.step}, past train.stop ({budget.last_step} steps)"
+        )
+    if previous and checkpoints.latest and comm.rank == 0:
+        decays = config.schedule.name in ("linear", "cosine", "oneCycle")
+        stop_changed = previous.train["stop"] != identity.train["stop"]
+        if stop_changed and decays and not config.schedule.horizon:
+            message = "train.stop has changed, and the learning rate schedule is rescaled to match."
+            _warn("ScheduleStretched", message)
     return Run(
-        shrunk(config, folder.cache, world), world, folder, fence, identity, workload, *parts
+        config=oom_backoff.apply_limits(config, directory.cache, env, comm),
+        env=env,
+        comm=comm,
+        directory=directory,
+        fence=fence,
+        identity=identity,
+        workload=workload,
+        training=training,
+        validation=validation,
+        order=order,
+        budget=budget,
+        checkpoints=checkpoints,
+        state=state,
     )
 
 
-def starting_weights(run: Run) -> initial_weights.Start:
-    folder, workload = run.folder, run.workload
-    if run.checkpoints.newest:
-        saved = run.world.once(lambda: set(ShardReader(run.checkpoints.newest)))  # type: ignore[arg-type]
-        return initial_weights.Start(workload, WeightFiles(folder.frozen), saved)
+def start_engine(run: Run, overrides: dict[str, Any]) -> Engine:
+    """Build the run's engine with its initial weights. This does not load a checkpoint."""
+    initial_weights = _initial_weights(run)
+    heartbeat.beat(heartbeat.STARTING, run.state.position.step)
+    args = EngineArgs(
+        config=run.config,
+        env=run.env,
+        workload=run.workload,
+        initial_weights=initial_weights,
+        overrides=overrides,
+    )
+    return make_engine(args)
+
+
+def _workload_context(
+    config: Train, env: RankEnv, directory: RunDirectory, pins: dict[str, str]
+) -> Context:
+    sequence, stages = config.parallel.sequence, config.parallel.pipeline
+    return Context(
+        seed=config.seed,
+        storage=env.storage_dir,
+        cache=directory.cache.local_path("data"),
+        pins=pins,
+        init_from=config.init_from,
+        recomputes=config.activation_checkpointing,
+        sequence=Share(env.rank % sequence, sequence),
+        stage=Share(env.rank * stages // env.world_size, stages),
+        local_ranks=env.local_world_size,
+    )
+
+
+def _initial_weights(run: Run) -> InitialWeights:
+    directory, workload = run.directory, run.workload
+    if checkpoint := run.checkpoints.latest:
+        saved = run.comm.run_on_rank_zero(lambda: set(ShardReader(checkpoint)))
+        frozen = WeightFiles(directory.frozen.local_path())
+        return InitialWeights(workload, imported=frozen, in_checkpoint=saved)
     if not run.config.init_from:
-        return initial_weights.Start(workload, {})
-    given = workload.context.storage / run.config.init_from
-    source = given if weight_files(given) else folder.cache / "init"
+        return InitialWeights(workload, imported={})
+
+    source = run.env.storage_dir / run.config.init_from
+    is_export = bool(weight_files(source))
+    converted = directory.cache.child("init")
+    weights = source if is_export else converted.local_path()
 
     def prepare() -> None:
-        if source != given:
+        if not is_export:
             try:
-                export_checkpoint(given, source, workload.context.storage, "fp32")
+                export_checkpoint(
+                    source,
+                    converted,
+                    storage_dir=run.env.storage_dir,
+                    precision="fp32",
+                    local_ranks=run.env.local_world_size,
+                )
             except JobError as error:
-                raise initial_weights.refusal(str(error)) from error
-        initial_weights.take_over(source, workload, folder.frozen)
+                raise init_from_error(str(error)) from error
+        import_weights(weights, workload, directory.frozen)
 
-    run.world.once_a_folder(prepare)
-    return initial_weights.Start(workload, WeightFiles(source))
+    run.comm.run_per_output_dir(prepare)
+    return InitialWeights(workload, imported=WeightFiles(weights))
 
 
-def _begin(run: Run, engine: Engine) -> Journal:
+def _start_logging(run: Run, engine: Engine) -> MetricsLogger:
+    """Describe the run, warn about its setup, and open its metrics. Only rank 0 calls this."""
     run.fence.check()  # building the engine took a while
-    some = f" of {engine.parameter_count:,}" * (engine.trained_count < engine.parameter_count)
+    parameters = f"{engine.trained_count:,}"
+    if engine.trained_count < engine.parameter_count:
+        parameters += f" of {engine.parameter_count:,}"
     print(
-        f"Training {engine.trained_count:,}{some} parameters in {engine.precision} "
-        f"on {run.world.size} rank(s) ({device_name(engine.device)}), "
+        f"Training {parameters} parameters in {engine.precision} "
+        f"on {run.comm.size} rank(s) ({device_name(engine.device)}), "
         f"on {len(run.training):,} samples, in {run.order.steps_per_epoch:,} step(s) an epoch"
     )
     if engine.settings:
-        settings = json.dumps(engine.settings, indent=2)
-        (run.folder.path / f"{run.config.engine}.json").write_text(settings + "\n")
-    if engine.device.type == "cpu" and int(os.environ["DSJOB_GPUS"]):
+        settings = json.dumps(engine.settings, indent=2) + "\n"
+        run.directory.root.write(f"{run.config.engine}.json", settings.encode())
+    if engine.device.type == "cpu" and run.env.gpus:
         _warn("GpusUnused", "The job holds GPUs, but PyTorch sees none, so it trains on the CPU.")
-    if not run.world.shares_output:
+    if not run.env.shares_output:
         message = "The workers share no output folder, so the job saves no checkpoint or model."
         _warn("NoCheckpoints", message)
     records.send(records.Saved())
-    return Journal(run.config, run.identity, run.folder, run.budget, run.state.position)
+    return MetricsLogger(
+        config=run.config.logging,
+        identity=run.identity,
+        storage=run.directory.root,
+        budget=run.budget,
+        start=run.state.position,
+        clock=run.env.clock,
+    )
 
 
 def _warn(reason: str, message: str) -> None:

@@ -1,9 +1,8 @@
-"""A model's weights by name: in a module, and as safetensors in transformers' layout."""
+"""A model's weights by name: in a module, and in safetensors files with transformers' layout."""
 
 import contextlib
 import itertools
 import json
-import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,10 +11,12 @@ from typing import Any
 import safetensors
 import torch
 
-from deepspeed_trainer.memory import affordable
+from deepspeed_trainer.memory import fit_buffer_size
+from deepspeed_trainer.storage.base import Storage
+from deepspeed_trainer.storage.folder import FolderStorage
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_TYPES = {
+_SAFETENSORS_DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -29,11 +30,11 @@ _TYPES = {
     torch.bool: "BOOL",
 }
 SHARD_BYTES = 2 << 30
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 
 def stored_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The buffers that belong in a state dict. ZeRO-3 makes asking for one costly."""
+    """Return the persistent buffers, without calling `state_dict`, which is slow under ZeRO-3."""
     return {
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules()
@@ -43,26 +44,28 @@ def stored_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """A tied weight appears once."""
+    """Return the parameters and the persistent buffers. A tied weight appears once."""
     return dict(model.named_parameters()) | stored_buffers(model)
 
 
 @contextlib.contextmanager
 def without_values() -> Iterator[None]:
-    """A model that is built in here has its parameters on the meta device. Its buffers are real, as
-    nothing else could give some of them their values."""
+    """Put the parameters of modules built in this context on the meta device.
 
-    def emptied(_: object, __: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
-        if parameter.is_meta:  # a tied one comes twice
+    Buffers stay real, because only the module's constructor can compute some of them.
+    """
+
+    def to_meta(_: object, __: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
+        if parameter.is_meta:  # a tied parameter is registered twice
             return None
         return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):  # type: ignore[arg-type]
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 
 class WeightFiles(Mapping[str, torch.Tensor]):
-    """Reads one tensor at a time. Raises ValueError if the files are damaged."""
+    """A model folder's weights, read one at a time. Raises ValueError if a file is damaged."""
 
     def __init__(self, folder: Path) -> None:
         self._files: dict[str, Path] = {}
@@ -70,14 +73,14 @@ class WeightFiles(Mapping[str, torch.Tensor]):
         for path in weight_files(folder):
             try:
                 with safetensors.safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (it is no dict)
+                    for name in file.keys():  # noqa: SIM118 (not a dict)
                         self._files[name] = path
                         self.shapes[name] = torch.Size(file.get_slice(name).get_shape())
             except (OSError, safetensors.SafetensorError) as error:
                 raise ValueError(f"can't read {path}: {error}") from error
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        # Opened anew, or every page that was ever read would stay mapped.
+        # Reopened each time, or every page ever read would stay mapped.
         with safetensors.safe_open(self._files[name], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
         return tensor
@@ -93,72 +96,93 @@ class WeightFiles(Mapping[str, torch.Tensor]):
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
-    if (folder / _INDEX).exists():
-        names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+    """Return a model folder's safetensors files, or an empty list if it has none."""
+    if (folder / _SINGLE_FILE).exists():
+        return [folder / _SINGLE_FILE]
+    if (folder / _INDEX_FILE).exists():
+        names = json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"].values()
         return [folder / name for name in sorted(set(names))]
     return []
 
 
-def _in_shards(
+def _group_by_size(
     tensors: Iterable[tuple[str, torch.Tensor]], limit: int
 ) -> Iterator[dict[str, torch.Tensor]]:
     shard: dict[str, torch.Tensor] = {}
-    held = 0
+    size = 0
     for name, tensor in tensors:
-        if shard and held + tensor.nbytes > limit:
+        if shard and size + tensor.nbytes > limit:
             yield shard
-            shard, held = {}, 0
+            shard, size = {}, 0
         shard[name] = tensor
-        held += tensor.nbytes
+        size += tensor.nbytes
     if shard:
         yield shard
 
 
-def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> int:
-    """As safetensors, durably. Returns the file's CRC-32. The library's own writers would copy the
-    tensors while holding the GIL, or rename a private file."""
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # so that all are aligned
+def save_tensors(tensors: dict[str, torch.Tensor], folder: Storage, name: str) -> int:
+    """Write a safetensors file durably, and return its CRC-32.
+
+    The library's writers would copy the tensors while holding the GIL, or rename a temporary file.
+    """
+    # The widest dtypes come first, so that every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    for name, tensor in ordered:
-        span = [start, start := start + tensor.nbytes]
-        header[name] = {"dtype": _TYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    offset = 0
+    for key, tensor in ordered:
+        header[key] = {
+            "dtype": _SAFETENSORS_DTYPES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
+        offset += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     values: Iterator[Any] = (
-        t.detach().reshape(-1).view(torch.uint8).numpy().data for _, t in ordered
+        tensor.detach().reshape(-1).view(torch.uint8).numpy().data for _, tensor in ordered
     )
-    checksum = 0
-    with path.open("wb") as file:
+    crc32 = 0
+    with folder.create(name) as file:
         for part in itertools.chain([len(text).to_bytes(8, "little") + text], values):
             file.write(part)
-            checksum = zlib.crc32(part, checksum)
-        file.flush()
-        os.fsync(file.fileno())
-    return checksum
+            crc32 = zlib.crc32(part, crc32)
+    return crc32
+
+
+def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> int:
+    """Call `save_tensors` for a local path."""
+    return save_tensors(tensors, FolderStorage(path.parent), path.name)
 
 
 def write_weights(
-    weights: Iterable[tuple[str, torch.Tensor]], folder: Path, shard_bytes: int = SHARD_BYTES
+    weights: Iterable[tuple[str, torch.Tensor]],
+    folder: Storage | Path,
+    shard_bytes: int = SHARD_BYTES,
+    local_ranks: int = 1,
 ) -> None:
-    """Holds two shards at most, so the model need not fit in memory."""
-    folder.mkdir(parents=True, exist_ok=True)
-    dense = ((name, weight.contiguous()) for name, weight in weights)
-    shards = _in_shards(dense, affordable(shard_bytes))
-    shard, following = next(shards, {}), next(shards, None)
-    if not following:
-        write_tensors(shard, folder / _SINGLE)
+    """Write weights as one file, or as shards with an index.
+
+    At most two shards are in memory at once, so the model need not fit there.
+    """
+    if isinstance(folder, Path):
+        folder = FolderStorage(folder)
+    folder.make_folder()
+    contiguous = ((name, weight.contiguous()) for name, weight in weights)
+    shards = _group_by_size(contiguous, fit_buffer_size(shard_bytes, local_ranks))
+    shard = next(shards, {})
+    second = next(shards, None)
+    if not second:
+        save_tensors(shard, folder, _SINGLE_FILE)
         return
-    files: dict[str, str] = {}
-    number = total = 0
+    weight_map: dict[str, str] = {}
+    count = total_size = 0
     while shard:
-        number += 1
-        file = f"model-{number:05d}.safetensors"
-        write_tensors(shard, folder / file)
-        files |= dict.fromkeys(shard, file)
-        total += sum(weight.nbytes for weight in shard.values())
-        shard, following = following or next(shards, {}), None
-    index = {"metadata": {"total_size": total}, "weight_map": files}
-    (folder / _INDEX).write_text(json.dumps(index, indent=2))
+        count += 1
+        file = f"model-{count:05d}.safetensors"
+        save_tensors(shard, folder, file)
+        weight_map |= dict.fromkeys(shard, file)
+        total_size += sum(weight.nbytes for weight in shard.values())
+        shard = second or next(shards, {})
+        second = None
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    folder.write(_INDEX_FILE, json.dumps(index, indent=2).encode())

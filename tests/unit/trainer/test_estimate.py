@@ -11,8 +11,8 @@ from deepspeed_operator.cli.init import TEMPLATES
 from deepspeed_trainer.config.conflicts import conflicts
 from deepspeed_trainer.config.train import BUILT_IN, Train
 from deepspeed_trainer.tools.estimate.gpus import GPUS
-from deepspeed_trainer.tools.estimate.memory import Shape, cheapest, memory
-from deepspeed_trainer.tools.estimate.samples import open_cheaply
+from deepspeed_trainer.tools.estimate.memory import ModelSize, cheapest, memory
+from deepspeed_trainer.tools.estimate.samples import probe_workload
 from deepspeed_trainer.tools.estimate.tracing import trace
 from dsjob_runtime.measuring.device import peak_flops
 from tests.commands import dsjob
@@ -20,74 +20,86 @@ from tests.helpers import ROOT
 
 GB = 1e9
 # The model of figure 1 in the paper on ZeRO (Rajbhandari et al., 2020).
-PAPERS = Shape(
-    7_500_000_000, 7_500_000_000, 7 * 10**9, 10**8, 2, 8 * GB, GB / 4, GB / 2, GB, GB / 2
+ZERO_PAPER_MODEL = ModelSize(
+    parameters=7_500_000_000,
+    trained=7_500_000_000,
+    in_blocks=7 * 10**9,
+    largest=10**8,
+    bytes_per_weight=2,
+    block_activations=8 * GB,
+    largest_block=GB / 4,
+    block_inputs=GB / 2,
+    other_activations=GB,
+    largest_activation=GB / 2,
 )
 
 
 def train(**settings):
-    usual = {"custom": {"class": "a:B"}, "stop": {"steps": 1}, "globalBatchSize": 256}
-    return Train.model_validate(usual | settings)
+    defaults = {"custom": {"class": "a:B"}, "stop": {"steps": 1}, "globalBatchSize": 256}
+    return Train.model_validate(defaults | settings)
 
 
 @pytest.mark.parametrize(("stage", "gigabytes"), [(0, 120), (1, 31.4), (2, 16.6), (3, 1.9)])
-def test_the_states_are_those_of_the_paper(stage, gigabytes):
-    parts = memory(PAPERS, train(parallel={"zero": stage}), ranks=64)
+def test_state_memory_matches_the_zero_paper(stage, gigabytes):
+    parts = memory(ZERO_PAPER_MODEL, train(parallel={"zero": stage}), ranks=64)
     assert round((parts.weights + parts.gradients + parts.optimizer) / GB, 1) == gigabytes
 
 
-def test_the_cheapest_setting_fits_and_gets_dearer_only_as_room_shrinks():
-    chance, costs = random.Random(0), []
-    for limit in sorted((chance.uniform(4, 100) * GB for _ in range(300)), reverse=True):
-        if not (found := cheapest(PAPERS, train(), 8, limit)):
+def test_the_cheapest_config_fits_and_its_cost_rises_as_memory_shrinks():
+    rng = random.Random(0)
+    costs = []
+    for limit in sorted((rng.uniform(4, 100) * GB for _ in range(300)), reverse=True):
+        if not (found := cheapest(ZERO_PAPER_MODEL, train(), 8, limit)):
             costs.append((9,))
             continue
-        assert memory(PAPERS, found, 8).total <= limit
+        assert memory(ZERO_PAPER_MODEL, found, 8).total <= limit
         assert not any(conflicts(found, 8))
         larger = found.model_copy(update={"micro_batch_size": 2 * found.micro_batch_size})
-        assert found.micro_batch_size == 32 or memory(PAPERS, larger, 8).total > limit
+        assert found.micro_batch_size == 32 or memory(ZERO_PAPER_MODEL, larger, 8).total > limit
         costs.append((found.offload.least_stage, found.activation_checkpointing, found.zero_stage))
     assert costs == sorted(costs)
     assert {cost[0] for cost in costs} == {0, 1, 3, 9}
-    assert cheapest(PAPERS, train(optimizer={"name": "lamb"}), 8, 200 * GB).zero_stage == 0
+    assert (
+        cheapest(ZERO_PAPER_MODEL, train(optimizer={"name": "lamb"}), 8, 200 * GB).zero_stage == 0
+    )
 
 
-def test_every_gpu_has_a_peak():
+def test_every_gpu_has_peak_flops():
     assert all(peak_flops(gpu.name, "bf16") for gpu in GPUS.values())
 
 
 @pytest.mark.parametrize("workload", BUILT_IN)
-def test_the_trace_finds_what_a_real_pass_keeps(workload, tmp_path):
+def test_the_trace_matches_the_tensors_that_a_real_pass_saves(workload, tmp_path):
     dsjob("init", workload, cwd=tmp_path)
     # With dropout, a CPU's attention is not the fused one that a GPU would use.
     changes = {"train.bert.model.dropout": 0.0} if workload == "bert" else {}
     config = manifest.load(TEMPLATES / f"{workload}.yaml", changes).spec.train
-    opened = open_cheaply(config, tmp_path, tmp_path / "cache")
-    shape = trace(opened.workload, opened.batch, torch.float32)
+    probe = probe_workload(config, tmp_path, tmp_path / "cache")
+    shape = trace(probe.workload, probe.batch, torch.float32)
 
-    opened = open_cheaply(config, tmp_path, tmp_path / "again")  # with nothing on the meta device
-    model, kept = opened.workload.build_model(), {}
+    probe = probe_workload(config, tmp_path, tmp_path / "again")  # with nothing on the meta device
+    model, saved = probe.workload.build_model(), {}
     for name, parameter in model.named_parameters():
-        parameter.data.copy_(opened.workload.initial_weight(name, parameter.shape))
+        parameter.data.copy_(probe.workload.initial_weight(name, parameter.shape))
 
-    def note(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+    def record(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        opened.workload.summed_loss(model, opened.batch.tensors)
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        probe.workload.summed_loss(model, probe.batch.tensors)
     assert shape.parameters == sum(p.numel() for p in model.parameters())
     weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    real = sum(len(storage) for place, storage in kept.items() if place not in weights)
-    if workload != "forecast":  # each library of kernels keeps something else of an LSTM
+    real = sum(len(storage) for address, storage in saved.items() if address not in weights)
+    if workload != "forecast":  # each kernel library saves different tensors for an LSTM
         traced = shape.block_activations + shape.other_activations
         assert traced == pytest.approx(real, rel=0.1)
 
 
 def test_a_model_too_large_to_build_is_estimated_without_its_data():
     settings = ["train.gpt.model={preset: 175b}", "train.gpt.tokenizer=null", "workers=1"]
-    words = [word for setting in settings for word in ("--set", setting)]
-    done = dsjob("estimate", ROOT / "examples" / "gpu.yaml", "--gpu", "h100", "-o", "json", *words)
+    flags = [flag for setting in settings for flag in ("--set", setting)]
+    done = dsjob("estimate", ROOT / "examples" / "gpu.yaml", "--gpu", "h100", "-o", "json", *flags)
     answer, hidden = json.loads(done.stdout), 12288
     assert answer["parameters"] == 96 * (12 * hidden**2 + 2 * hidden) + (2 * 256 + 1) * hidden
     assert (answer["asGiven"]["fits"], answer["cheapest"]["fits"]) == (False, True)

@@ -1,9 +1,12 @@
-"""The loop's parts that need no ranks."""
+"""The parts of the trainer that can be tested without starting ranks."""
 
 import itertools
 import json
 import math
+import subprocess
+import sys
 import threading
+import typing
 
 import numpy as np
 import pytest
@@ -11,21 +14,25 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deepspeed_trainer.budget import Budget, Length, Position
 from deepspeed_trainer.checkpoint import formats
-from deepspeed_trainer.checkpoint.run_directory import RunFolder
-from deepspeed_trainer.checkpoint.shards import ShardReader, pack, write_shards
+from deepspeed_trainer.checkpoint.run_directory import RunDirectory
+from deepspeed_trainer.checkpoint.shards import ShardReader, pack, write_files
+from deepspeed_trainer.checkpoint.state import LossScaler
 from deepspeed_trainer.config.optimizing import LossScale, Optimizer, Schedule
 from deepspeed_trainer.config.span import Interval, Span
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import WEIGHT, Batch, Block, Samples, TensorShard, Work
-from deepspeed_trainer.data.loader import ahead, micro_batches, total_work
+from deepspeed_trainer.contracts import Batch, Samples, Work
+from deepspeed_trainer.data.loader import micro_batches, prefetch, total_work
 from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.data.splits import hold_out
+from deepspeed_trainer.engines.base import WEIGHT, Block, TensorShard
 from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates
+from deepspeed_trainer.engines.registry import ENGINES
+from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.metrics.history import History
-from deepspeed_trainer.training.budget import Budget, Length, Position
-from deepspeed_trainer.training.schedule import LearningRate
-from deepspeed_trainer.training.state import Scaler
+from deepspeed_trainer.storage.folder import FolderStorage
+from deepspeed_trainer.training.schedule import LRSchedule
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.measuring.device import peak_flops
 from tests.helpers import example
@@ -51,7 +58,7 @@ def test_an_epoch_takes_each_sample_once_on_any_number_of_ranks(
     assert sorted(taken) == list(range(samples))
 
 
-def test_the_order_of_samples_is_fixed_for_good():
+def test_the_sample_order_never_changes():
     order = SampleOrder(1000, 4, seed=0)
     assert order.share(1) == [407, 403, 530, 191]
     assert order.share(1) != order.share(251) != SampleOrder(1000, 4, seed=1).share(251)
@@ -84,7 +91,7 @@ class Numbers(Samples):
 
 @quick
 @given(st.integers(2, 300), st.floats(0.001, 0.5))
-def test_holding_out_loses_and_shares_no_sample(count, fraction):
+def test_hold_out_partitions_the_samples(count, fraction):
     parts = [
         part.batch(range(len(part)), 0).tensors["numbers"]
         for part in hold_out(Numbers(count), fraction)
@@ -99,14 +106,14 @@ def test_a_rank_with_too_few_samples_pads_with_weightless_batches():
     assert total_work(batches)[:2] == (3, 3)
 
 
-def test_workers_make_batches_at_once_and_in_order():
+def test_prefetch_is_concurrent_and_ordered():
     together = threading.Barrier(3, timeout=10)
 
     def make(number):
         together.wait()
         return 1 / (number - 7)
 
-    made = ahead(make, range(9), workers=3)
+    made = prefetch(make, range(9), workers=3)
     assert list(itertools.islice(made, 7)) == [1 / (n - 7) for n in range(7)]
     with pytest.raises(ZeroDivisionError):  # at its own step, and no sooner
         next(made)
@@ -114,14 +121,14 @@ def test_workers_make_batches_at_once_and_in_order():
 
 def test_spans():
     budget = Budget(Span(steps=25, epochs=2, time="1h30m"), steps_per_epoch=10)
-    assert (budget.whole, budget.last_step) == (Length(20, 5400), 20)
+    assert (budget.total, budget.last_step) == (Length(20, 5400), 20)
     assert budget.length(Interval(fraction=0.1, time="1m")) == Length(2, 60)
     assert Budget(Span(time="1s"), 10).length(Interval(fraction=0.5)) == Length(math.inf, 0.5)
 
 
 def rates(schedule, stop=None, positions=None):
     budget = Budget(Span.model_validate(stop or {"steps": 10}), steps_per_epoch=4)
-    rate = LearningRate(
+    rate = LRSchedule(
         Schedule.model_validate(schedule), Optimizer(lr=1.0, betas=[0.95, 0.999]), budget
     )
     return [rate.at(at) for at in positions or [Position(step) for step in range(1, 11)]]
@@ -163,18 +170,20 @@ def test_a_schedule_by_time_works_on_a_budget_of_minutes():
     assert [rate.lr for rate in found] == pytest.approx([0, 0.5, 1, 0.5, 0, 0])
 
 
-def test_one_cycle_is_pytorchs():
+def test_one_cycle_matches_pytorch():
     """PyTorch puts the lowest rate on a step of its own, so its run is one step longer."""
     optimizer = torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
-    theirs = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=11, pct_start=3 / 11)
+    reference = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 1.0, total_steps=11, pct_start=3 / 11
+    )
     for ours in rates({"name": "oneCycle", "peakMomentum": 0.85}):
         optimizer.step()
-        theirs.step()
+        reference.step()
         group = optimizer.param_groups[0]
         assert (ours.lr, ours.momentum) == pytest.approx((group["lr"], group["betas"][0]))
 
 
-def test_groups_of_weights_have_their_own_rate_and_decay():
+def test_parameter_groups_have_separate_lr_and_weight_decay():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2), torch.nn.Linear(2, 2))
     optimizer = build_optimizer(model, Optimizer(lrScales=[{"match": "2.*", "scale": 10}]))
     set_rates(optimizer, rates({})[0])
@@ -185,7 +194,7 @@ def test_groups_of_weights_have_their_own_rate_and_decay():
 
 
 def test_the_loss_scale_falls_on_overflows_and_grows_after_a_window():
-    config, scaler, scales = LossScale(window=2, minimum=2), Scaler(8), []
+    config, scaler, scales = LossScale(window=2, minimum=2), LossScaler(8), []
     for overflowed in "xxxx..x..":
         scaler.update(overflowed == "x", config)
         scales.append((scaler.scale, scaler.overflows_at_floor))
@@ -194,7 +203,7 @@ def test_the_loss_scale_falls_on_overflows_and_grows_after_a_window():
 
 @st.composite
 def layouts(draw):
-    """Ways to share a 4 by 6 tensor: blocks of it, each cut into stretches."""
+    """Shardings of a 4 by 6 tensor: blocks of it, each split into flat ranges."""
     dim, ways = draw(st.integers(0, 1)), draw(st.integers(1, 2))
     size, parts = (4, 6)[dim] // ways, []
     for block in [Block(dim, n * size, size) for n in range(ways)] if ways > 1 else [None]:
@@ -203,26 +212,27 @@ def layouts(draw):
     return parts
 
 
-def pieces_of(whole, layout):
+def shards_of(full, layout):
     for block, start, end in layout:
-        values = (whole.narrow(*block) if block else whole).flatten()[start:end].clone()
+        values = (full.narrow(*block) if block else full).flatten()[start:end].clone()
         yield TensorShard("w", WEIGHT, values, (4, 6), block, start)
 
 
 @quick
 @given(layouts(), layouts())
 def test_what_one_layout_saves_any_other_loads(tmp_path_factory, saving, loading):
-    folder, whole = tmp_path_factory.mktemp("pieces"), torch.arange(24.0).view(4, 6)
-    for rank, piece in enumerate(pieces_of(whole, saving)):
-        small = itertools.repeat(torch.empty(16, dtype=torch.uint8))  # so that pieces are cut
-        write_shards(pack([piece], small), folder, rank)
-    assert torch.equal(ShardReader(folder)["w"], whole)
-    pairs = zip(pieces_of(-whole, loading), pieces_of(whole, loading), strict=True)
-    for rank, (piece, expected) in enumerate(pairs):
-        ShardReader(folder, rank).fill(piece)
-        assert torch.equal(piece.values, expected.values)
+    folder = FolderStorage(tmp_path_factory.mktemp("shards"))
+    full = torch.arange(24.0).view(4, 6)
+    for rank, shard in enumerate(shards_of(full, saving)):
+        small = itertools.repeat(torch.empty(16, dtype=torch.uint8))  # so that shards span files
+        write_files(pack([shard], small), folder, rank)
+    assert torch.equal(ShardReader(folder)["w"], full)
+    pairs = zip(shards_of(-full, loading), shards_of(full, loading), strict=True)
+    for rank, (shard, expected) in enumerate(pairs):
+        ShardReader(folder, rank).fill(shard)
+        assert torch.equal(shard.values, expected.values)
 
-    next(folder.iterdir()).unlink()
+    next(folder.path.iterdir()).unlink()
     with pytest.raises(KeyError):
         ShardReader(folder)["w"]
 
@@ -231,35 +241,36 @@ def train_config(**changes):
     return Train.model_validate(example("tiny-gpt.yaml")["spec"]["train"] | changes)
 
 
-def test_a_folder_takes_only_the_same_run(tmp_path):
-    folder, data = RunFolder(tmp_path), {"gpt.data.path": "digest"}
+def test_a_run_directory_accepts_only_the_same_run(tmp_path):
+    folder = RunDirectory(FolderStorage(tmp_path))
+    data = {"gpt.data.path": "digest"}
     folder.claim(train_config(seed=9), data, {})
     folder.claim(train_config(), data, {})  # it has not taken a step, so there is nothing to lose
-    folder.metrics.write_text("{}\n")
+    (tmp_path / "metrics.jsonl").write_text("{}\n")
     folder.check_settings(train_config(stop={"time": "1h"}, microBatchSize=2, seed=0))
     folder.claim(train_config(), data, {})
     with pytest.raises(JobError, match=r"train\.globalBatchSize was 16 and is now 8"):
         folder.check_settings(train_config(globalBatchSize=8))
     with pytest.raises(JobError, match=r"the contents of train\.gpt\.data\.path differ"):
         folder.claim(train_config(), {"gpt.data.path": "other"}, {})
-    folder.metrics.unlink()
+    (tmp_path / "metrics.jsonl").unlink()
     (tmp_path / "run.json").write_text('{"of": "another tool"}')
     with pytest.raises(JobError, match="holds files of another program"):
         folder.check_settings(train_config())
 
 
-def test_a_newer_format_is_refused(tmp_path):
+def test_a_newer_format_is_rejected(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"formatVersion": 2}))
     with pytest.raises(JobError, match="has format 2"):
         formats.read(tmp_path / "run.json")
 
 
 @pytest.mark.parametrize(("resumed", "kept"), [(0, 0), (1, 1), (5, 2)])
-def test_history_forgets_steps_past_the_checkpoint(tmp_path, resumed, kept):
+def test_history_drops_steps_past_the_checkpoint(tmp_path, resumed, kept):
     lines = ['{"step": 1}\n', '{"step": 2}\n', '{"step": 3, "lo']
-    (tmp_path / "m").write_text("".join(lines))
-    History(tmp_path / "m", resumed)
-    assert (tmp_path / "m").read_text() == "".join(lines[:kept])
+    (tmp_path / "metrics.jsonl").write_text("".join(lines))
+    History(FolderStorage(tmp_path), resumed)
+    assert (tmp_path / "metrics.jsonl").read_text() == "".join(lines[:kept])
 
 
 @pytest.mark.parametrize(
@@ -276,5 +287,61 @@ def test_history_forgets_steps_past_the_checkpoint(tmp_path, resumed, kept):
         ("cpu", "bf16", None),
     ],
 )
-def test_a_peak_is_known_or_absent(name, precision, tflops):
+def test_peak_flops_are_known_or_none(name, precision, tflops):
     assert peak_flops(name, precision) == (tflops and tflops * 1e12)
+
+
+def test_rank_env_parses_the_agents_variables():
+    variables = {
+        "RANK": "5",
+        "WORLD_SIZE": "8",
+        "LOCAL_RANK": "1",
+        "LOCAL_WORLD_SIZE": "4",
+        "DSJOB_ATTEMPT": "3",
+        "DSJOB_FIRST_WORLD_SIZE": "12",
+        "DSJOB_GENERATION": "2",
+        "DSJOB_GPUS": "6",
+        "DSJOB_GRACE_SECONDS": "90",
+        "DSJOB_JOB_ID": "job",
+        "DSJOB_OUTPUT_DIR": "/storage/run",
+        "DSJOB_OUTPUT_SHARED": "0",
+        "DSJOB_STORAGE_DIR": "/storage",
+    }
+    env = RankEnv.from_environ(variables)
+    assert (env.rank, env.world_size, env.local_rank, env.local_world_size) == (5, 8, 1, 4)
+    assert (env.job_id, env.generation, env.attempt, env.first_world_size) == ("job", 2, 3, 12)
+    assert (env.gpus, env.grace_seconds, env.shares_output) == (6, 90, False)
+    assert (str(env.storage_dir), str(env.output_dir)) == ("/storage", "/storage/run")
+    assert env.deepspeed_config is None
+
+
+def test_folder_storage_writes_lists_and_removes(tmp_path):
+    root = FolderStorage(tmp_path)
+    child = root.child("child")
+    with pytest.raises(FileNotFoundError):  # fencing relies on this
+        formats.save(child, "manifest.json", {})
+    child.make_folder()
+    assert child.write_if_absent("a", b"first")
+    assert not child.write_if_absent("a", b"second")
+    child.overwrite("a", b"FI")
+    assert (child.read("a"), child.size("a")) == (b"FIrst", 5)
+    child.write("b", b"")
+    assert root.list("*/*") == ["child/a", "child/b"]
+    child.remove("a")
+    child.remove("a")
+    assert child.list("*") == ["b"]
+    child.remove_all()
+    assert not child.exists()
+    assert child.list("*") == []
+
+
+def test_every_engine_is_registered():
+    assert set(ENGINES) == set(typing.get_args(Train.model_fields["engine"].annotation))
+
+
+def test_what_the_operator_imports_loads_neither_torch_nor_numpy():
+    code = """
+import sys
+import deepspeed_trainer.checkpoint.formats, deepspeed_trainer.config.conflicts
+assert not {"torch", "numpy"} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", code], check=True)

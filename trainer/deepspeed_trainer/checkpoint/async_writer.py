@@ -1,56 +1,74 @@
-"""Copying a rank's pieces to host memory, and writing them from there while training goes on."""
+"""Copies a rank's shards to host memory, and writes them from there while training continues."""
 
 import itertools
-import os
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from deepspeed_trainer.checkpoint.shards import Files, new_buffer, pack, write_pieces, write_shards
-from deepspeed_trainer.contracts import TensorShard
+from deepspeed_trainer.checkpoint.shards import Files, new_buffer, pack, write_files, write_shards
+from deepspeed_trainer.engines.base import TensorShard
+from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.memory import free_memory
+from deepspeed_trainer.storage.base import Storage
 
-_SHARE_OF_FREE_MEMORY = 0.5
+_MAX_FREE_MEMORY_FRACTION = 0.5
 
 
-class Snapshots:
-    def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "checkpoints")  # it must make no collective call
-        self.abandoned = threading.Event()
-        self._buffers: list[torch.Tensor] = []  # kept, as new memory is slow to touch and to pin
+class Written(NamedTuple):
+    """One rank's part of a checkpoint."""
 
-    def have_room(self, size: int) -> bool:
-        """The worker's other ranks will want as much."""
-        wanted = size - sum(buffer.nbytes for buffer in self._buffers)
-        return wanted * int(os.environ["LOCAL_WORLD_SIZE"]) <= _SHARE_OF_FREE_MEMORY * free_memory()
+    files: Files
+    seconds: float  # for copying and writing
+
+
+class AsyncWriter:
+    """Writes one rank's shards, on a background thread if asked to."""
+
+    def __init__(self, env: RankEnv) -> None:
+        self.thread = ThreadPoolExecutor(1, "checkpoints")  # it must never call a collective
+        self._env = env
+        self._cancelled = threading.Event()
+        self._buffers: list[torch.Tensor] = []  # reused: new memory is slow to fault in and to pin
+
+    def can_stage(self, size: int) -> bool:
+        """Return whether every rank of this worker can copy `size` bytes to host memory."""
+        extra = size - sum(buffer.nbytes for buffer in self._buffers)
+        return extra * self._env.local_world_size <= _MAX_FREE_MEMORY_FRACTION * free_memory()
 
     def write(
-        self, pieces: Iterable[TensorShard], folder: Path, rank: int, background: bool
-    ) -> "Future[tuple[Files, float]]":
-        """The files, and the seconds that all of it took. Training may go on once this returns."""
-        began = time.monotonic()
-        self.abandoned.clear()
-
-        def timed(write: Callable[[], Files]) -> "Future[tuple[Files, float]]":
-            return self.thread.submit(lambda: (write(), time.monotonic() - began))
-
+        self, shards: Iterable[TensorShard], folder: Storage, background: bool
+    ) -> Future[Written]:
+        """Start writing the shards. Training may change their values once this returns."""
+        env = self._env
+        start = env.clock()
+        self._cancelled.clear()
         if background:
-            shards = list(pack(pieces, self._lend()))
-            wanted = itertools.takewhile(lambda _: not self.abandoned.is_set(), shards)
-            return timed(lambda: write_shards(wanted, folder, rank))
-        done: Future[tuple[Files, float]] = Future()
+            staged = list(pack(shards, self._staging_buffers()))
+            return self.thread.submit(self._write_staged, staged, folder, start)
+        done: Future[Written] = Future()
         try:
-            done.set_result((write_pieces(pieces, folder, rank), time.monotonic() - began))
-        except OSError as error:  # for all ranks to hear of together
+            files = write_shards(shards, folder, env.rank, env.local_world_size)
+            done.set_result(Written(files, env.clock() - start))
+        except OSError as error:  # raised on all ranks together, when they commit
             done.set_exception(error)
         return done
 
-    def _lend(self) -> Iterator[torch.Tensor]:
-        for number in itertools.count():
-            if number == len(self._buffers):
-                self._buffers.append(new_buffer())
-            yield self._buffers[number]
+    def cancel(self) -> None:
+        """Make a background write stop after its current file."""
+        self._cancelled.set()
+
+    def _write_staged(
+        self, staged: list[dict[str, torch.Tensor]], folder: Storage, start: float
+    ) -> Written:
+        until_cancelled = itertools.takewhile(lambda _: not self._cancelled.is_set(), staged)
+        files = write_files(until_cancelled, folder, self._env.rank)
+        return Written(files, self._env.clock() - start)
+
+    def _staging_buffers(self) -> Iterator[torch.Tensor]:
+        for index in itertools.count():
+            if index == len(self._buffers):
+                self._buffers.append(new_buffer(self._env.local_world_size))
+            yield self._buffers[index]

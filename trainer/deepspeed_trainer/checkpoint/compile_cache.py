@@ -1,27 +1,33 @@
-"""What torch.compile made, kept with the run, so that a new pod need not make it again."""
+"""Stores torch.compile's artifacts with the run, so that a new pod need not compile again."""
 
 import contextlib
-from pathlib import Path
 
 import torch
 
-from deepspeed_trainer.training.run import Run
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.env import RankEnv
+from deepspeed_trainer.storage.base import Storage
 
 
-def load(run: Run) -> None:
-    """PyTorch ignores a damaged file, and whatever was made for another model, GPU or version."""
-    if run.config.compile and (file := _file(run)).exists():
-        torch.compiler.load_cache_artifacts(file.read_bytes())
+class CompileCache:
+    """One file per pipeline stage. A shared cache folder would need locks and renames."""
 
+    def __init__(self, config: Train, env: RankEnv, folder: Storage) -> None:
+        stage, rank_in_stage = divmod(env.rank, env.world_size // config.parallel.pipeline)
+        self._enabled = config.compile
+        self._is_writer = rank_in_stage == 0
+        self._folder = folder
+        self._name = f"compiled-{stage}"
 
-def keep(run: Run) -> None:
-    """One file rather than a shared cache folder, which would need locks and renames."""
-    is_writer = run.world.rank % (run.world.size // run.config.parallel.pipeline) == 0
-    if run.config.compile and is_writer and (made := torch.compiler.save_cache_artifacts()):
-        with contextlib.suppress(OSError):  # it only saves time
-            run.folder.cache.mkdir(exist_ok=True)
-            _file(run).write_bytes(made[0])
+    def load(self) -> None:
+        """Load the file. PyTorch ignores one that is damaged or for another model, GPU or build."""
+        if self._enabled and self._folder.exists(self._name):
+            torch.compiler.load_cache_artifacts(self._folder.read(self._name))
 
-
-def _file(run: Run) -> Path:
-    return run.folder.cache / f"compiled-{run.workload.context.stage.rank}"
+    def save(self) -> None:
+        if not (self._enabled and self._is_writer):
+            return
+        if artifacts := torch.compiler.save_cache_artifacts():
+            with contextlib.suppress(OSError):  # the cache only saves time
+                self._folder.make_folder()
+                self._folder.write(self._name, artifacts[0])

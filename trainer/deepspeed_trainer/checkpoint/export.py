@@ -1,62 +1,131 @@
-"""From saved pieces to a model that plain transformers or PyTorch loads. This takes one process."""
+"""Turns saved shards into a model that plain transformers or PyTorch loads, in one process."""
 
-import shutil
+import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 from deepspeed_trainer.checkpoint import formats
-from deepspeed_trainer.checkpoint.initial_weights import Start, skeleton
+from deepspeed_trainer.checkpoint.initial_weights import InitialWeights, model_tensors
+from deepspeed_trainer.checkpoint.manager import (
+    MANIFEST,
+    Manifest,
+    committed_checkpoints,
+    find_damage,
+    read_manifest,
+)
+from deepspeed_trainer.checkpoint.run_directory import SAVED_MARKER, RunDirectory
 from deepspeed_trainer.checkpoint.shards import ShardReader
-from deepspeed_trainer.contracts import Workload
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.contracts import Context, Workload
+from deepspeed_trainer.registry import make_workload
+from deepspeed_trainer.storage.base import Storage
+from deepspeed_trainer.storage.folder import FolderStorage
 from deepspeed_trainer.weights import DTYPES, WeightFiles, write_weights
+from dsjob_runtime import failures
+from dsjob_runtime.failures import JobError
 
-RECEIPT = "export.json"  # written last
+EXPORT_MANIFEST = "export.json"  # written last, so it marks an export as complete
 
 
 def export(
     workload: Workload,
-    pieces: Path,
-    frozen: Path,
-    target: Path,
+    *,
+    shards: Storage,
+    frozen: Storage,
+    target: Storage,
     step: int,
     precision: str,
-    guard: Callable[[], None] = lambda: None,
+    before_write: Callable[[], None] = lambda: None,
 ) -> None:
-    """`guard` is called before each write, and raises if that may not be done."""
-    weights, dtype = _AllWeights(workload, pieces, frozen), DTYPES[precision]
+    """Replace `target` with the model in `shards`. `before_write` may raise to abort."""
+    weights = _FullWeights(workload, shards, frozen)
+    dtype = DTYPES[precision]
 
     def exported() -> Iterator[tuple[str, torch.Tensor]]:
         for name in weights:
             if key := workload.exported_name(name):
                 weight = workload.exported_weight(name, weights)
-                guard()
+                before_write()
                 yield key, weight.to(dtype) if weight.is_floating_point() else weight
 
-    guard()
-    (target / RECEIPT).unlink(missing_ok=True)
-    shutil.rmtree(target, ignore_errors=True)
-    write_weights(exported(), target)
-    guard()
-    workload.finish_export(target, weights, dtype)
-    formats.write(target / RECEIPT, {"step": step, "workload": workload.name})
+    before_write()
+    target.remove(EXPORT_MANIFEST)
+    target.remove_all()
+    write_weights(exported(), target, local_ranks=workload.context.local_ranks)
+    before_write()
+    workload.finish_export(target.local_path(), weights, dtype)
+    formats.save(target, EXPORT_MANIFEST, {"step": step, "workload": workload.name})
 
 
-class _AllWeights(Mapping[str, torch.Tensor]):
-    """The trained weights, and the frozen ones as they were at the start."""
+def export_checkpoint(
+    source: Path, target: Storage, *, storage_dir: Path, precision: str, local_ranks: int = 1
+) -> int:
+    """Export a checkpoint of any run, for `dsjob export` and `initFrom`, and return its step.
 
-    def __init__(self, workload: Workload, pieces: Path, frozen: Path) -> None:
-        self._model = skeleton(workload)
-        self._saved = ShardReader(pieces)
-        self._start = Start(workload, WeightFiles(frozen))
+    `source` is a checkpoint, or a run directory for its latest complete checkpoint.
+    """
+    checkpoint, manifest = _find_checkpoint(source)
+    config = Train.model_validate(manifest.run.train)
+    step = manifest.state.position.step
+    directory = RunDirectory(FolderStorage(checkpoint.local_path().resolve().parent.parent))
+    if config.init_from and not directory.root.exists(SAVED_MARKER):
+        problem = "was moved out of its run directory, and may need the frozen weights there"
+        raise JobError(failures.INVALID_DATA, f"{checkpoint} {problem}")
+    with tempfile.TemporaryDirectory() as cache:
+        context = Context(
+            seed=config.seed,
+            storage=storage_dir,
+            cache=Path(cache),
+            pins=manifest.run.pins,
+            init_from=config.init_from,
+            local_ranks=local_ranks,
+        )
+        workload = make_workload(config, context)
+        for setting, digest in workload.model_fingerprints().items():
+            if manifest.run.data.get(setting, digest) != digest:
+                problem = f"was trained with different contents in train.{setting}"
+                raise JobError(failures.INVALID_DATA, f"{checkpoint} {problem}")
+        export(
+            workload,
+            shards=checkpoint,
+            frozen=directory.frozen,
+            target=target,
+            step=step,
+            precision=precision,
+        )
+    return step
+
+
+def _find_checkpoint(source: Path) -> tuple[Storage, Manifest]:
+    folder: Storage = FolderStorage(source)
+    is_checkpoint = folder.exists(MANIFEST)
+    for checkpoint in [folder] if is_checkpoint else committed_checkpoints(RunDirectory(folder)):
+        manifest = read_manifest(checkpoint)
+        damage = find_damage(checkpoint, manifest)
+        if manifest and not damage:
+            return checkpoint, manifest
+        print(f"Skipping {checkpoint}: {damage}.", file=sys.stderr)
+    problem = "has no complete checkpoint" if source.is_dir() else "is not a folder"
+    raise JobError(failures.INVALID_DATA, f"{source} {problem}")
+
+
+class _FullWeights(Mapping[str, torch.Tensor]):
+    """The trained weights as they were saved, and the frozen ones as they were initialized."""
+
+    def __init__(self, workload: Workload, shards: Storage, frozen: Storage) -> None:
+        self._model = model_tensors(workload)
+        self._saved = ShardReader(shards)
+        self._initial = InitialWeights(workload, imported=WeightFiles(frozen.local_path()))
 
     def __getitem__(self, name: str) -> torch.Tensor:
         built = self._model[name]
         if built.requires_grad or name in self._saved:
             return self._saved[name]
-        first = self._start(name, built.shape)
-        return built.detach() if first is None else first
+        initial = self._initial(name, built.shape)
+        return built.detach() if initial is None else initial
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._model)

@@ -1,51 +1,58 @@
-"""Only the newest attempt may write in a run's folder.
+"""Fencing: only the newest attempt may write to a run directory.
 
-An older one can still be running, on a node that was given up for lost. So each attempt signs the
-folder before it reads anything, and looks at the signature before each write that counts.
+An older attempt can still be running on a node that was given up as lost. So each attempt writes a
+fencing token before it reads a checkpoint, and checks the token before each write that matters.
 """
 
 import json
-import os
 import secrets
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from deepspeed_trainer.env import RankEnv
+from deepspeed_trainer.storage.base import Storage
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
+_FILE = ".dsjob-writer"
+_FILE_BYTES = 200  # padded, so that a new token covers the old one
+
+
+class _Token(NamedTuple):
+    job: str
+    attempt: list[int]  # with the generation first: a new launcher may not know the last count
+    nonce: str
+
 
 class Fence:
-    """Rank 0 does all the writing that counts, so only it needs one."""
+    """An attempt's right to write. Only rank 0 uses it, since it does all writes that matter."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file = folder / ".dsjob-writer"
-        self._job = os.environ["DSJOB_JOB_ID"]
-        # A new launcher may not know how many attempts the last one made.
-        self._attempt = [int(os.environ[f"DSJOB_{name}"]) for name in ("GENERATION", "ATTEMPT")]
-        self._signature = [self._job, self._attempt, secrets.token_hex(8)]
+    def __init__(self, storage: Storage, env: RankEnv) -> None:
+        self._storage = storage
+        self._token = _Token(env.job_id, [env.generation, env.attempt], secrets.token_hex(8))
 
-    def take(self) -> None:
-        job, attempt, _ = self._read()
-        if job == self._job and attempt > self._attempt:
-            raise self._lost(job)
-        # Over the old one: emptying the file first would need room on a disk that may be full.
-        with open(os.open(self._file, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
-            file.write(json.dumps(self._signature).ljust(200))
+    def acquire(self) -> None:
+        """Write this attempt's token. Raises JobError if a later attempt already has."""
+        holder = self._read()
+        if holder.job == self._token.job and holder.attempt > self._token.attempt:
+            raise self._lost_to(holder)
+        self._storage.overwrite(_FILE, json.dumps(self._token).ljust(_FILE_BYTES).encode())
 
     def check(self) -> None:
-        if (found := self._read()) != self._signature:
-            raise self._lost(found[0])
+        """Raise JobError if another attempt or job has taken over."""
+        if (holder := self._read()) != self._token:
+            raise self._lost_to(holder)
 
-    def _read(self) -> list[Any]:
+    def _read(self) -> _Token:
         try:
-            job, attempt, mark = json.loads(self._file.read_bytes())
+            return _Token._make(json.loads(self._storage.read(_FILE)))
         except (FileNotFoundError, ValueError, TypeError):
-            return ["", [], ""]
-        return [job, attempt, mark]
+            return _Token(job="", attempt=[], nonce="")
 
-    def _lost(self, job: object) -> JobError:
-        folder = self._file.parent
-        problem = f"A later attempt has taken over {folder}."
-        if job != self._job:
-            problem = f"Another job has taken over {folder}, or it was deleted. Set spec.output."
-        return JobError(failures.OUTPUT_CONFLICT, problem)
+    def _lost_to(self, holder: _Token) -> JobError:
+        if holder.job == self._token.job:
+            message = f"A later attempt has taken over {self._storage}."
+        else:
+            message = (
+                f"Another job has taken over {self._storage}, or it was deleted. Set spec.output."
+            )
+        return JobError(failures.OUTPUT_CONFLICT, message)

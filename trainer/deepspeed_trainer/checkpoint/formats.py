@@ -1,43 +1,41 @@
-"""The JSON files of a run's folder. Each states its format's version."""
+"""The versioned JSON files of a run. The operator imports this, so it must not import torch."""
 
-import contextlib
 import json
-import os
 from pathlib import Path
 from typing import Any
 
+from deepspeed_trainer.storage.base import Storage
+from deepspeed_trainer.storage.folder import FolderStorage
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
 FORMAT_VERSION = 1
 
 
-def write(path: Path, contents: dict[str, Any]) -> None:
-    """In place and durably. There is no rename, which bucket mounts lack."""
+def save(folder: Storage, name: str, contents: dict[str, Any]) -> None:
+    """Write a file durably. It is written in place, because bucket mounts cannot rename."""
     text = json.dumps({"formatVersion": FORMAT_VERSION, **contents}, indent=2, allow_nan=False)
-    with path.open("w", encoding="utf-8") as file:
-        file.write(text + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    for folder in path.parents[:2]:  # or a power cut could lose the new names
-        with contextlib.suppress(OSError):  # not every file system can
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+    with folder.create(name) as file:
+        file.write(f"{text}\n".encode())
+    folder.sync()  # or a power failure could lose the new directory entries
 
 
-def read(path: Path) -> dict[str, Any] | None:
-    """None if the file is absent, or is not one that `write` finished."""
+def load(folder: Storage, name: str) -> dict[str, Any] | None:
+    """Return a file's contents, or None if it is missing or is not a complete file from `save`."""
     try:
-        contents: dict[str, Any] = json.loads(path.read_bytes())
+        contents: dict[str, Any] = json.loads(folder.read(name))
         version = int(contents["formatVersion"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
     if version > FORMAT_VERSION:
         raise JobError(
             failures.OUTPUT_CONFLICT,
-            f"{path} has format {version}, and this dsjob knows {FORMAT_VERSION}. Upgrade it.",
+            f"{folder}/{name} has format {version}, but this dsjob reads only up to format "
+            f"{FORMAT_VERSION}. Upgrade dsjob.",
         )
     return contents
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    """Load a file by its local path."""
+    return load(FolderStorage(path.parent), path.name)

@@ -1,13 +1,13 @@
-"""A run's first weights: from `initFrom` where it has them, and otherwise from the workload."""
+"""A run's initial weights: from `initFrom` where it has them, and otherwise from the workload."""
 
-import shutil
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from deepspeed_trainer.contracts import Workload
+from deepspeed_trainer.storage.base import Storage
 from deepspeed_trainer.weights import WeightFiles, stored_tensors, write_weights
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
@@ -15,53 +15,67 @@ from dsjob_runtime.rank import records
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialWeights:
+    """A `WeightInitializer` that prefers imported weights to the workload's."""
+
     workload: Workload
-    taken: Mapping[str, torch.Tensor]  # by exported name
-    saved: Container[str] = ()  # a checkpoint is about to overwrite these
+    imported: Mapping[str, torch.Tensor]  # by exported name
+    in_checkpoint: Container[str] = ()  # skipped, because a checkpoint is about to overwrite them
 
     def __call__(self, name: str, shape: torch.Size) -> torch.Tensor | None:
-        if name in self.saved:
+        if name in self.in_checkpoint:
             return None
-        if (key := self.workload.exported_name(name)) and key in self.taken:
-            return self.taken[key]
+        key = self.workload.exported_name(name)
+        if key and key in self.imported:
+            return self.imported[key]
         return self.workload.initial_weight(name, shape)
 
 
-def skeleton(workload: Workload) -> dict[str, torch.Tensor]:
-    """The model's tensors, with no values in them if the workload gives those by name."""
+def model_tensors(workload: Workload) -> dict[str, torch.Tensor]:
+    """Build the model and return its tensors, on the meta device if the workload allows that."""
     torch.manual_seed(workload.context.seed)
     with torch.device("meta" if workload.weights_by_name else "cpu"):
         return stored_tensors(workload.build_model())
 
 
-def take_over(source: Path, workload: Workload, frozen: Path) -> None:
-    """Check an export against the model. Checkpoints hold no frozen weights, so copy those to
-    `frozen`: from its first checkpoint on, the run does not need its source."""
+def import_weights(source: Path, workload: Workload, frozen: Storage) -> None:
+    """Validate an export against the model, and copy the weights that stay frozen to `frozen`.
+
+    Checkpoints hold no frozen weights. With the copy, the run does not depend on `source` once it
+    has a checkpoint.
+    """
     try:
         weights = WeightFiles(source)
     except ValueError as error:
-        raise refusal(str(error)) from error
-    named = ((workload.exported_name(name), t) for name, t in skeleton(workload).items())
-    wanted = {key: tensor for key, tensor in named if key}
-    if not (common := [key for key in wanted if key in weights]):
-        raise refusal(f"{source} has none of this model's weights, such as {next(iter(wanted))}")
+        raise init_from_error(str(error)) from error
+    expected = {
+        key: tensor
+        for name, tensor in model_tensors(workload).items()
+        if (key := workload.exported_name(name))
+    }
+    common = [key for key in expected if key in weights]
+    if not common:
+        example = next(iter(expected))
+        raise init_from_error(f"{source} has none of this model's weights, such as {example}")
     for key in common:
-        if (theirs := list(weights.shapes[key])) != (ours := list(wanted[key].shape)):
-            raise refusal(f"{key} has the shape {theirs} there, and {ours} in this model")
-    for names, words in (
-        (wanted.keys() - weights.keys(), "of this model start anew, as initFrom lacks them"),
-        (weights.keys() - wanted.keys(), "in initFrom have no place in this model"),
-    ):
-        if names:
-            message = f"{len(names)} weight(s) {words}: {', '.join(sorted(names)[:5])}"
-            records.send(records.Notice("PartialInit", message, warning=True))
+        found, needed = list(weights.shapes[key]), list(expected[key].shape)
+        if found != needed:
+            raise init_from_error(f"{key} has the shape {found} there, and {needed} in this model")
+    _warn_about(expected.keys() - weights.keys(), "are not in initFrom, and are newly initialized")
+    _warn_about(weights.keys() - expected.keys(), "in initFrom are not used by this model")
 
-    shutil.rmtree(frozen, ignore_errors=True)
-    parameters = [key for key in common if isinstance(wanted[key], torch.nn.Parameter)]
-    if kept := [key for key in parameters if not wanted[key].requires_grad]:
-        write_weights(((key, weights[key]) for key in kept), frozen)
+    frozen.remove_all()
+    parameters = [key for key in common if isinstance(expected[key], torch.nn.Parameter)]
+    if frozen_keys := [key for key in parameters if not expected[key].requires_grad]:
+        tensors = ((key, weights[key]) for key in frozen_keys)
+        write_weights(tensors, frozen, local_ranks=workload.context.local_ranks)
 
 
-def refusal(problem: str) -> JobError:
+def init_from_error(problem: str) -> JobError:
     return JobError(failures.INVALID_DATA, f"spec.train.initFrom: {problem}")
+
+
+def _warn_about(names: Set[str], problem: str) -> None:
+    if names:
+        message = f"{len(names)} weight(s) {problem}: {', '.join(sorted(names)[:5])}"
+        records.send(records.Notice("PartialInit", message, warning=True))

@@ -1,24 +1,30 @@
-"""A run's folder, and the rule that only the same run may continue in it."""
+"""The layout of a run directory, and the rule that only the same run may resume in it."""
 
 import dataclasses
 import json
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from deepspeed_trainer.checkpoint import formats
 from deepspeed_trainer.config.base import leaves
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.engines.registry import ENGINE_SECTIONS
+from deepspeed_trainer.storage.base import Storage
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
-# These change when or where the work is done, not what a step computes. Each workload has more.
+IDENTITY = "run.json"
+METRICS = "metrics.jsonl"
+RESULT = "result.json"
+SAVED_MARKER = ".dsjob-saved"  # distinguishes lost checkpoints from none saved yet
+
+# Prefixes of the settings that may change on a resume. They affect when or where the work is done,
+# not what a step computes. Each workload adds some.
 _FREE_TO_CHANGE = (
     "activationCheckpointing",
     "checkpoint.",
-    "chunks.",
     "compile",
     "deterministic",
     "earlyStop.",
@@ -33,12 +39,13 @@ _FREE_TO_CHANGE = (
     "validation.batchSize",
     "validation.dense.",
     "validation.every.",
+    *(f"{section}." for section in ENGINE_SECTIONS),
 )
 
 
 @dataclass(frozen=True)
-class Identity:
-    """What makes a run this one. It is in run.json, and in each checkpoint."""
+class RunIdentity:
+    """What identifies a run. It is stored in run.json and in each checkpoint's manifest."""
 
     id: str
     train: dict[str, Any]  # with every default filled in
@@ -46,71 +53,85 @@ class Identity:
     pins: dict[str, str]
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.cache = path / ".dsjob-cache"
-        self.checkpoints = path / "checkpoints"
-        self.was_saved = path / ".dsjob-saved"  # tells lost checkpoints from none yet
-        self.frozen = path / "frozen"
-        self.model = path / "model"
-        self.exports = path / "exports"
-        self.profile = path / "profile"
-        self.metrics = path / "metrics.jsonl"
-        self.result = path / "result.json"
-        self._identity = path / "run.json"
+class RunDirectory:
+    """A run's output: its subfolders, and its identity."""
 
-    def check_settings(self, config: Train) -> Identity | None:
-        """The run that is there. This needs no data, so it comes before preparing any."""
-        if not (earlier := self._earlier_run()):
+    def __init__(self, root: Storage) -> None:
+        self.root = root
+        self.cache = root.child(".dsjob-cache")
+        self.checkpoints = root.child("checkpoints")
+        self.frozen = root.child("frozen")
+        self.model = root.child("model")
+        self.exports = root.child("exports")
+        self.profile = root.child("profile")
+
+    def step_export(self, step: int) -> Storage:
+        return self.exports.child(f"step-{step:09d}")
+
+    def best_export(self, step: int | None) -> Storage:
+        return self.exports.child(f"best-step-{step or 0:09d}")
+
+    def check_settings(self, config: Train) -> RunIdentity | None:
+        """Return the existing run, if any. Raises JobError if its settings conflict.
+
+        This needs no data, so it can fail before any is prepared.
+        """
+        if not (existing := self._existing_run()):
             return None
-        # Through the model, so that a setting newer than the folder compares with its default.
-        if changes := "; ".join(differences(Train.model_validate(earlier.train), config)):
-            raise self.conflict(f"holds a run with other settings: {changes}")
-        return earlier
+        # Parsed again, so that a setting newer than the run compares with its default.
+        if changes := "; ".join(_changed_settings(Train.model_validate(existing.train), config)):
+            raise self.conflict(f"holds a run with different settings: {changes}")
+        return existing
 
-    def claim(self, config: Train, fingerprints: dict[str, str], pins: dict[str, str]) -> Identity:
-        if not (earlier := self._earlier_run()):
-            identity = Identity(secrets.token_hex(6), config.as_json(), fingerprints, pins)
-            formats.write(self._identity, dataclasses.asdict(identity))
+    def claim(
+        self, config: Train, fingerprints: dict[str, str], pins: dict[str, str]
+    ) -> RunIdentity:
+        """Write a new run's identity, or check that the existing run has the same data."""
+        if not (existing := self._existing_run()):
+            identity = RunIdentity(
+                id=secrets.token_hex(6), train=config.as_json(), data=fingerprints, pins=pins
+            )
+            formats.save(self.root, IDENTITY, dataclasses.asdict(identity))
             return identity
-        for setting, digest in earlier.data.items():
+        for setting, digest in existing.data.items():
             if fingerprints.get(setting) != digest:
                 raise self.conflict(
-                    f"holds a run on other data: the contents of train.{setting} differ"
+                    f"holds a run on different data: the contents of train.{setting} differ"
                 )
-        return dataclasses.replace(earlier, train=config.as_json(), pins=pins)
+        return dataclasses.replace(existing, train=config.as_json(), pins=pins)
 
     def conflict(self, problem: str) -> JobError:
         advice = "Nothing was changed. To start a new run, set another spec.output."
-        return JobError(failures.OUTPUT_CONFLICT, f"{self.path} {problem}. {advice}")
+        return JobError(failures.OUTPUT_CONFLICT, f"{self.root} {problem}. {advice}")
 
-    def _earlier_run(self) -> Identity | None:
-        """None if the folder holds no work to lose."""
-        earlier = formats.read(self._identity)
-        stepped, foreign = (
-            _has_contents(self.metrics),
-            not earlier and _has_contents(self._identity),
+    def _existing_run(self) -> RunIdentity | None:
+        """Return the stored identity, or None if the directory holds no work to lose."""
+        stored = formats.load(self.root, IDENTITY)
+        has_work = (
+            self._has_contents(METRICS)
+            or (not stored and self._has_contents(IDENTITY))
+            or self.checkpoints.exists()
+            or self.model.exists()
+            or self.root.exists(RESULT)
         )
-        if not (
-            stepped
-            or foreign
-            or any(p.exists() for p in (self.checkpoints, self.model, self.result))
-        ):
+        if not has_work:
             return None
-        if not earlier:
+        if not stored:
             raise self.conflict("holds files of another program, or its run.json is damaged")
-        return Identity(*(earlier[field.name] for field in dataclasses.fields(Identity)))
+        return RunIdentity(
+            id=stored["id"], train=stored["train"], data=stored["data"], pins=stored["pins"]
+        )
+
+    def _has_contents(self, name: str) -> bool:
+        return self.root.exists(name) and self.root.size(name) > 0
 
 
-def _has_contents(file: Path) -> bool:
-    return file.exists() and file.stat().st_size > 0
-
-
-def differences(earlier: Train, now: Train) -> Iterator[str]:
-    before, after = dict(leaves(earlier.as_json())), dict(leaves(now.as_json()))
-    free = (*_FREE_TO_CHANGE, *(f"{now.workload_name}.{s}" for s in now.workload.free_to_change))
+def _changed_settings(old: Train, new: Train) -> Iterator[str]:
+    """Describe each change that a resume does not allow."""
+    before, after = dict(leaves(old.as_json())), dict(leaves(new.as_json()))
+    free_in_workload = (f"{new.workload_name}.{name}" for name in new.workload.free_to_change)
+    free = (*_FREE_TO_CHANGE, *free_in_workload)
     for setting in sorted({*before, *after}):
-        was, wanted = json.dumps(before.get(setting)), json.dumps(after.get(setting))
-        if was != wanted and not setting.startswith(free):
-            yield f"train.{setting} was {was} and is now {wanted}"
+        was, now = json.dumps(before.get(setting)), json.dumps(after.get(setting))
+        if was != now and not setting.startswith(free):
+            yield f"train.{setting} was {was} and is now {now}"

@@ -1,139 +1,150 @@
-"""Saving checkpoints. One is committed, by writing its manifest, once every rank has written."""
+"""Saves checkpoints: every rank writes its shards, and then rank 0 commits the manifest."""
 
 import copy
-import os
 import secrets
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent import futures
 from dataclasses import dataclass
-from pathlib import Path
 
-from deepspeed_trainer.checkpoint.async_writer import Snapshots
-from deepspeed_trainer.checkpoint.manager import Checkpoints, remove
+from deepspeed_trainer.checkpoint.async_writer import AsyncWriter, Written
+from deepspeed_trainer.checkpoint.manager import CheckpointManager, remove_checkpoint
 from deepspeed_trainer.checkpoint.shards import Files
+from deepspeed_trainer.checkpoint.state import RunState
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import Engine
-from deepspeed_trainer.training.state import RunState
+from deepspeed_trainer.engines.base import Engine
+from deepspeed_trainer.engines.registry import ENGINES
+from deepspeed_trainer.env import RankEnv
+from deepspeed_trainer.storage.base import Log, Storage
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import heartbeat, records
 
-_BYTES_A_WEIGHT = 12  # itself and Adam's two averages, in fp32
+_BYTES_PER_PARAMETER = 12  # the weight and Adam's two moments, in fp32
 
 
 @dataclass(frozen=True)
-class _Pending:
-    path: Path
+class _PendingSave:
+    checkpoint: Storage
     state: RunState
-    written: "Future[tuple[Files, float]]"
+    written: futures.Future[Written]
 
 
 class Saver:
-    """Every rank makes each call."""
+    """Coordinates the ranks through one save at a time. Every rank makes each call."""
 
     def __init__(
         self,
+        *,
         config: Train,
-        checkpoints: Checkpoints,
+        env: RankEnv,
+        comm: Communicator,
         engine: Engine,
-        world: Communicator,
-        before_commit: Callable[[], None],
+        checkpoints: CheckpointManager,
+        metrics_log: Log | None = None,
     ) -> None:
-        self._config, self._checkpoints, self._engine = config, checkpoints, engine
-        self._world, self._before_commit = world, before_commit
-        self._snapshots = Snapshots()
-        self._pending: _Pending | None = None
-        self._committing: Future[None] | None = None  # on rank 0
+        """`metrics_log` is synced before each commit, so that it covers every saved step."""
+        self._config = config
+        self._env = env
+        self._comm = comm
+        self._engine = engine
+        self._checkpoints = checkpoints
+        self._metrics_log = metrics_log
+        self._writer = AsyncWriter(env)
+        self._pending: _PendingSave | None = None
+        self._manifest_write: futures.Future[None] | None = None  # on rank 0
+        self._saved_best_step: int | None = None
         self._has_warned = False
-        self._saved_best: int | None = None
-        self.step_seconds = 0.0
+        self.step_seconds = 0.0  # of the latest step, which must fit in the grace period too
 
     @property
     def is_writing(self) -> bool:
+        """Whether this rank is still writing its shards."""
         return self._pending is not None and not self._pending.written.done()
 
     @property
     def best_steps(self) -> list[int | None]:
-        """The best steps of the checkpoints that a resume might come to use."""
-        return [self._checkpoints.best_step, self._saved_best]
+        """The best step according to each checkpoint that a resume might use."""
+        return [self._checkpoints.best_step, self._saved_best_step]
 
     def save(self, state: RunState, background: bool) -> None:
-        """Without `background` it is committed when this returns."""
-        if not self._world.shares_output:
+        """Start a checkpoint. Without `background`, it is committed when this returns."""
+        if not self._env.shares_output:
             return
         with heartbeat.during(heartbeat.SAVING):
-            if not background:  # there may be no time for both
-                self._abandon()
-            self.finish()
-            # A folder of its own, so that no other attempt's files can be among these.
+            if not background:  # the grace period may be too short for both saves
+                self._cancel_pending()
+            self.wait()
+            # A unique folder, so that it can hold no files of another attempt.
             name = f"step-{state.position.step:09d}-{secrets.token_hex(3)}"
-            path = self._checkpoints.folder / self._world.once(lambda: name)
-            pieces, rank = self._engine.pieces(), self._world.rank
-            written = self._snapshots.write(pieces, path, rank, background and self._has_room())
-            self._saved_best = state.scores.best_step
-            self._pending = _Pending(path, copy.deepcopy(state), written)
+            checkpoint = self._checkpoints.folder.child(self._comm.run_on_rank_zero(lambda: name))
+            written = self._writer.write(
+                self._engine.shards(), checkpoint, background=background and self._can_stage()
+            )
+            self._saved_best_step = state.scores.best_step
+            self._pending = _PendingSave(checkpoint, copy.deepcopy(state), written)
             if not background:
-                self.finish()
+                self.wait()
 
     def commit(self) -> None:
-        """The save that is under way, if any. This waits for the ranks, not for the manifest."""
+        """Wait for all ranks' shards of the pending save, if any, and start on its manifest."""
         if not (pending := self._pending):
-            if self._committing and self._committing.done():
-                self._committing.result()
+            if self._manifest_write and self._manifest_write.done():
+                self._manifest_write.result()  # raises if it failed
             return
         self._pending = None
         try:
-            parts = self._world.each(pending.written.result)
-        except JobError:  # the disk is full, and what was written would only keep it so
-            self._world.once(lambda: remove(pending.path))
+            parts = self._comm.run_on_all(pending.written.result)
+        except JobError:  # the disk is full, and the partial checkpoint would keep it full
+            self._comm.run_on_rank_zero(lambda: remove_checkpoint(pending.checkpoint))
             raise
-        self._checkpoints.newest = pending.path
-        if self._world.rank == 0:
-            files = {name: facts for part, _ in parts for name, facts in part.items()}
-            self._committing = self._snapshots.thread.submit(self._commit, pending, files)
-            self._warn_if_slow(max(seconds for _, seconds in parts))
+        self._checkpoints.latest = pending.checkpoint
+        if self._comm.rank == 0:
+            files = {name: entry for part in parts for name, entry in part.files.items()}
+            self._manifest_write = self._writer.thread.submit(self._write_manifest, pending, files)
+            self._warn_if_slow(max(part.seconds for part in parts))
 
-    def finish(self) -> None:
-        """Wait until the save that is under way, if any, is committed."""
+    def wait(self) -> None:
+        """Wait until the pending save, if any, is committed."""
         self.commit()
-        self._world.once(self._await_manifest)
+        self._comm.run_on_rank_zero(self._wait_for_manifest)
 
-    def _commit(self, pending: _Pending, files: Files) -> None:
-        self._before_commit()
-        self._checkpoints.commit(pending.path, pending.state, files)
+    def _write_manifest(self, pending: _PendingSave, files: Files) -> None:
+        if self._metrics_log:
+            self._metrics_log.sync()
+        self._checkpoints.commit(pending.checkpoint, pending.state, files)
         records.send(records.Saved())
 
-    def _await_manifest(self) -> None:
-        if committing := self._committing:
-            self._committing = None
-            committing.result()
+    def _wait_for_manifest(self) -> None:
+        if manifest_write := self._manifest_write:
+            self._manifest_write = None
+            manifest_write.result()
 
-    def _abandon(self) -> None:
+    def _cancel_pending(self) -> None:
         if pending := self._pending:
             self._pending = None
-            self._snapshots.abandoned.set()
-            wait([pending.written])
-            self._world.gather(None)
-            self._world.once(lambda: remove(pending.path))
+            self._writer.cancel()
+            futures.wait([pending.written])
+            self._comm.barrier()
+            self._comm.run_on_rank_zero(lambda: remove_checkpoint(pending.checkpoint))
 
-    def _has_room(self) -> bool:
-        size = self._engine.trained_count * _BYTES_A_WEIGHT // self._world.size
+    def _can_stage(self) -> bool:
+        """Return whether the shards may be copied to host memory for a background write."""
         config = self._config
-        if config.offload.uses_disk or config.chunks.path or not config.checkpoint.background:
+        if ENGINES[config.engine].uses_disk(config) or not config.checkpoint.background:
             return False
-        if not (has_room := self._snapshots.have_room(size)):
-            message = (
-                "There is too little host memory to copy a checkpoint, so training waits for it."
-            )
-            records.send(records.Notice("BlockingSaves", message))
-        return has_room
+        size = self._engine.trained_count * _BYTES_PER_PARAMETER // self._comm.size
+        if self._writer.can_stage(size):
+            return True
+        message = "There is not enough host memory to stage a checkpoint, so saves block training."
+        records.send(records.Notice("BlockingSaves", message))
+        return False
 
-    def _warn_if_slow(self, seconds: float) -> None:
-        grace, needed = int(os.environ["DSJOB_GRACE_SECONDS"]), seconds + self.step_seconds
-        if needed > grace and not self._has_warned:
+    def _warn_if_slow(self, save_seconds: float) -> None:
+        needed = save_seconds + self.step_seconds
+        if needed > self._env.grace_seconds and not self._has_warned:
             self._has_warned = True
             message = (
                 f"A step and a checkpoint take {needed:.1f} s, and runPolicy.gracePeriodSeconds is "
-                f"{grace}. An eviction would lose the steps since the last checkpoint."
+                f"{self._env.grace_seconds}. An eviction would lose the steps since the last "
+                "checkpoint."
             )
             records.send(records.Notice("GracePeriodTooShort", message, warning=True))

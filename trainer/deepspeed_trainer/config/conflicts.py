@@ -1,36 +1,26 @@
-"""Settings of `train` that don't suit each other.
+"""Settings of `train` that cannot be combined.
 
-This is no validator, because the job's size and its DeepSpeed config have a say too.
+This is not a pydantic validator, because it also depends on the job's size and DeepSpeed config.
 """
 
 from collections.abc import Iterator
 
 from deepspeed_trainer.config.base import nearest_divisors
-from deepspeed_trainer.config.chunks import Chunks
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.engines.registry import ENGINE_SECTIONS, ENGINES
+from deepspeed_trainer.engines.spec import Conflict
 
-_HIGHEST_STAGE = {"tensor": 2, "sequence": 3, "pipeline": 1}  # of ZeRO
+_MAX_ZERO_STAGE = {"tensor": 2, "sequence": 3, "pipeline": 1}
 
 
-def conflicts(train: Train, ranks: int) -> Iterator[tuple[str, str]]:
-    """Each field, and why."""
-    if train.engine == "chunked":
-        yield from train.chunks.conflicts(train.parallel, train.offload, train.optimizer)
-        if train.compile:
-            yield "compile", "can't be used with the chunked engine"
-    elif train.chunks != Chunks():
-        yield "chunks", "needs engine: chunked"
-    stage, tensor, offload = train.zero_stage, train.parallel.tensor, train.offload
-    whole = "the torch engine" if train.engine == "torch" else train.optimizer.name
-    if train.engine == "torch" or train.optimizer.needs_whole_weights:
-        parts = {"parallel.zero": stage, "parallel.tensor": tensor > 1}
-        for field, used in (parts | {"offload": offload.least_stage}).items():
-            if used:
-                yield field, f"can't be used with {whole}, which needs whole weights"
-    if stage < offload.least_stage:
-        yield "offload", f"needs ZeRO stage {offload.least_stage}, not {stage}"
-    if offload.uses_disk and not offload.path:
-        yield "offload.path", "is needed for nvme"
+def conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
+    """Yield each conflicting field of a job on `ranks` ranks, with the reason."""
+    yield from ENGINES[train.engine].conflicts(train)
+    for section, engine in ENGINE_SECTIONS.items():
+        is_changed = getattr(train, section) != Train.model_fields[section].default
+        if is_changed and train.engine != engine:
+            yield section, f"needs engine: {engine}"
+    yield from _sharding_conflicts(train)
     yield from _parallel_conflicts(train, ranks)
     for field, rate in (("startLr", train.schedule.start_lr), ("minLr", train.schedule.min_lr)):
         if (rate or 0) > train.optimizer.lr:
@@ -39,21 +29,44 @@ def conflicts(train: Train, ranks: int) -> Iterator[tuple[str, str]]:
         yield "logging.histograms", "needs logging.tensorboard or logging.wandb"
 
 
-def _parallel_conflicts(train: Train, ranks: int) -> Iterator[tuple[str, str]]:
+def _sharding_conflicts(train: Train) -> Iterator[Conflict]:
+    stage, offload = train.zero_stage, train.offload
+    replicates = ENGINES[train.engine].replicates_state
+    if replicates or train.optimizer.needs_whole_weights:
+        cause = f"the {train.engine} engine" if replicates else train.optimizer.name
+        shards_weights = {
+            "parallel.zero": stage > 0,
+            "parallel.tensor": train.parallel.tensor > 1,
+            "offload": offload.least_stage > 0,
+        }
+        for field, is_used in shards_weights.items():
+            if is_used:
+                yield field, f"can't be used with {cause}, which needs unsharded weights"
+    if stage < offload.least_stage:
+        yield "offload", f"needs ZeRO stage {offload.least_stage}, not {stage}"
+    if offload.uses_disk and not offload.path:
+        yield "offload.path", "is required for nvme"
+
+
+def _parallel_conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
     stage, splits, group = train.zero_stage, train.parallel.splits, train.parallel.shard_group_size
-    for name, size in [*splits.items(), *([("shardGroupSize", group)] if group else [])]:
-        if train.engine != "deepspeed":
-            yield f"parallel.{name}", "needs the deepspeed engine"
+    group_sizes: list[tuple[str, int]] = list(splits.items())
+    if group:
+        group_sizes.append(("shardGroupSize", group))
+    capable = [spec.name for spec in ENGINES.values() if spec.supports_model_parallelism]
+    for name, size in group_sizes:
+        if train.engine not in capable:
+            yield f"parallel.{name}", f"needs the {' or '.join(capable)} engine"
         if ranks % size:
             problem = f"must divide the job's {ranks} rank(s), as {nearest_divisors(ranks, size)}"
             yield f"parallel.{name}", problem
-    for split, ways in splits.items():
+    for split, size in splits.items():
         if other := next(iter(splits.keys() - {split}), None):
             yield f"parallel.{split}", f"can't be used with parallel.{other}"
-        if stage > _HIGHEST_STAGE[split]:
+        if stage > _MAX_ZERO_STAGE[split]:
             yield f"parallel.{split}", f"can't be used with ZeRO stage {stage}"
-        if unfit := train.workload.cannot_split(split, ways):
-            yield f"parallel.{split}", unfit
+        if reason := train.workload.cannot_split(split, size):
+            yield f"parallel.{split}", reason
     if group and stage < 3:
         yield "parallel.shardGroupSize", f"needs ZeRO stage 3, not {stage}"
     if "pipeline" in splits and train.offload.least_stage:

@@ -1,4 +1,4 @@
-"""A rank's micro-batches, made ahead of their use."""
+"""Building a rank's micro-batches ahead of the step that uses them."""
 
 import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,18 +17,24 @@ T = TypeVar("T")
 def fair_share(
     indices: Sequence[int], lengths: NDArray[np.integer], rank: int, ranks: int
 ) -> list[int]:
-    """The longest first, dealt back and forth, as all ranks wait for the one with most tokens."""
+    """Return a rank's samples, balanced by length: longest first, dealt in snake order.
+
+    Every rank waits for the one with the most tokens.
+    """
     ordered = sorted(indices, key=lambda index: -int(lengths[index]))
     turns = (rank, 2 * ranks - 1 - rank)
-    return [index for place, index in enumerate(ordered) if place % (2 * ranks) in turns]
+    return [index for position, index in enumerate(ordered) if position % (2 * ranks) in turns]
 
 
 def micro_batches(
-    samples: Samples, share: Sequence[int], size: int, count: int, epoch: int = 0
+    samples: Samples, indices: Sequence[int], size: int, count: int, epoch: int = 0
 ) -> list[Batch]:
-    """Always `count` of them, since each takes part in collectives. Spare ones have no weight."""
-    parts = [share[start : start + size] for start in range(0, size * count, size)]
-    filler = range(min(2, size, len(samples)))  # a batch norm can't take just one
+    """Split samples into exactly `count` micro-batches, padding with batches of zero weight.
+
+    Every rank needs the same count, because each micro-batch takes part in collectives.
+    """
+    parts = [indices[start : start + size] for start in range(0, size * count, size)]
+    filler = range(min(2, size, len(samples)))  # batch norm fails on a single sample
     return [
         samples.batch(part, epoch) if part else Batch(samples.batch(filler, epoch).tensors, Work())
         for part in parts
@@ -36,21 +42,25 @@ def micro_batches(
 
 
 def pinned(batch: Batch, device: torch.device) -> Batch:
-    """Only from pinned memory does a copy to a GPU leave the host free to go on."""
+    """Pin a batch that is bound for a GPU, so that its copy does not block the host."""
     if device.type != "cuda":
         return batch
-    with torch.cuda.device(device):  # or a loader's thread would take memory on GPU 0
+    with torch.cuda.device(device):  # or a loader thread would allocate memory on GPU 0
         tensors = {name: t.pin_memory() if t.is_cpu else t for name, t in batch.tensors.items()}
     return Batch(tensors, batch.work)
 
 
 def total_work(batches: Sequence[Batch]) -> Work:
-    return Work(*map(sum, zip(*(batch.work for batch in batches), strict=True)))
+    columns = zip(*(batch.work for batch in batches), strict=True)
+    return Work._make(sum(column) for column in columns)
 
 
-def ahead(make: Callable[[int], T], numbers: Iterable[int], workers: int) -> Iterator[T]:
-    """`make` of each number, in order. It uses threads: a forked process would come to hold a
-    second copy of the weights, and neither MPI nor CUDA promises to survive a fork."""
+def prefetch(make: Callable[[int], T], numbers: Iterable[int], workers: int) -> Iterator[T]:
+    """Yield `make(number)` for each number in order, computed ahead by `workers` threads.
+
+    Workers are threads, because a forked process would end up with a second copy of the weights,
+    and neither MPI nor CUDA is fork-safe.
+    """
     if not workers:
         yield from map(make, numbers)
         return

@@ -1,4 +1,4 @@
-"""Which samples a step trains on. That depends on the seed and the step, and on nothing else.
+"""The samples of each step, which depend only on the seed and the step.
 
 Stored runs resume in this order, so it must never change.
 """
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 _ROUNDS = 6
-_MOST_STEPS_SORTED = 50
+_MAX_STEPS_PER_BLOCK = 50
 
 
 class SampleOrder:
-    """Each epoch takes every sample once, so its last step may be short."""
+    """A stateless sampler. An epoch takes every sample once, so its last step may be short."""
 
     def __init__(
         self,
@@ -28,95 +28,108 @@ class SampleOrder:
         lengths: NDArray[np.integer] | None = None,
         stretches: Sequence[int] | None = None,
     ) -> None:
-        """With no seed there is no shuffling. With `lengths`, steps are grouped by them. With
-        `stretches`, the samples of each stay together."""
-        self._sizes = None if stretches is None else np.array(stretches, np.int64)
+        """Without a `seed` the samples stay in order.
+
+        With `lengths`, each block of steps is sorted by length. `stretches` are the sizes of the
+        data's shards, whose samples then stay together.
+        """
+        self._shard_sizes = None if stretches is None else np.array(stretches, np.int64)
         self.steps_per_epoch = -(-samples // batch_size)
-        self._samples, self._batch_size, self._seed = samples, batch_size, seed
+        self._samples = samples
+        self._batch_size = batch_size
+        self._seed = seed
         self._lengths = lengths
-        # Several blocks an epoch even in small data, or each epoch would have the same steps.
-        sorted_steps = min(max(1, samples // (4 * batch_size)), _MOST_STEPS_SORTED)
+        # Even a small dataset gets several blocks, or each epoch would have the same steps.
+        sorted_steps = min(max(1, samples // (4 * batch_size)), _MAX_STEPS_PER_BLOCK)
         self._block_steps = 1 if lengths is None else sorted_steps
         self._longest = 0 if lengths is None else int(lengths.argmax())
         self._block = functools.lru_cache(maxsize=2)(self._make_block)
 
     def epoch(self, step: int) -> int:
+        """Return a step's epoch. Steps count from 1, and epochs from 0."""
         return (step - 1) // self.steps_per_epoch
 
     def size(self, step: int) -> int:
+        """Return the number of samples in a step, over all ranks."""
         before = (step - 1) % self.steps_per_epoch * self._batch_size
         return min(self._batch_size, self._samples - before)
 
     def share(self, step: int, rank: int = 0, ranks: int = 1) -> list[int]:
-        """One rank's samples in a step, which counts from 1."""
+        """Return the indices of one rank's samples in a step, or by default of all."""
         block, batch = divmod((step - 1) % self.steps_per_epoch, self._block_steps)
         first = batch * self._batch_size
-        chosen = self._block(self.epoch(step), block)[first : first + self._batch_size]
-        return [int(index) for index in chosen[rank::ranks]]
+        indices = self._block(self.epoch(step), block)[first : first + self._batch_size]
+        return [int(index) for index in indices[rank::ranks]]
 
     def next_stretch(self, step: int) -> int | None:
-        """The first sample of the stretch after the one in which a step ends."""
-        if self._sizes is None:
+        """Return the first index of the shard after the one in which a step ends, if sharded."""
+        if self._shard_sizes is None:
             return None
         epoch, before = divmod(step - 1, self.steps_per_epoch)
-        order, ends = self._stretches(epoch, self._sizes)
-        place = np.searchsorted(ends, before * self._batch_size + self.size(step)) + 1
-        coming = (
-            order[place] if place < len(order) else self._stretches(epoch + 1, self._sizes)[0][0]
-        )
-        return int(self._sizes[:coming].sum())
+        order, ends = self._shard_order(epoch, self._shard_sizes)
+        slot = int(np.searchsorted(ends, before * self._batch_size + self.size(step))) + 1
+        if slot >= len(order):
+            order, _ = self._shard_order(epoch + 1, self._shard_sizes)
+            slot = 0
+        return int(self._shard_sizes[: order[slot]].sum())
 
     def _make_block(self, epoch: int, number: int) -> Indices:
         size = self._block_steps * self._batch_size
-        chosen = self._shuffled(
+        indices = self._shuffled(
             np.arange(number * size, min((number + 1) * size, self._samples)), epoch
         )
         if self._lengths is None:
-            return chosen
-        # The longest of all changes places with the first, so that memory runs out early or never.
+            return indices
+        # Swap the longest sample into the first step, so that memory runs out early or never.
         first, longest = self._shuffled(np.zeros(1, np.int64), epoch)[0], self._longest
-        chosen = np.where(chosen == first, longest, np.where(chosen == longest, first, chosen))
-        return chosen[np.argsort(-self._lengths[chosen].astype(np.int64), kind="stable")]
+        indices = np.where(indices == first, longest, np.where(indices == longest, first, indices))
+        return indices[np.argsort(-self._lengths[indices].astype(np.int64), kind="stable")]
 
     def _shuffled(self, positions: Indices, epoch: int) -> Indices:
         if self._seed is None:
             return positions
-        if self._sizes is None:
-            return _permuted(positions, self._samples, f"{self._seed} {epoch}")
-        order, ends = self._stretches(epoch, self._sizes)
-        places, chosen = np.searchsorted(ends, positions, "right"), np.empty_like(positions)
-        for place in np.unique(places):
-            size, key = int(self._sizes[order[place]]), f"{self._seed} {epoch} {order[place]}"
-            within = _permuted(positions[places == place] - (ends[place] - size), size, key)
-            chosen[places == place] = self._sizes[: order[place]].sum() + within
-        return chosen
+        if self._shard_sizes is None:
+            return _permute(positions, self._samples, f"{self._seed} {epoch}")
+        order, ends = self._shard_order(epoch, self._shard_sizes)
+        slots = np.searchsorted(ends, positions, "right")
+        indices = np.empty_like(positions)
+        for slot in np.unique(slots):
+            size = int(self._shard_sizes[order[slot]])
+            key = f"{self._seed} {epoch} {order[slot]}"
+            within = _permute(positions[slots == slot] - (ends[slot] - size), size, key)
+            indices[slots == slot] = self._shard_sizes[: order[slot]].sum() + within
+        return indices
 
-    def _stretches(self, epoch: int, sizes: Indices) -> tuple[Indices, Indices]:
-        """Their order in an epoch, and where in it each ends."""
+    def _shard_order(self, epoch: int, sizes: Indices) -> tuple[Indices, Indices]:
+        """Return the order of the shards in an epoch, and the position at which each ends."""
         order = np.arange(len(sizes))
         if self._seed is not None:
-            order = _permuted(order, len(order), f"{self._seed} {epoch} stretches")
+            order = _permute(order, len(order), f"{self._seed} {epoch} stretches")
         return order, sizes[order].cumsum()
 
 
-def _permuted(positions: Indices, count: int, key: str) -> Indices:
-    """A Feistel network is a permutation that takes no memory, however large the data. It permutes
-    a power of four, so it is applied until the result is in range."""
+def _permute(positions: Indices, count: int, key: str) -> Indices:
+    """Map positions through a pseudorandom permutation of `range(count)`.
+
+    A Feistel network takes no memory, however large the data. Its domain is a power of four, so it
+    is applied again until the result is in range (cycle walking).
+    """
     digest = hashlib.blake2b(key.encode(), digest_size=8 * _ROUNDS).digest()
     bits = ((count - 1).bit_length() + 1) // 2
-    mask, values = (1 << bits) - 1, positions.astype(np.uint64)
+    mask = (1 << bits) - 1
+    values = positions.astype(np.uint64)
     pending = np.ones(len(values), bool)
     while pending.any():
         left, right = values[pending] >> bits, values[pending] & mask
         for round_key in np.frombuffer(digest, "<u8"):
-            left, right = right, left ^ (_mixed(right + round_key) & mask)
+            left, right = right, left ^ (_mix(right + round_key) & mask)
         values[pending] = left << bits | right
         pending = values >= count
     return values.astype(np.int64)
 
 
-def _mixed(values: NDArray[Any]) -> NDArray[Any]:
-    """The finalizer of SplitMix64."""
+def _mix(values: NDArray[Any]) -> NDArray[Any]:
+    """Apply the finalizer of SplitMix64."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         values = (values ^ values >> shift) * np.uint64(factor)
     return values

@@ -1,4 +1,4 @@
-"""The samples to train on, and those to validate on."""
+"""The training and validation splits of a workload's samples."""
 
 import bisect
 import itertools
@@ -17,33 +17,38 @@ from dsjob_runtime.failures import JobError
 
 @dataclass(frozen=True)
 class Subset(Samples):
-    whole: Samples
+    """A view of some samples, in their original order."""
+
+    source: Samples
     count: int
-    place: Callable[[int], int]  # from an index here to one in the whole, in the same order
+    source_index: Callable[[int], int]  # increasing
 
     def __len__(self) -> int:
         return self.count
 
     def batch(self, indices: Sequence[int], epoch: int) -> Batch:
-        return self.whole.batch([self.place(index) for index in indices], epoch)
+        return self.source.batch([self.source_index(index) for index in indices], epoch)
 
     def lengths(self) -> NDArray[np.integer] | None:
-        if (lengths := self.whole.lengths()) is None:
+        if (lengths := self.source.lengths()) is None:
             return None
-        return lengths[np.fromiter(map(self.place, range(self.count)), np.int64, self.count)]
+        return lengths[np.fromiter(map(self.source_index, range(self.count)), np.int64, self.count)]
 
     def stretches(self) -> list[int] | None:
-        if (sizes := self.whole.stretches()) is None:
+        if (sizes := self.source.stretches()) is None:
             return None
         starts = itertools.accumulate(sizes, initial=0)
-        bounds = [bisect.bisect_left(range(self.count), start, key=self.place) for start in starts]
+        bounds = [
+            bisect.bisect_left(range(self.count), start, key=self.source_index) for start in starts
+        ]
         return [end - start for start, end in itertools.pairwise(bounds) if end > start]
 
     def prefetch(self, index: int) -> None:
-        self.whole.prefetch(self.place(index))
+        self.source.prefetch(self.source_index(index))
 
 
 def split(config: Train, workload: Workload) -> tuple[Samples, Samples | None]:
+    """Return the training and validation samples, with `holdOut` and `limit` applied."""
     training, validation = workload.training_samples(), workload.validation_samples()
     settings = config.validation or Validation()
     if not len(training) or (validation is not None and not len(validation)):
@@ -51,28 +56,30 @@ def split(config: Train, workload: Workload) -> tuple[Samples, Samples | None]:
         raise JobError(failures.INVALID_DATA, f"The workload has no samples to {which} on.")
     if settings.hold_out:
         if validation is not None:
-            raise _refusal("validation.holdOut", "the workload has validation data of its own")
+            raise _invalid("validation.holdOut", "the workload already has validation data")
         training, validation = hold_out(training, settings.hold_out)
     if validation is None:
         stop = config.early_stop
-        for field, wanted in {
+        needs_validation = {
             "validation": config.validation,
             "earlyStop": stop.patience or stop.validation_limit,
             "export.best": config.export.best,
-        }.items():
-            if wanted:
-                problem = "there is no validation data. Name some, or set validation.holdOut"
-                raise _refusal(field, problem)
-    elif settings.limit and (limit := settings.limit) < (count := len(validation)):
+        }
+        for field, is_set in needs_validation.items():
+            if is_set:
+                problem = "there is no validation data. Add some, or set validation.holdOut"
+                raise _invalid(field, problem)
+    elif settings.limit and settings.limit < len(validation):
+        limit, count = settings.limit, len(validation)
         validation = Subset(validation, limit, lambda index: index * count // limit)
     return training, validation
 
 
 def hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
-    """Evenly spaced ones, so that each source has its share."""
+    """Split off evenly spaced samples for validation, so that every source is represented."""
     held = max(1, round(len(samples) * fraction))
     if (kept := len(samples) - held) < 1:
-        raise _refusal(
+        raise _invalid(
             "validation.holdOut", f"it leaves none of {len(samples)} sample(s) to train on"
         )
     return (
@@ -81,5 +88,5 @@ def hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:
     )
 
 
-def _refusal(field: str, problem: str) -> JobError:
+def _invalid(field: str, problem: str) -> JobError:
     return JobError(failures.INVALID_SPEC, f"spec.train.{field}: {problem}")

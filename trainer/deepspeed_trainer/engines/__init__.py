@@ -1,1 +1,1 @@
-"""Ways to run a step on many ranks."""
+"""Engines run a training step on many ranks. Each has an `EngineSpec` in `registry`."""

@@ -3,39 +3,48 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import Batch, FirstWeights, Rates, TensorShard, Update, Workload
-from deepspeed_trainer.engines.devices import PATIENCE, backend, resolve_precision, take_device
+from deepspeed_trainer.contracts import Batch
+from deepspeed_trainer.engines.base import (
+    Engine,
+    EngineArgs,
+    Rates,
+    ShardCallback,
+    TensorShard,
+    Update,
+)
+from deepspeed_trainer.engines.devices import init_device, init_process_group, resolve_precision
 from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates
-from deepspeed_trainer.engines.passes import Passes, checkpoint_activations
-from deepspeed_trainer.engines.replicas import Replicas, buffer_pieces, trained_parameters
-from deepspeed_trainer.engines.timing import Timer
+from deepspeed_trainer.engines.passes import ForwardRunner, checkpoint_activations
+from deepspeed_trainer.engines.replicas import ReplicatedState, buffer_shards, trained_parameters
+from deepspeed_trainer.engines.timing import StepTimer
 from deepspeed_trainer.weights import DTYPES, stored_tensors
 from dsjob_runtime.rank import records
 
 
-class TorchEngine:
-    def __init__(self, config: Train, workload: Workload, first_weights: FirstWeights) -> None:
-        self.device = take_device(config)
-        if not torch.distributed.is_initialized():
-            torch.distributed.init_process_group(backend(self.device), timeout=PATIENCE)
+class TorchEngine(Engine):
+    """Plain data parallelism, with fp32 weights on every rank."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        config, workload = args.config, args.workload
+        self.device = init_device(config, args.env.local_rank)
+        init_process_group(self.device)
         self.data_rank = torch.distributed.get_rank()
         self.data_ranks = torch.distributed.get_world_size()
         self.precision = resolve_precision(config.precision, self.device)
         self.settings: dict[str, Any] = {}
-        self._largest_norm = config.optimizer.gradient_clipping or math.inf
+        self._max_norm = config.optimizer.gradient_clipping or math.inf
 
         torch.manual_seed(config.seed)
         self._model = model = workload.build_model()
-        if self.data_rank == 0:  # DDP sends rank 0's weights to the others
+        if self.data_rank == 0:  # DDP broadcasts rank 0's weights to the others
             for name, tensor in stored_tensors(model).items():
-                if (value := first_weights(name, tensor.shape)) is not None:
+                if (value := args.initial_weights(name, tensor.shape)) is not None:
                     tensor.data.copy_(value)
         model.to(self.device)
         if config.activation_checkpointing:
@@ -51,10 +60,14 @@ class TorchEngine:
         forward = torch.autocast(
             self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"
         )(self._ddp.__call__)
-        self._passes = Passes(workload, forward, self.device)
-        self._timer = Timer(self.device)
-        self._state = Replicas(
-            self._trained, self._trained, self._optimizer, self.data_rank, self.data_ranks
+        self._runner = ForwardRunner(workload, forward, self.device)
+        self._timer = StepTimer(self.device)
+        self._state = ReplicatedState(
+            trained=self._trained,
+            masters=self._trained,
+            optimizer=self._optimizer,
+            rank=self.data_rank,
+            ranks=self.data_ranks,
         )
 
     def train_step(
@@ -62,46 +75,42 @@ class TorchEngine:
         micro_batches: Sequence[Batch],
         weight: float,
         rates: Rates,
-        watch: Callable[[TensorShard], None] | None = None,
+        on_gradient: ShardCallback | None = None,
     ) -> Update:
         self._ddp.train()
         scale = rates.loss_scale * self.data_ranks / weight  # DDP averages over the ranks
-        total = self._passes.zero()
+        total = self._runner.new_accumulator()
         for number, batch in enumerate(micro_batches, 1):
             with self._ddp.no_sync() if number < len(micro_batches) else contextlib.nullcontext():
                 with self._timer.phase(records.FORWARD):
-                    loss = self._passes.summed_loss(batch)
+                    loss = self._runner.summed_loss(batch)
                 with self._timer.phase(records.BACKWARD):
                     (loss * scale).backward()
             total += loss.detach()
-        for piece in self._state.gradients() if watch else ():
-            watch(piece)  # type: ignore[misc]
+        if on_gradient:
+            for shard in self._state.gradients():
+                on_gradient(shard)
 
         with self._timer.phase(records.OPTIMIZER):
             norm = self._step(rates)
         self._timer.end_step()
-        return Update(self._passes.sum_over_ranks(total) / weight, norm, *self._timer.read())
+        mean_loss = self._runner.all_reduce(total) / weight
+        phases, own_seconds = self._timer.read()
+        return Update(loss=mean_loss, gradient_norm=norm, phases=phases, own_seconds=own_seconds)
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         self._ddp.eval()
-        return self._passes.measure(micro_batches)
+        return self._runner.evaluate(micro_batches)
 
-    def pieces(self) -> Iterator[TensorShard]:
-        return itertools.chain(buffer_pieces(self._model), self._state.pieces())
-
-    def load(self, fill: Callable[[TensorShard], None], updates: int) -> None:
-        for piece in itertools.chain(buffer_pieces(self._model), self._state.pieces(updates)):
-            fill(piece)
-
-    def close(self) -> None:
-        """It keeps nothing outside its process."""
+    def shards(self, updates: int | None = None) -> Iterator[TensorShard]:
+        return itertools.chain(buffer_shards(self._model), self._state.shards(updates))
 
     def _step(self, rates: Rates) -> float:
-        """Returns the gradient's norm."""
+        """Unscale, clip and apply the gradient, and return its norm."""
         gradients = [p.grad for p in self._trained.values() if p.grad is not None]
         norm: float = torch.nn.utils.get_total_norm(gradients).item() / rates.loss_scale
         if math.isfinite(norm):
-            factor = min(1.0, self._largest_norm / (norm + 1e-6)) / rates.loss_scale
+            factor = min(1.0, self._max_norm / (norm + 1e-6)) / rates.loss_scale
             if factor != 1:
                 torch._foreach_mul_(gradients, factor)
             set_rates(self._optimizer, rates)

@@ -1,4 +1,4 @@
-"""A rank's device, the arithmetic that it does, and its disk."""
+"""Setting up a rank's device, process group, precision and scratch disk."""
 
 import os
 import shutil
@@ -14,16 +14,20 @@ from dsjob_runtime.failures import JobError
 from dsjob_runtime.measuring.compiling import tell_of_compiling
 from dsjob_runtime.rank import heartbeat
 
-# For a collective. Ranks wait in one while rank 0 reads a model, and the launcher finds hangs.
+# The timeout of a collective. Ranks wait in one while rank 0 reads a model, and detecting hangs is
+# the launcher's job.
 PATIENCE = timedelta(hours=2)
 
 
-def take_device(config: Train) -> torch.device:
-    """This comes before any use of CUDA, and before the ranks connect."""
+def init_device(config: Train, local_rank: int) -> torch.device:
+    """Configure PyTorch and select this rank's device.
+
+    Call this before any use of CUDA, and before creating a process group.
+    """
     if config.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or cuBLAS's sums may vary
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # makes cuBLAS deterministic
     torch.use_deterministic_algorithms(config.deterministic)
-    keep_fp32_whole()
+    disable_tf32()
     if config.compile and not shutil.which(os.environ.get("CXX", "g++")):
         problem = "spec.train.compile needs a C++ compiler, and this image has no g++."
         raise JobError(failures.UNUSABLE_IMAGE, problem)
@@ -31,13 +35,13 @@ def take_device(config: Train) -> torch.device:
         tell_of_compiling(heartbeat.heart)
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)  # before NCCL starts, or all ranks would take GPU 0
+    device = torch.device("cuda", local_rank)
+    torch.cuda.set_device(device)  # before NCCL starts, or all ranks would use GPU 0
     return device
 
 
-def keep_fp32_whole() -> None:
-    """PyTorch has TF32 off for matrix products, but on for cuDNN's convolutions and LSTMs."""
+def disable_tf32() -> None:
+    """Turn off TF32 in cuDNN's convolutions and LSTMs, as PyTorch does for matmuls."""
     torch.backends.cudnn.allow_tf32 = os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1"
 
 
@@ -45,17 +49,26 @@ def backend(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
 
 
-def resolve_precision(wanted: str, device: torch.device) -> str:
+def init_process_group(device: torch.device) -> None:
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group(backend(device), timeout=PATIENCE)
+
+
+def resolve_precision(requested: str, device: torch.device) -> str:
+    """Resolve `auto` for a device, and reject bf16 on a GPU that lacks it."""
     if device.type != "cuda":
-        return "fp32" if wanted == "auto" else wanted
+        return "fp32" if requested == "auto" else requested
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    if wanted == "bf16" and not has_bf16:
+    if requested == "bf16" and not has_bf16:
         problem = "spec.train.precision: this GPU has no bf16; use fp16 or fp32"
         raise JobError(failures.INVALID_SPEC, problem)
-    return wanted if wanted != "auto" else "bf16" if has_bf16 else "fp16"
+    if requested != "auto":
+        return requested
+    return "bf16" if has_bf16 else "fp16"
 
 
 def writable_folder(field: str, folder: Path) -> Path:
+    """Create the folder that a field names, and check that it is writable."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -8,7 +8,7 @@ from deepspeed_trainer.config.optimizing import Optimizer
 
 
 class Lamb(torch.optim.Optimizer):
-    """Adam's step, scaled for each tensor by the norm of its weights over the norm of that step."""
+    """Adam with a trust ratio per tensor: the norm of the weights over that of the update."""
 
     def __init__(self, groups: list[dict[str, Any]], config: Optimizer) -> None:
         super().__init__(groups, {"lr": config.lr, "betas": tuple(config.betas)})
@@ -22,19 +22,20 @@ class Lamb(torch.optim.Optimizer):
                     self._update(weight, weight.grad, group)
 
     def _update(self, weight: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
-        config, state, (first, second) = self._config, self.state[weight], group["betas"]
+        config, state = self._config, self.state[weight]
+        beta1, beta2 = group["betas"]
         if not state:
             zeros = {kind: torch.zeros_like(weight) for kind in ("exp_avg", "exp_avg_sq")}
             state.update(zeros, step=0)
         state["step"] += 1
-        mean = state["exp_avg"].lerp_(gradient, 1 - first)
-        square = state["exp_avg_sq"].lerp_(gradient.square(), 1 - second)
+        exp_avg = state["exp_avg"].lerp_(gradient, 1 - beta1)
+        exp_avg_sq = state["exp_avg_sq"].lerp_(gradient.square(), 1 - beta2)
         if config.bias_correction:
-            mean, square = (
-                mean / (1 - first ** state["step"]),
-                square / (1 - second ** state["step"]),
-            )
-        step = (mean / (square.sqrt() + config.eps)).add_(weight, alpha=group["weight_decay"])
+            exp_avg = exp_avg / (1 - beta1 ** state["step"])
+            exp_avg_sq = exp_avg_sq / (1 - beta2 ** state["step"])
+        step = (exp_avg / (exp_avg_sq.sqrt() + config.eps)).add_(
+            weight, alpha=group["weight_decay"]
+        )
         norms = torch.stack([weight.norm(), step.norm()])
         trust = (norms[0] / norms[1]).clamp(config.min_trust, config.max_trust)
         weight.sub_(step * torch.where(norms.all(), trust, 1.0), alpha=group["lr"])

@@ -1,4 +1,4 @@
-"""Forward passes over micro-batches, as every data-parallel engine makes them."""
+"""Forward passes over micro-batches, and activation checkpointing, shared by the engines."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -15,30 +15,35 @@ from dsjob_runtime.failures import JobError
 
 
 @dataclass(frozen=True)
-class Passes:
+class ForwardRunner:
+    """Runs a workload's loss or metrics on an engine's model."""
+
     workload: Workload
     model: Callable[..., Any]
     device: torch.device
     copies: int = 1  # ranks that work on the same samples
 
     def summed_loss(self, batch: Batch) -> torch.Tensor:
+        """Return a micro-batch's summed loss, or for padding a zero that still has gradients."""
         loss = self.workload.summed_loss(self.model, self._on_device(batch))
         return loss if batch.work.weight else loss * 0
 
     @torch.no_grad()
-    def measure(self, batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Return the validation metrics, summed over all ranks' batches."""
         totals: dict[str, torch.Tensor] = {}
         for batch in batches:
-            measures = self.workload.summed_measures(self.model, self._on_device(batch))
-            for name, value in measures.items():
-                total = totals.setdefault(name, self.zero())
+            metrics = self.workload.summed_measures(self.model, self._on_device(batch))
+            for name, value in metrics.items():
+                total = totals.setdefault(name, self.new_accumulator())
                 total += value if batch.work.weight else 0
-        return {name: self.sum_over_ranks(total) for name, total in totals.items()}
+        return {name: self.all_reduce(total) for name, total in totals.items()}
 
-    def zero(self) -> torch.Tensor:
+    def new_accumulator(self) -> torch.Tensor:
         return torch.zeros((), dtype=torch.float64, device=self.device)
 
-    def sum_over_ranks(self, value: torch.Tensor) -> float:
+    def all_reduce(self, value: torch.Tensor) -> float:
+        """Sum a scalar over the ranks, counting each sample once."""
         torch.distributed.all_reduce(value)
         return value.item() / self.copies
 
@@ -46,14 +51,15 @@ class Passes:
         return {name: t.to(self.device, non_blocking=True) for name, t in batch.tensors.items()}
 
 
-def in_precision(inputs: Any, dtype: torch.dtype) -> Any:
+def cast_floats(inputs: Any, dtype: torch.dtype) -> Any:
+    """Cast the floating-point tensors in a nested structure."""
     return tree_map_only(
         torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, inputs
     )
 
 
 def checkpoint_activations(model: Any) -> None:
-    """In transformers' own way, or else for each block of the outermost lists of modules."""
+    """Enable activation checkpointing: transformers' if the model has it, or else per block."""
     if getattr(model, "supports_gradient_checkpointing", False):
         model.activation_checkpointing_enable({"use_reentrant": False})
         return
@@ -65,6 +71,7 @@ def checkpoint_activations(model: Any) -> None:
 
 
 def blocks_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the modules with parameters in the outermost ModuleLists and Sequentials."""
     if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential):
         return [block for block in module if any(True for _ in block.parameters())]
     return [block for child in module.children() for block in blocks_of(child)]

@@ -1,40 +1,42 @@
-"""The state of a model of which every data rank holds a whole copy."""
+"""Model and optimizer state that is replicated on every data-parallel rank."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from deepspeed_trainer.contracts import GRADIENT, WEIGHT, FirstWeights, TensorShard
-from deepspeed_trainer.engines.optimizers import make_state, state_tensors
+from deepspeed_trainer.engines.base import GRADIENT, WEIGHT, TensorShard, WeightInitializer
+from deepspeed_trainer.engines.optimizers import init_state, state_tensors
 from deepspeed_trainer.weights import stored_buffers
 
 
-@dataclass(frozen=True)
-class Replicas:
+@dataclass(frozen=True, kw_only=True)
+class ReplicatedState:
+    """Presents replicated tensors as shards, each owned by one rank."""
+
     trained: dict[str, torch.Tensor]
-    masters: dict[str, torch.Tensor]  # what the optimizer updates: the same, or fp32 copies
+    masters: dict[str, torch.Tensor]  # what the optimizer updates: `trained`, or fp32 copies
     optimizer: torch.optim.Optimizer
     rank: int
     ranks: int
 
-    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
-        """With `updates`, they are being filled."""
-        for number, (name, master) in enumerate(self.masters.items()):
+    def shards(self, updates: int | None = None) -> Iterator[TensorShard]:
+        """Yield the weights and the optimizer state, as `Engine.shards` does."""
+        for index, (name, master) in enumerate(self.masters.items()):
             if updates is not None:
-                make_state(self.optimizer, master, updates)
+                init_state(self.optimizer, master, updates)
             for kind, values in {WEIGHT: master, **state_tensors(self.optimizer, master)}.items():
-                yield self._piece(number, name, kind, values)
+                yield self._shard(index, name, kind, values)
             if updates is not None:
                 self.trained[name].data.copy_(master.data)
 
     def gradients(self) -> Iterator[TensorShard]:
-        for number, (name, parameter) in enumerate(self.trained.items()):
+        for index, (name, parameter) in enumerate(self.trained.items()):
             if parameter.grad is not None:
-                yield self._piece(number, name, GRADIENT, parameter.grad)
+                yield self._shard(index, name, GRADIENT, parameter.grad)
 
-    def _piece(self, number: int, name: str, kind: str, values: torch.Tensor) -> TensorShard:
-        owned = number % self.ranks == self.rank  # so that all ranks share the writing
+    def _shard(self, index: int, name: str, kind: str, values: torch.Tensor) -> TensorShard:
+        owned = index % self.ranks == self.rank  # so that all ranks share the writing
         return TensorShard(name, kind, values.detach(), tuple(values.shape), owned=owned)
 
 
@@ -42,13 +44,15 @@ def trained_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
-def set_buffers(model: torch.nn.Module, first_weights: FirstWeights) -> None:
+def init_buffers(model: torch.nn.Module, initial_weights: WeightInitializer) -> None:
+    """Give the persistent buffers their initial values."""
     for name, buffer in stored_buffers(model).items():
-        if (value := first_weights(name, buffer.shape)) is not None:
+        if (value := initial_weights(name, buffer.shape)) is not None:
             buffer.copy_(value)
 
 
-def buffer_pieces(model: torch.nn.Module) -> Iterator[TensorShard]:
-    first = torch.distributed.get_rank() == 0
+def buffer_shards(model: torch.nn.Module) -> Iterator[TensorShard]:
+    """Yield the persistent buffers. Rank 0's are the ones that get saved."""
+    is_owner = torch.distributed.get_rank() == 0
     for name, buffer in stored_buffers(model).items():
-        yield TensorShard(name, WEIGHT, buffer, tuple(buffer.shape), owned=first)
+        yield TensorShard(name, WEIGHT, buffer, tuple(buffer.shape), owned=is_owner)

@@ -1,5 +1,7 @@
-"""Timing a step's phases, and the work that a rank does by itself. That shows a slow rank, which a
-step's time does not: all ranks wait for the slowest."""
+"""Times the phases of a step, and the work that a rank does without waiting for others.
+
+The latter reveals a straggler. A step's duration does not, since all ranks wait for the slowest.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,15 +11,19 @@ import torch
 from dsjob_runtime.measuring.stopwatch import Lap, Stopwatch
 from dsjob_runtime.rank.records import FORWARD, OTHER
 
-_STEPS_BETWEEN = 10
+_LAYER_TIMING_INTERVAL = 10
 
 
-class Timer:
-    """A rank's own work is its forward passes. Under ZeRO-3 and Ulysses those wait for other ranks,
-    so there it is the inside of each layer, which is too costly to time in every step."""
+class StepTimer:
+    """Times one step after another.
 
-    def __init__(self, device: torch.device, sharded: torch.nn.Module | None = None) -> None:
-        modules = sharded.modules() if sharded else ()
+    A rank's independent work is its forward passes. Under ZeRO-3 and Ulysses those wait for other
+    ranks, so such engines pass their `model`, and the inside of each layer is timed instead. That
+    is too slow to do in every step.
+    """
+
+    def __init__(self, device: torch.device, model: torch.nn.Module | None = None) -> None:
+        modules = model.modules() if model else ()
         self._layers = [m for m in modules if not any(m.children()) and list(m.parameters())]
         self._phases, self._inside_layers = Stopwatch(device), Stopwatch(device)
         self._laps: list[Lap] = []
@@ -25,21 +31,30 @@ class Timer:
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        inside, is_due = self._inside_layers, name == FORWARD and self._steps % _STEPS_BETWEEN == 1
         with contextlib.ExitStack() as hooks:
-            for layer in self._layers if is_due else ():
-                begin, end = lambda *_: inside.enter(FORWARD), lambda *_: inside.enter(OTHER)
-                hooks.enter_context(layer.register_forward_pre_hook(begin))
-                hooks.enter_context(layer.register_forward_hook(end, prepend=True))
+            if name == FORWARD and self._steps % _LAYER_TIMING_INTERVAL == 1:
+                for layer in self._layers:
+                    hooks.enter_context(layer.register_forward_pre_hook(self._enter_layer))
+                    hooks.enter_context(layer.register_forward_hook(self._exit_layer, prepend=True))
             self._phases.enter(name)
             yield
             self._phases.enter(OTHER)
 
     def end_step(self) -> None:
-        self._laps, self._steps = [self._phases.lap(), self._inside_layers.lap()], self._steps + 1
+        self._laps = [self._phases.lap(), self._inside_layers.lap()]
+        self._steps += 1
 
     def read(self) -> tuple[dict[str, float], float | None]:
-        """The step's phases and own seconds. The device must have passed `end_step`."""
+        """Return the step's seconds by phase, and those of independent work.
+
+        The device must have executed everything up to `end_step`.
+        """
         phases, inside = (lap.seconds() for lap in self._laps)
         del phases[OTHER]
         return phases, (inside if self._layers else phases).get(FORWARD)
+
+    def _enter_layer(self, *_: object) -> None:
+        self._inside_layers.enter(FORWARD)
+
+    def _exit_layer(self, *_: object) -> None:
+        self._inside_layers.enter(OTHER)

@@ -1,67 +1,91 @@
-"""Rank 0's account of the run: metrics.jsonl, the log and the trackers."""
+"""Rank 0's logging: metrics.jsonl, stdout and the experiment trackers."""
 
 import math
-import time
 
-from deepspeed_trainer.checkpoint.run_directory import Identity, RunFolder
-from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.budget import Budget, Position
+from deepspeed_trainer.checkpoint.run_directory import RunIdentity
+from deepspeed_trainer.config.watching import Logging
+from deepspeed_trainer.env import Clock
 from deepspeed_trainer.metrics.histograms import Histogram
 from deepspeed_trainer.metrics.history import History, Line
 from deepspeed_trainer.metrics.trackers import Trackers
-from deepspeed_trainer.training.budget import Budget, Position
+from deepspeed_trainer.storage.base import Storage
 from dsjob_runtime.rank import records
 
-_LOG_SECONDS = 5
+_PRINT_INTERVAL_SECONDS = 5
+_PRINTED = {
+    "loss": "loss {:.4f}",
+    "tflops": "{:.3g} TFLOPS",
+    "samplesPerSecond": "{:.1f} samples/s",
+}
 
 
-class Journal:
+class MetricsLogger:
+    """Writes every step to metrics.jsonl, and some steps to stdout and the trackers."""
+
     def __init__(
-        self, config: Train, run: Identity, folder: RunFolder, budget: Budget, start: Position
+        self,
+        *,
+        config: Logging,
+        identity: RunIdentity,
+        storage: Storage,
+        budget: Budget,
+        start: Position,
+        clock: Clock,
     ) -> None:
-        self.history = History(folder.metrics, start.step)
-        self._trackers = Trackers(config.logging, run, folder.path, start.step)
-        self._every, self._tracked = budget.length(config.logging.every), start
-        self._printed = -math.inf
-        redone = f"{self.history.forgotten} step(s) are done again"
-        if start.step:
-            lost = f"; {redone}" if self.history.forgotten else ""
-            records.send(records.Notice("Resumed", f"Resumed from step {start.step}{lost}."))
-        elif self.history.forgotten:
-            message = f"Starting from step 0, as no checkpoint had been saved yet: {redone}."
-            records.send(records.Notice("StartedOver", message, warning=True))
+        self.history = History(storage, resumed_step=start.step)
+        self._trackers = Trackers(config, identity, storage.local_path(), resumed_step=start.step)
+        self._track_every = budget.length(config.every)
+        self._tracked_at = start
+        self._clock = clock
+        self._printed_at = -math.inf
+        _report_resume(start.step, self.history.dropped_steps)
 
-    def add(self, line: Line, at: Position, histograms: dict[str, Histogram], last: bool) -> None:
+    def log(
+        self, line: Line, at: Position, histograms: dict[str, Histogram], is_last: bool
+    ) -> None:
         self.history.add(line)
-        notable = last or "validation" in line
-        if notable or histograms or self._every.is_due(self._tracked, at):
-            self._tracked = at
+        always = is_last or "validation" in line
+        if always or histograms or self._track_every.is_due(self._tracked_at, at):
+            self._tracked_at = at
             self._trackers.log(at.step, _scalars(line), histograms)
-        if notable or time.monotonic() - self._printed > _LOG_SECONDS:
-            self._printed = time.monotonic()
-            print(_in_words(line))
+        if always or self._clock() - self._printed_at > _PRINT_INTERVAL_SECONDS:
+            self._printed_at = self._clock()
+            print(_format(line))
 
     def close(self, failed: bool) -> None:
         self._trackers.close(failed)
 
 
+def _report_resume(step: int, dropped_steps: int) -> None:
+    repeated = f"{dropped_steps} step(s) are done again"
+    if step:
+        suffix = f"; {repeated}" if dropped_steps else ""
+        records.send(records.Notice("Resumed", f"Resumed from step {step}{suffix}."))
+    elif dropped_steps:
+        message = f"Starting from step 0, because no checkpoint had been saved: {repeated}."
+        records.send(records.Notice("StartedOver", message, warning=True))
+
+
 def _scalars(line: Line) -> dict[str, float]:
-    sections = {"train": line, "validation": line.get("validation", {})}
+    sections = {
+        "train": line,
+        "validation": line.get("validation", {}),
+        "memory": line.get("memoryBytes", {}),
+    }
     return {
         f"{section}/{name}": value
-        for section, values in (sections | {"memory": line.get("memoryBytes", {})}).items()
+        for section, values in sections.items()
         for name, value in values.items()
         if isinstance(value, int | float) and name != "step"
     }
 
 
-def _in_words(line: Line) -> str:
-    forms = {
-        "loss": "loss {:.4f}",
-        "tflops": "{:.3g} TFLOPS",
-        "samplesPerSecond": "{:.1f} samples/s",
-    }
-    words = [form.format(line[name]) for name, form in forms.items() if line.get(name) is not None]
-    words += [
-        f"validation {name} {value:.4f}" for name, value in line.get("validation", {}).items()
-    ]
-    return "  ".join([f"step {line['step']}", *words])
+def _format(line: Line) -> str:
+    parts = [f"step {line['step']}"]
+    for name, template in _PRINTED.items():
+        if line.get(name) is not None:
+            parts.append(template.format(line[name]))
+    for name, value in line.get("validation", {}).items():
+        parts.append(f"validation {name} {value:.4f}")
+    return "  ".join(parts)

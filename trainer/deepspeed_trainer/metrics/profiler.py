@@ -1,87 +1,90 @@
-"""`train.profile`: chosen steps' timeline of memory, PyTorch's trace, and where chunks were."""
+"""`train.profile`: a memory timeline, PyTorch's trace and the engine's events for chosen steps."""
 
 import contextlib
-import os
+import math
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from deepspeed_trainer.checkpoint import formats
-from deepspeed_trainer.contracts import Engine, MovesChunks, Placement
+from deepspeed_trainer.config.watching import Profile
+from deepspeed_trainer.engines.base import Engine
+from deepspeed_trainer.engines.registry import ENGINES
 from deepspeed_trainer.memory import sampling
-from deepspeed_trainer.training.run import Run
+from deepspeed_trainer.storage.base import Storage
 from dsjob_runtime.measuring.device import memory_bytes
 from dsjob_runtime.rank import heartbeat, records
 
-_MOST_SAMPLES, _MOST_OPERATORS = 2000, 20
+_MAX_SAMPLES = 2000
+_MAX_OPERATORS = 20
 
-Sample = tuple[float, dict[str, int]]
+_MemorySample = tuple[float, dict[str, int]]  # the time, and bytes by kind
 
 
-@contextlib.contextmanager
-def profiled(run: Run, engine: Engine, step: int) -> Iterator[None]:
-    config, rank = run.config.profile, run.world.rank
-    if not (config and step in config.steps and rank in config.ranks):
-        yield
-        return
-    samples: list[Sample] = []
-    placements: list[Placement] = []
-    with contextlib.ExitStack() as watching:
-        profiler = watching.enter_context(torch.profiler.profile(acc_events=True))
-        if isinstance(engine, MovesChunks):
-            placements = watching.enter_context(engine.placements())
-        began = time.monotonic()
-        with sampling(lambda: samples.append((time.monotonic(), memory_bytes(engine.device)))):
+@dataclass(frozen=True)
+class Profiler:
+    """Profiles the steps and ranks that its config names."""
+
+    config: Profile | None
+    rank: int
+    engine: Engine
+    folder: Storage
+
+    @contextlib.contextmanager
+    def step(self, step: int) -> Iterator[None]:
+        """Wrap a step, and write its profile if it is one of the chosen."""
+        if not (self.config and step in self.config.steps and self.rank in self.config.ranks):
             yield
-        seconds = time.monotonic() - began
-    contents = {
-        "step": step,
-        "rank": rank,
-        "seconds": seconds,
-        "memory": _timeline(samples, began),
-        "chunks": _histories(placements, began),
-    }
-    path = run.folder.profile / f"step-{step:09d}-rank-{rank:05d}.json"
-    with heartbeat.during(heartbeat.EXPORTING):
-        _write(path, contents | {"operators": _operators(profiler)}, profiler)
+            return
+        samples: list[_MemorySample] = []
+
+        def sample() -> None:
+            samples.append((time.monotonic(), memory_bytes(self.engine.device)))
+
+        with torch.profiler.profile(acc_events=True) as trace, self.engine.profile() as sections:
+            start = time.monotonic()
+            with sampling(sample):
+                yield
+            seconds = time.monotonic() - start
+        contents = {
+            "step": step,
+            "rank": self.rank,
+            "seconds": seconds,
+            "memory": _memory_timeline(samples, start),
+            # A profile has the same keys under every engine.
+            **{name: [] for spec in ENGINES.values() for name in spec.profile_sections},
+            **sections,
+        }
+        with heartbeat.during(heartbeat.EXPORTING):
+            contents["operators"] = _slowest_operators(trace)
+            self._write(f"step-{step:09d}-rank-{self.rank:05d}", contents, trace)
+
+    def _write(self, stem: str, contents: dict[str, Any], trace: torch.profiler.profile) -> None:
+        try:
+            self.folder.make_folder()
+            trace.export_chrome_trace(str(self.folder.local_path(f"{stem}.trace.json")))
+            formats.save(self.folder, f"{stem}.json", contents)
+        except (OSError, RuntimeError) as error:  # profiling must not break training
+            message = f"Can't write the profile {self.folder}/{stem}.json: {error}"
+            records.send(records.Notice("ProfileNotWritten", message, warning=True))
 
 
-def _write(path: Path, contents: dict[str, Any], profiler: torch.profiler.profile) -> None:
-    try:
-        path.parent.mkdir(exist_ok=True)
-        profiler.export_chrome_trace(os.fspath(path.with_suffix(".trace.json")))
-        formats.write(path, contents)
-    except (OSError, RuntimeError) as error:  # watching must not break training
-        message = f"Can't write the profile {path}: {error}"
-        records.send(records.Notice("ProfileNotWritten", message, warning=True))
-
-
-def _timeline(samples: list[Sample], began: float) -> dict[str, list[Any]]:
-    """A long one keeps the peak of each stretch."""
-    size = -(-len(samples) // _MOST_SAMPLES)
-    stretches = [samples[start : start + size] for start in range(0, len(samples), size)]
+def _memory_timeline(samples: list[_MemorySample], start: float) -> dict[str, list[Any]]:
+    """Return a series for each kind of memory. A long one is downsampled to each window's peak."""
+    size = math.ceil(len(samples) / _MAX_SAMPLES)
+    windows = [samples[first : first + size] for first in range(0, len(samples), size)]
     peaks = {
-        kind: [max(sizes.get(kind, 0) for _, sizes in stretch) for stretch in stretches]
+        kind: [max(sizes.get(kind, 0) for _, sizes in window) for window in windows]
         for kind in samples[-1][1]
     }
-    return {"seconds": [round(stretch[0][0] - began, 6) for stretch in stretches], **peaks}
+    return {"seconds": [round(window[0][0] - start, 6) for window in windows], **peaks}
 
 
-def _histories(placements: list[Placement], began: float) -> list[dict[str, Any]]:
-    moves: dict[tuple[str, int], list[tuple[float, str | None]]] = {}
-    for at, kind, chunk, tier in placements:
-        moves.setdefault((kind, chunk), []).append((round(max(at - began, 0), 6), tier))
-    return [
-        {"kind": kind, "chunk": chunk, "places": places}
-        for (kind, chunk), places in sorted(moves.items())
-    ]
-
-
-def _operators(profiler: torch.profiler.profile) -> list[dict[str, Any]]:
-    """Those that took longest, each without those that it called."""
+def _slowest_operators(trace: torch.profiler.profile) -> list[dict[str, Any]]:
+    """Return the operators with the most self time."""
     operators = [
         {
             "name": event.key,
@@ -89,7 +92,7 @@ def _operators(profiler: torch.profiler.profile) -> list[dict[str, Any]]:
             "hostSeconds": event.self_cpu_time_total / 1e6,
             "deviceSeconds": event.self_device_time_total / 1e6,
         }
-        for event in profiler.key_averages()
+        for event in trace.key_averages()
     ]
     operators.sort(key=lambda operator: -max(operator["hostSeconds"], operator["deviceSeconds"]))
-    return operators[:_MOST_OPERATORS]
+    return operators[:_MAX_OPERATORS]

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. Rank 0 writes to them, and their faults never stop a run."""
+"""TensorBoard and Weights & Biases. Rank 0 writes to them, and their errors never stop a run."""
 
 import contextlib
 import os
@@ -8,45 +8,49 @@ from typing import Protocol
 
 import numpy as np
 
-from deepspeed_trainer.checkpoint.run_directory import Identity
+from deepspeed_trainer.checkpoint.run_directory import RunIdentity
 from deepspeed_trainer.config.watching import Logging, Wandb
 from deepspeed_trainer.metrics.histograms import Histogram
 from dsjob_runtime.rank import records
 
 
 class _Tracker(Protocol):
-    def log(self, step: int, scalars: dict[str, float], shapes: dict[str, Histogram]) -> None: ...
+    def log(
+        self, step: int, scalars: dict[str, float], histograms: dict[str, Histogram]
+    ) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
 
 class Trackers:
-    def __init__(self, config: Logging, run: Identity, folder: Path, resumed_step: int) -> None:
-        self._open: dict[str, _Tracker] = {}
-        if config.tensorboard:
-            with self._guarded("TensorBoard"):
-                self._open["TensorBoard"] = _TensorBoard(folder, resumed_step)
-        if config.wandb:
-            with self._guarded("Weights & Biases"):
-                self._open["Weights & Biases"] = _Wandb(config.wandb, run, folder)
+    """The trackers that `train.logging` enables. One that fails is disabled with a warning."""
 
-    def log(self, step: int, scalars: dict[str, float], shapes: dict[str, Histogram]) -> None:
-        for name, tracker in list(self._open.items()):
-            with self._guarded(name):
-                tracker.log(step, scalars, shapes)
+    def __init__(self, config: Logging, run: RunIdentity, folder: Path, resumed_step: int) -> None:
+        self._active: dict[str, _Tracker] = {}
+        if config.tensorboard:
+            with self._disable_on_error("TensorBoard"):
+                self._active["TensorBoard"] = _TensorBoard(folder, resumed_step)
+        if config.wandb:
+            with self._disable_on_error("Weights & Biases"):
+                self._active["Weights & Biases"] = _Wandb(config.wandb, run, folder)
+
+    def log(self, step: int, scalars: dict[str, float], histograms: dict[str, Histogram]) -> None:
+        for name, tracker in list(self._active.items()):
+            with self._disable_on_error(name):
+                tracker.log(step, scalars, histograms)
 
     def close(self, failed: bool) -> None:
-        for name, tracker in list(self._open.items()):
-            with self._guarded(name):
+        for name, tracker in list(self._active.items()):
+            with self._disable_on_error(name):
                 tracker.close(failed)
 
     @contextlib.contextmanager
-    def _guarded(self, name: str) -> Iterator[None]:
+    def _disable_on_error(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._open.pop(name, None)
-            message = f"{name} failed, and training goes on without it: {error}"
+            self._active.pop(name, None)
+            message = f"{name} failed, so training continues without it: {error}"
             records.send(records.Notice("TrackerFailed", message[:500], warning=True))
 
 
@@ -54,24 +58,24 @@ class _TensorBoard:
     def __init__(self, folder: Path, resumed_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # TensorBoard then hides what an earlier attempt wrote past the checkpoint.
+        # With purge_step, TensorBoard hides what an earlier attempt wrote past the checkpoint.
         self._writer = SummaryWriter(
             folder / "tensorboard", purge_step=resumed_step + 1, flush_secs=10
         )
 
-    def log(self, step: int, scalars: dict[str, float], shapes: dict[str, Histogram]) -> None:
+    def log(self, step: int, scalars: dict[str, float], histograms: dict[str, Histogram]) -> None:
         for name, value in scalars.items():
             self._writer.add_scalar(name, value, step)
-        for name, shape in shapes.items():
-            counts, edges = shape.counts, shape.edges
-            middles = (edges[1:] + edges[:-1]) / 2
+        for name, histogram in histograms.items():
+            counts, edges = histogram.counts, histogram.edges
+            centers = (edges[1:] + edges[:-1]) / 2
             self._writer.add_histogram_raw(
                 name,
                 min=edges[0],
                 max=edges[-1],
                 num=int(counts.sum()),
-                sum=counts @ middles,
-                sum_squares=counts @ middles**2,
+                sum=counts @ centers,
+                sum_squares=counts @ centers**2,
                 bucket_limits=edges[1:].tolist(),
                 bucket_counts=counts.tolist(),
                 global_step=step,
@@ -84,7 +88,7 @@ class _TensorBoard:
 class _Wandb:
     _BINS = 64
 
-    def __init__(self, config: Wandb, run: Identity, folder: Path) -> None:
+    def __init__(self, config: Wandb, run: RunIdentity, folder: Path) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
@@ -104,15 +108,16 @@ class _Wandb:
         )
         self._first_new_step = self._run.step
 
-    def log(self, step: int, scalars: dict[str, float], shapes: dict[str, Histogram]) -> None:
+    def log(self, step: int, scalars: dict[str, float], histograms: dict[str, Histogram]) -> None:
         if step < self._first_new_step:  # an earlier attempt got past its checkpoint
             return
-        even = {}
-        for name, shape in shapes.items():  # it takes few bins, and draws them all as wide
-            middles, span = (shape.edges[1:] + shape.edges[:-1]) / 2, shape.edges[[0, -1]]
-            bins = np.histogram(middles, self._BINS, tuple(span), weights=shape.counts)
-            even[name] = self._histogram(np_histogram=bins)
-        self._run.log({**scalars, **even}, step=step, commit=True)
+        rebinned = {}
+        for name, histogram in histograms.items():  # W&B takes few bins, all equally wide
+            centers = (histogram.edges[1:] + histogram.edges[:-1]) / 2
+            span = histogram.edges[[0, -1]]
+            bins = np.histogram(centers, self._BINS, tuple(span), weights=histogram.counts)
+            rebinned[name] = self._histogram(np_histogram=bins)
+        self._run.log({**scalars, **rebinned}, step=step, commit=True)
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))

@@ -1,6 +1,6 @@
-"""`dsjob predict`: an export's answers, as rows on standard output.
+"""`dsjob predict`: prints an export's predictions to stdout, one row each.
 
-As a program it takes a request as JSON.
+Its argument is a request as JSON.
 """
 
 import csv
@@ -15,35 +15,37 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.checkpoint import formats
-from deepspeed_trainer.checkpoint.export import RECEIPT
+from deepspeed_trainer.checkpoint.export import EXPORT_MANIFEST
 from deepspeed_trainer.config.predicting import Request
 from deepspeed_trainer.config.train import BUILT_IN
-from deepspeed_trainer.engines.devices import keep_fp32_whole
+from deepspeed_trainer.engines.devices import disable_tf32
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
 
 @torch.no_grad()
 def predict(request: Request) -> Iterator[dict[str, Any]]:
+    """Load an export with its workload's code, and yield a row for each input."""
     folder = Path(request.model)
-    if not (folder / RECEIPT).exists() and (folder / "model").is_dir():  # a run's folder
+    if not (folder / EXPORT_MANIFEST).exists() and (folder / "model").is_dir():  # a run directory
         folder /= "model"
-    if not (receipt := formats.read(folder / RECEIPT)):
-        raise _refusal(f"{folder} has no {RECEIPT}: it is no export of dsjob, or an unfinished one")
-    # An export that names no workload is of gpt or a custom one.
-    name = receipt.get("workload") or ("gpt" if (folder / "config.json").exists() else "custom")
+    if not (manifest := formats.read(folder / EXPORT_MANIFEST)):
+        raise _invalid(f"{folder} is not a complete dsjob export: it has no {EXPORT_MANIFEST}")
+    # Older exports name no workload. They come from gpt or from a custom one.
+    name = manifest.get("workload") or ("gpt" if (folder / "config.json").exists() else "custom")
     if name not in BUILT_IN:
-        raise _refusal(f"{folder} is of a {name} workload, whose own code must load it")
+        raise _invalid(f"{folder} comes from a {name} workload. Load it with that workload's code")
     module = importlib.import_module(f"deepspeed_trainer.workloads.{name}.predict")
-    given = request.model_dump(exclude_none=True, exclude={"model", "input", "output"})
-    for option in given.keys() - set(module.OPTIONS):
-        raise _refusal(f"--{option.replace('_', '-')} does not apply to a model of {name}")
-    keep_fp32_whole()
+    options = request.model_dump(exclude_none=True, exclude={"model", "input", "output"})
+    if unsupported := options.keys() - set(module.OPTIONS):
+        option = unsupported.pop()
+        raise _invalid(f"--{option.replace('_', '-')} does not apply to a model of {name}")
+    disable_tf32()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     yield from module.predict(folder, request, device)
 
 
-def _refusal(problem: str) -> JobError:
+def _invalid(problem: str) -> JobError:
     return JobError(failures.INVALID_DATA, problem)
 
 
@@ -54,9 +56,11 @@ def main(request: Request) -> None:
             if request.output == "json":
                 print(json.dumps(row, ensure_ascii=False))
             else:
-                table.writerows([row.values()] if number else [row, row.values()])
+                if number == 0:
+                    table.writerow(row.keys())
+                table.writerow(row.values())
         sys.stdout.flush()
-    except BrokenPipeError:  # its reader has had enough
+    except BrokenPipeError:  # the reader has closed the pipe, as `head` does
         os._exit(0)
     except (JobError, OSError) as error:
         sys.exit(str(error))

@@ -1,1 +1,1 @@
-"""The loop, and all that is the same for every engine and workload."""
+"""The training loop, and everything in it that is the same for every engine and workload."""

@@ -1,111 +1,159 @@
-"""The one training loop."""
+"""The training loop, shared by all engines and workloads."""
 
 import math
 import signal
 import threading
 
-from deepspeed_trainer.checkpoint import compile_cache
+from deepspeed_trainer.budget import Length
+from deepspeed_trainer.checkpoint.compile_cache import CompileCache
 from deepspeed_trainer.checkpoint.saver import Saver
 from deepspeed_trainer.config.watching import Validation
-from deepspeed_trainer.contracts import Engine
-from deepspeed_trainer.metrics.logger import Journal
+from deepspeed_trainer.engines.base import Engine
+from deepspeed_trainer.metrics.logger import MetricsLogger
 from deepspeed_trainer.training import early_stop, validation
-from deepspeed_trainer.training.budget import Length
-from deepspeed_trainer.training.periodic_export import Milestones
+from deepspeed_trainer.training.periodic_export import PeriodicExporter
 from deepspeed_trainer.training.run import Run
-from deepspeed_trainer.training.step import Stepper, Taken
+from deepspeed_trainer.training.step import Flags, Stepper, StepResult
 from dsjob_runtime.rank.records import BUDGET_SPENT, CHECKPOINT, NO_IMPROVEMENT, VALIDATION
 
-_FIRST_SAVE_SECONDS = 60  # so that a save which fails, or is too slow, shows early
-_COMPILING_STEPS = (0, 10)  # of an attempt. By the second, batches of other shapes have come.
+_FIRST_SAVE_SECONDS = 60  # so that a failing or slow save shows up early
+# The steps of an attempt after which compiled kernels are cached. By the second, batches of other
+# shapes have caused their recompilations.
+_COMPILE_CACHE_STEPS = (1, 11)
 
 
 class Loop:
-    def __init__(self, run: Run, engine: Engine, journal: Journal | None) -> None:
-        """Only rank 0 has a journal."""
-        self._run, self._engine, self._journal = run, engine, journal
-        state = run.state
-        self._asked = threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: self._asked.set())
-        self._saved, self._unsaved = state.position, False
-        self._spent = run.budget.whole.part(state.position) >= 1
-        self.milestones = Milestones(run, self._asked.is_set)
-        flush = journal.history.make_durable if journal else lambda: None
-        self._saver = saver = Saver(run.config, run.checkpoints, engine, run.world, flush)
-        self._stepper = Stepper(run, engine, self._asked.is_set, lambda: saver.is_writing)
+    """Trains until the budget is spent, an early-stop rule applies, or SIGTERM arrives.
+
+    All ranks must take the same branches, so every decision uses only what `_sync_state` last
+    agreed on: the run's position and `_flags`.
+    """
+
+    def __init__(self, run: Run, engine: Engine, logger: MetricsLogger | None) -> None:
+        """Only rank 0 has a logger."""
+        self._run = run
+        self._engine = engine
+        self._logger = logger
+        self._sigterm = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: self._sigterm.set())
+
+        self._saved_at = run.state.position
+        self._has_unsaved_state = False
+        self._budget_spent = run.budget.total.progress(run.state.position) >= 1
+        self._compile_cache = CompileCache(run.config, run.env, run.directory.cache)
+        self._exporter = PeriodicExporter(run, engine, self._sigterm)
+        self._saver = Saver(
+            config=run.config,
+            env=run.env,
+            comm=run.comm,
+            engine=engine,
+            checkpoints=run.checkpoints,
+            metrics_log=logger.history.log if logger else None,
+        )
+        self._stepper = Stepper(run, engine)
+        self._sync_state()
 
     def train(self) -> str | None:
-        """Why the run ended, or None if it was asked to stop. Either way it has been saved."""
-        run, taken = self._run, None
-        compile_cache.load(run)
-        first_step = run.state.position.step + 1
+        """Return why the run ended, or None if it was asked to stop. Either way it is saved."""
+        run = self._run
+        self._compile_cache.load()
+        resumed_step = run.state.position.step
+        result = None
         while True:
-            # After a resume too, since a request to stop may have left some of this undone.
-            validated = self._validate()
-            self._record(taken, validated)
-            if not self._stepper.stopping and self.milestones.export_what_is_due(
-                self._engine, run.state, self._saver.best_steps
-            ):
-                self._stepper.agree()  # on the time that it took, and on any request to stop
-            ending = BUDGET_SPENT if self._spent else None
-            if not ending and early_stop.has_plateaued(run.config.early_stop, run.state):
-                ending = NO_IMPROVEMENT
-            failure = early_stop.hopeless(run.config.early_stop, run.state, run.budget)
-            with self._stepper.timing(CHECKPOINT):
-                self._save(at_once=bool(ending or failure or self._stepper.stopping))
+            # The step comes last, because a stop may have interrupted this work before a resume.
+            validated = self._validate_if_due()
+            self._log(result, validated)
+            self._export_if_due()
+            end_reason = self._end_reason()
+            failure = early_stop.failure(run.config.early_stop, run.state, run.budget)
+            with self._stepper.timed(CHECKPOINT):
+                self._save_if_due(is_final=bool(end_reason or failure or self._flags.stopping))
             if failure:
                 raise failure
-            if self._stepper.stopping:
+            if self._flags.stopping:
                 return None
-            if ending:
-                return ending
-            taken = self._stepper.step()
-            self._spent, self._unsaved = taken.was_last, True
-            self._saver.step_seconds = taken.line["seconds"]
-            if taken.line["step"] - first_step in _COMPILING_STEPS:
-                compile_cache.keep(run)
+            if end_reason:
+                return end_reason
 
-    def _validate(self) -> bool:
+            result = self._step()
+            if run.state.position.step - resumed_step in _COMPILE_CACHE_STEPS:
+                self._compile_cache.save()
+
+    def _sync_state(self) -> None:
+        """Agree on the time and the flags. Call this after anything that may take long."""
+        local = Flags(stopping=self._sigterm.is_set(), writing=self._saver.is_writing)
+        self._flags = self._stepper.sync_state(local)
+
+    def _step(self) -> StepResult:
+        step = self._stepper.train_step()
+        self._sync_state()
+        result = self._stepper.report(step)
+        self._budget_spent = result.is_last
+        self._has_unsaved_state = True
+        self._saver.step_seconds = result.line["seconds"]
+        return result
+
+    def _validate_if_due(self) -> bool:
+        """Return whether a validation ran to its end."""
         run, scores, now = self._run, self._run.state.scores, self._run.state.position
-        if run.validation is None or self._stepper.stopping or scores.at.step == now.step:
+        if run.validation is None or self._flags.stopping or scores.at.step == now.step:
             return False
-        settings = run.config.validation or Validation()
-        if not (self._spent or validation.is_due(settings, run.budget, scores.at, now)):
+        config = run.config.validation or Validation()
+        if not (self._budget_spent or validation.is_due(config, run.budget, scores.at, now)):
             return False
-        with self._stepper.timing(VALIDATION):
-            measures = validation.validate(run, self._engine, self._asked.is_set)
-        self._stepper.agree()
-        if measures is None:
+        with self._stepper.timed(VALIDATION):
+            metrics = validation.validate(run, self._engine, self._sigterm)
+        self._sync_state()
+        if metrics is None:
             return False
-        if not math.isfinite(measures["loss"]):
+        if not math.isfinite(metrics["loss"]):
             raise early_stop.diverged("The validation loss", now.step)
-        finite = {name: value for name, value in measures.items() if math.isfinite(value)}
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         scores.add(run.state.position, finite, run.config.early_stop.min_improvement)
-        self._unsaved = True
+        self._has_unsaved_state = True
         return True
 
-    def _record(self, taken: Taken | None, validated: bool) -> None:
-        if self._journal and (taken or validated):
-            state = self._run.state
-            line = taken.line if taken else self._journal.history.last
-            line = line | {"step": state.position.step}
-            if validated:
-                line["validation"] = state.scores.latest
-            self._run.fence.check()
-            self._journal.add(line, state.position, taken.histograms if taken else {}, self._spent)
+    def _log(self, result: StepResult | None, validated: bool) -> None:
+        if not (self._logger and (result or validated)):
+            return
+        state = self._run.state
+        line = result.line if result else self._logger.history.last
+        line = line | {"step": state.position.step}
+        if validated:
+            line["validation"] = state.scores.latest
+        self._run.fence.check()
+        histograms = result.histograms if result else {}
+        self._logger.log(line, state.position, histograms, is_last=self._budget_spent)
 
-    def _save(self, at_once: bool) -> None:
-        run, state, saver = self._run, self._run.state, self._saver
-        if not self._stepper.writing:
-            saver.commit()
-        every = run.budget.length(run.config.checkpoint.every)
-        if not self._saved.step and math.isfinite(every.seconds):
+    def _export_if_due(self) -> None:
+        if self._flags.stopping:
+            return
+        if self._exporter.export_if_due(keep_best_steps=self._saver.best_steps):
+            self._sync_state()
+
+    def _end_reason(self) -> str | None:
+        if self._budget_spent:
+            return BUDGET_SPENT
+        if early_stop.has_plateaued(self._run.config.early_stop, self._run.state):
+            return NO_IMPROVEMENT
+        return None
+
+    def _save_if_due(self, is_final: bool) -> None:
+        state = self._run.state
+        if not self._flags.writing:
+            self._saver.commit()
+        if self._has_unsaved_state and (is_final or self._is_save_due()):
+            self._saver.save(state, background=not is_final)
+            if not is_final:
+                self._sync_state()
+            self._saved_at = state.position
+            self._has_unsaved_state = False
+        if is_final or self._flags.stopping:  # the signal may have arrived during the save
+            self._saver.wait()
+            self._exporter.prune_best(keep=[state.scores.best_step])
+
+    def _is_save_due(self) -> bool:
+        every = self._run.budget.length(self._run.config.checkpoint.every)
+        if not self._saved_at.step and math.isfinite(every.seconds):
             every = Length(every.steps, min(every.seconds, _FIRST_SAVE_SECONDS))
-        if self._unsaved and (at_once or every.is_due(self._saved, state.position)):
-            saver.save(state, background=not at_once)
-            if not at_once:
-                self._stepper.agree()
-            self._saved, self._unsaved = state.position, False
-        if at_once or self._stepper.stopping:  # the request may have come during the save
-            saver.finish()
-            self.milestones.keep_best(state.scores.best_step)
+        return every.is_due(self._saved_at, self._run.state.position)

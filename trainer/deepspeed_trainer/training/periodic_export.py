@@ -1,73 +1,88 @@
-"""Exports during a run: at fractions of its budget, and of its best model."""
+"""Exports during a run: at fractions of its budget, and of its best model so far."""
 
 import secrets
-import shutil
-from collections.abc import Callable
-from pathlib import Path
+import threading
+from collections.abc import Sequence
 
 from deepspeed_trainer.checkpoint.export import export
-from deepspeed_trainer.checkpoint.shards import write_pieces
-from deepspeed_trainer.contracts import WEIGHT, Engine
+from deepspeed_trainer.checkpoint.shards import write_shards
+from deepspeed_trainer.engines.base import WEIGHT, Engine
+from deepspeed_trainer.storage.base import Storage
 from deepspeed_trainer.training.run import Run
-from deepspeed_trainer.training.state import RunState
 from dsjob_runtime.rank import heartbeat
 
 
-class Milestones:
-    def __init__(self, run: Run, asked_to_stop: Callable[[], bool]) -> None:
-        self._asked_to_stop = asked_to_stop
-        self._config, self._workload, self._folder = run.config.export, run.workload, run.folder
-        self._world, self._budget, self._fence = run.world, run.budget, run.fence
+class PeriodicExporter:
+    """Writes the exports that `train.export` asks for. Every rank makes each call."""
 
-    def best_folder(self, step: int | None) -> Path:
-        return self._folder.exports / f"best-step-{step or 0:09d}"
+    def __init__(self, run: Run, engine: Engine, sigterm: threading.Event) -> None:
+        self._run = run
+        self._engine = engine
+        self._sigterm = sigterm
 
-    def export_what_is_due(self, engine: Engine, state: RunState, needed: list[int | None]) -> bool:
-        """Whether any was. A request to stop leaves it to the next attempt. `needed` are earlier
-        best steps, which a resume might come back to."""
-        since, now, part = state.exported_to, state.position, self._budget.whole.part
+    def export_if_due(self, keep_best_steps: Sequence[int | None]) -> bool:
+        """Write the exports that are due, and return whether any was.
+
+        SIGTERM interrupts an export and leaves it to the next attempt. `keep_best_steps` are
+        earlier best steps whose exports must stay, because a resume may roll back to them.
+        """
+        config, state, directory = self._run.config.export, self._run.state, self._run.directory
+        since, now = state.exported_to, state.position
+        progress = self._run.budget.total.progress
         targets = []
-        if any(part(since) < marker <= part(now) for marker in self._config.at):
-            targets.append(self._folder.exports / f"step-{now.step:09d}")
-        if is_best := self._config.best and since.step < now.step == state.scores.best_step:
-            targets.append(self.best_folder(now.step))
-        if all(self._export(engine, target, now.step) for target in targets):
+        if any(progress(since) < fraction <= progress(now) for fraction in config.at):
+            targets.append(directory.step_export(now.step))
+        is_best = config.best and since.step < now.step == state.scores.best_step
+        if is_best:
+            targets.append(directory.best_export(now.step))
+        if all(self._export(target, now.step) for target in targets):
             if is_best:
-                self.keep_best(now.step, *needed)
+                self.prune_best(keep=[now.step, *keep_best_steps])
             state.exported_to = now
         return bool(targets)
 
-    def keep_best(self, *steps: int | None) -> None:
-        if self._world.rank == 0 and self._config.best:
-            self._fence.check()
-            for path in set(self._folder.exports.glob("best-*")) - set(
-                map(self.best_folder, steps)
-            ):
-                shutil.rmtree(path, ignore_errors=True)
+    def prune_best(self, keep: Sequence[int | None]) -> None:
+        """Remove the best-model exports of all other steps."""
+        run, exports = self._run, self._run.directory.exports
+        if run.comm.rank == 0 and run.config.export.best:
+            run.fence.check()
+            kept = {run.directory.best_export(step).name for step in keep}
+            for name in set(exports.list("best-*")) - kept:
+                exports.child(name).remove_all()
 
-    def _export(self, engine: Engine, target: Path, step: int) -> bool:
-        world, folder = self._world, self._folder
-        if not world.shares_output:
+    def _export(self, target: Storage, step: int) -> bool:
+        """Stage each rank's weights, and merge them on rank 0. Return False if interrupted."""
+        run, comm = self._run, self._run.comm
+        if not run.env.shares_output:
             return True
-        staging = folder.cache / world.once(lambda: f"pieces-{secrets.token_hex(3)}")
-        weights = (piece for piece in engine.pieces() if piece.kind == WEIGHT)
-
-        def guard() -> None:
-            self._fence.check()
-            if self._asked_to_stop():  # the grace period is for the checkpoint
-                raise InterruptedError
-
-        def assemble() -> bool:
-            try:
-                precision = self._config.precision
-                export(self._workload, staging, folder.frozen, target, step, precision, guard)
-            except InterruptedError:
-                return False
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
-            print(f"Wrote the model of step {step} to {target}")
-            return True
-
+        name = comm.run_on_rank_zero(lambda: f"shards-{secrets.token_hex(3)}")
+        staging = run.directory.cache.child(name)
+        weights = (shard for shard in self._engine.shards() if shard.kind == WEIGHT)
         with heartbeat.during(heartbeat.EXPORTING):
-            world.each(lambda: write_pieces(weights, staging, world.rank))
-            return world.once(assemble)
+            comm.run_on_all(
+                lambda: write_shards(weights, staging, comm.rank, run.env.local_world_size)
+            )
+            return comm.run_on_rank_zero(lambda: self._merge(staging, target, step))
+
+    def _merge(self, staging: Storage, target: Storage, step: int) -> bool:
+        try:
+            export(
+                self._run.workload,
+                shards=staging,
+                frozen=self._run.directory.frozen,
+                target=target,
+                step=step,
+                precision=self._run.config.export.precision,
+                before_write=self._check_may_write,
+            )
+        except InterruptedError:
+            return False
+        finally:
+            staging.remove_all()
+        print(f"Wrote the model of step {step} to {target}")
+        return True
+
+    def _check_may_write(self) -> None:
+        self._run.fence.check()
+        if self._sigterm.is_set():  # the grace period is needed for the checkpoint
+            raise InterruptedError

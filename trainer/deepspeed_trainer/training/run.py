@@ -1,29 +1,33 @@
-"""A run, as far as it is known before there is an engine."""
+"""The parts of a run that exist before its engine does."""
 
 from dataclasses import dataclass
 
+from deepspeed_trainer.budget import Budget
 from deepspeed_trainer.checkpoint.fence import Fence
-from deepspeed_trainer.checkpoint.manager import Checkpoints
-from deepspeed_trainer.checkpoint.run_directory import Identity, RunFolder
+from deepspeed_trainer.checkpoint.manager import CheckpointManager
+from deepspeed_trainer.checkpoint.run_directory import RunDirectory, RunIdentity
+from deepspeed_trainer.checkpoint.state import RunState
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Samples, Workload
 from deepspeed_trainer.data.sampling import SampleOrder
-from deepspeed_trainer.training.budget import Budget
-from deepspeed_trainer.training.state import RunState
+from deepspeed_trainer.env import RankEnv
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Run:
+    """An opened run on one rank. Training changes only `state` and `checkpoints`."""
+
     config: Train
-    world: Communicator
-    folder: RunFolder
+    env: RankEnv
+    comm: Communicator
+    directory: RunDirectory
     fence: Fence
-    identity: Identity
+    identity: RunIdentity
     workload: Workload
     training: Samples
     validation: Samples | None
     order: SampleOrder
     budget: Budget
-    checkpoints: Checkpoints
+    checkpoints: CheckpointManager
     state: RunState

@@ -1,76 +1,79 @@
-"""The learning rate, as a function of the position at which a step ends."""
+"""The learning rate schedule, a function of the position at which a step ends."""
 
 import math
 from collections.abc import Callable
 
+from deepspeed_trainer.budget import Budget, Length, Position
 from deepspeed_trainer.config.optimizing import Optimizer, Schedule
 from deepspeed_trainer.config.span import Interval
-from deepspeed_trainer.contracts import Rates
-from deepspeed_trainer.training.budget import Budget, Length, Position
+from deepspeed_trainer.engines.base import Rates
 
 
-def _half_cosine(part: float) -> float:
-    return (1 - math.cos(math.pi * part)) / 2
+def _half_cosine(progress: float) -> float:
+    return (1 - math.cos(math.pi * progress)) / 2
 
 
-# From the part of the warm-up that has passed, and its length, to the part of the rise.
-_CURVES: dict[str, Callable[[float, float], float]] = {
-    "linear": lambda part, _: part,
-    "quadratic": lambda part, _: part * part,
-    "cosine": lambda part, _: _half_cosine(part),
+# Each maps the warm-up's progress and its length to the fraction of the rise to the peak rate.
+_WARMUP_CURVES: dict[str, Callable[[float, float], float]] = {
+    "linear": lambda progress, _: progress,
+    "quadratic": lambda progress, _: progress * progress,
+    "cosine": lambda progress, _: _half_cosine(progress),
     # DeepSpeed's default.
-    "logarithmic": lambda part, length: math.log(max(1, part * length), max(2, length)),
+    "logarithmic": lambda progress, length: math.log(max(1, progress * length), max(2, length)),
 }
 
 
-class LearningRate:
+class LRSchedule:
+    """A warm-up and a decay, by steps or by time. It has no state to checkpoint."""
+
     def __init__(self, config: Schedule, optimizer: Optimizer, budget: Budget) -> None:
         self._config = config
-        self._peak, self._momentum = optimizer.lr, optimizer.betas[0]
-        self._horizon = budget.length(config.horizon) if config.horizon else budget.whole
+        self._peak_lr = optimizer.lr
+        self._momentum = optimizer.betas[0]
+        self._horizon = budget.length(config.horizon) if config.horizon else budget.total
         self._every = budget.length(config.every, self._horizon)
 
         cycle = config.name == "oneCycle"  # its defaults are those of PyTorch's OneCycleLR
         warmup = config.warmup or (Interval(fraction=0.2) if cycle else None)
         self._warmup = budget.length(warmup, self._horizon) if warmup else None
-        self._curve = _CURVES[config.warmup_curve or ("cosine" if cycle else "linear")]
-        self._start = _given(config.start_lr, self._peak / 25 if cycle else 0)
-        self._end = _given(config.min_lr, self._start / 1e4 if cycle else 0)
+        self._curve = _WARMUP_CURVES[config.warmup_curve or ("cosine" if cycle else "linear")]
+        self._start_lr = _or_default(config.start_lr, self._peak_lr / 25 if cycle else 0)
+        self._min_lr = _or_default(config.min_lr, self._start_lr / 1e4 if cycle else 0)
 
     def at(self, position: Position) -> Rates:
-        rise, left = self._rise(position), self._left(position)
-        decayed = self._end + (self._peak - self._end) * left
+        rise, decay = self._warmup_factor(position), self._decay_factor(position)
+        decayed = self._min_lr + (self._peak_lr - self._min_lr) * decay
         if self._config.name in ("exponential", "step"):
-            decayed = max(self._end, self._peak * left)
-        lr = decayed if rise == 1 else self._start + (decayed - self._start) * rise
+            decayed = max(self._min_lr, self._peak_lr * decay)
+        lr = decayed if rise == 1 else self._start_lr + (decayed - self._start_lr) * rise
         if (lowest := self._config.peak_momentum) is None:
             return Rates(lr)
-        return Rates(lr, self._momentum + (lowest - self._momentum) * rise * left)
+        return Rates(lr, self._momentum + (lowest - self._momentum) * rise * decay)
 
-    def _rise(self, position: Position) -> float:
-        if not self._warmup or (part := self._warmup.part(position)) >= 1:
+    def _warmup_factor(self, position: Position) -> float:
+        if not self._warmup or (progress := self._warmup.progress(position)) >= 1:
             return 1
-        return self._curve(part, min(self._warmup.steps, self._warmup.seconds))
+        return self._curve(progress, min(self._warmup.steps, self._warmup.seconds))
 
-    def _left(self, position: Position) -> float:
-        """From 1 at the end of the warm-up, towards 0."""
-        # In a unit that the warm-up does not count, the decay begins at once.
+    def _decay_factor(self, position: Position) -> float:
+        """Return 1 at the end of the warm-up, and less from there on."""
+        # In a unit that the warm-up is not measured in, the decay starts at once.
         warmup = self._warmup or Length()
         steps, seconds = (0 if math.isinf(x) else x for x in (warmup.steps, warmup.seconds))
         since = Position(max(0, int(position.step - steps)), max(0, position.seconds - seconds))
         if self._config.name == "exponential":
-            return float(self._config.rate ** self._every.part(since))
-        if self._config.name == "step":  # epochs count from the start, and whole ones only
-            begun = Position(position.step - 1, position.seconds)
-            return self._config.rate ** int(self._every.part(begun))
+            return float(self._config.rate ** self._every.progress(since))
+        if self._config.name == "step":  # epochs count from the start, and only complete ones
+            step_start = Position(position.step - 1, position.seconds)
+            return self._config.rate ** int(self._every.progress(step_start))
         if self._config.name == "constant":
             return 1
-        tiny = 1e-9  # for a warm-up that takes the whole horizon
+        tiny = 1e-9  # for a warm-up that takes the entire horizon
         horizon = self._horizon
         rest = Length(max(tiny, horizon.steps - steps), max(tiny, horizon.seconds - seconds))
-        part = min(1.0, rest.part(since))
-        return 1 - (part if self._config.name == "linear" else _half_cosine(part))
+        progress = min(1.0, rest.progress(since))
+        return 1 - (progress if self._config.name == "linear" else _half_cosine(progress))
 
 
-def _given(value: float | None, default: float) -> float:
+def _or_default(value: float | None, default: float) -> float:
     return default if value is None else value

@@ -1,4 +1,4 @@
-"""One step: its samples, its clock, its update and its figures."""
+"""One training step: its samples, its timing, its update and its metrics."""
 
 import collections
 import contextlib
@@ -6,207 +6,278 @@ import functools
 import hashlib
 import itertools
 import math
-import os
 import random
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from deepspeed_trainer.contracts import WEIGHT, Batch, Engine, Rates, Update, Work
-from deepspeed_trainer.data.loader import ahead, fair_share, micro_batches, pinned, total_work
+from deepspeed_trainer.budget import Position
+from deepspeed_trainer.contracts import Batch, Work
+from deepspeed_trainer.data.loader import fair_share, micro_batches, pinned, prefetch, total_work
 from deepspeed_trainer.data.splits import Subset
-from deepspeed_trainer.metrics.histograms import Histogram, Histograms
+from deepspeed_trainer.engines.base import WEIGHT, Engine, Rates, Update
+from deepspeed_trainer.metrics.histograms import Histogram, HistogramCounter
 from deepspeed_trainer.metrics.history import Line
-from deepspeed_trainer.metrics.profiler import profiled
-from deepspeed_trainer.training.budget import Position
+from deepspeed_trainer.metrics.profiler import Profiler
+from deepspeed_trainer.training import oom_backoff
 from deepspeed_trainer.training.early_stop import diverged
-from deepspeed_trainer.training.oom_backoff import shrinking
 from deepspeed_trainer.training.run import Run
-from deepspeed_trainer.training.schedule import LearningRate
+from deepspeed_trainer.training.schedule import LRSchedule
 from dsjob_runtime.measuring.device import device_bytes, device_name, memory_bytes, peak_flops
 from dsjob_runtime.rank import heartbeat, records
 
 
-@dataclass(frozen=True)
-class Taken:
-    line: Line
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """Conditions that hold for the job if they hold on any rank."""
+
+    stopping: bool = False  # SIGTERM has arrived
+    writing: bool = False  # a checkpoint is being written in the background
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedStep:
+    """A step that has been trained, but not yet reported."""
+
+    start: Position
+    expected_end: Position  # where the schedule was evaluated
+    start_time: float  # on this rank's clock
+    data_seconds: float  # spent waiting for the next step's batches
+    rates: Rates
+    update: Update
+    local_work: Work
+    global_work: Work
     histograms: dict[str, Histogram]
-    was_last: bool  # of the budget
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """What the loop logs for a step."""
+
+    line: Line  # for metrics.jsonl
+    histograms: dict[str, Histogram]
+    is_last: bool  # whether it spends the budget
 
 
 class Stepper:
-    def __init__(
-        self,
-        run: Run,
-        engine: Engine,
-        asked_to_stop: Callable[[], bool],
-        is_writing: Callable[[], bool],
-    ) -> None:
+    """Runs training steps and advances the run's position.
+
+    Call `sync_state` once, and then `train_step`, `sync_state` and `report` for each step.
+    """
+
+    def __init__(self, run: Run, engine: Engine) -> None:
         config, state = run.config, run.state
-        self._config, self._samples, self._order = config, run.training, run.order
-        self._lengths = run.training.lengths()
-        self._engine, self._world, self._state = engine, run.world, state
-        self._budget, self._folder = run.budget, run.folder.cache
-        self._profiled = functools.partial(profiled, run, engine)
-        self._flags = asked_to_stop, is_writing
-        if state.job != (job := os.environ["DSJOB_JOB_ID"]):
-            state.job, state.step_seconds = job, 0.0
-        self._schedule = LearningRate(config.schedule, config.optimizer, self._budget)
-        self._peak = peak_flops(device_name(engine.device), engine.precision)
-        steps = itertools.count(state.position.step + 1)
-        self._loader = ahead(self._batches_of, steps, config.loader.workers)
-        self._batches = next(self._loader)
-        self._durations = collections.deque([0.0], maxlen=2)
+        self._run = run
+        self._engine = engine
+        self._clock = run.env.clock
+        if state.job != run.env.job_id:
+            state.job = run.env.job_id
+            state.step_seconds = 0.0
+        self._schedule = LRSchedule(config.schedule, config.optimizer, run.budget)
+        self._profiler = Profiler(config.profile, run.comm.rank, engine, run.directory.profile)
+        self._peak_flops = peak_flops(device_name(engine.device), engine.precision)
         self._last_histograms = state.position
-        self._last_end = time.monotonic()
-        self._clock_zero = self._last_end - state.position.seconds
-        self._between = collections.Counter[str]()  # seconds since the last step, by phase
-        self.agree()
 
-    @contextlib.contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        """For what comes between steps. It is told with the next one."""
-        began = time.monotonic()
-        yield
-        self._between.update({phase: time.monotonic() - began})
+        self._lengths = run.training.lengths()
+        steps = itertools.count(state.position.step + 1)
+        self._loader = prefetch(self._load_batches, steps, config.loader.workers)
+        self._batches = next(self._loader)
 
-    def agree(self) -> None:
-        """One all-reduce gives every rank the time, any request to stop, whether a checkpoint is
-        still being written, and the next step's work. Only rank 0 reads its clock, or they might
-        stop at different steps."""
-        clock = time.monotonic() - self._clock_zero if self._world.rank == 0 else 0
-        own = [clock, *(flag() for flag in self._flags), *self._own_work()]
-        seconds, requests, writers, *work = self._world.sum(own)
-        self.stopping, self.writing, self._work = bool(requests), bool(writers), Work(*work)
-        self._state.position = Position(self._state.position.step, seconds)
+        self._recent_durations = collections.deque([0.0], maxlen=2)
+        self._last_step_end = self._clock()
+        self._clock_origin = self._last_step_end - state.position.seconds
+        self._between_steps: dict[str, float] = {}  # seconds since the last step, by phase
 
-    def step(self) -> Taken:
-        state, before, began = self._state, self._state.position, time.monotonic()
-        # Where the step should end. The lesser of two durations, as a first one may be slow.
-        aim = Position(before.step + 1, before.seconds + min(self._durations))
-        rates = self._schedule.at(aim)
+    def sync_state(self, local: Flags) -> Flags:
+        """All-reduce the run's clock, the flags and the next step's work, and return the flags.
+
+        Only rank 0's clock counts, or the ranks could stop at different steps.
+        """
+        comm, state = self._run.comm, self._run.state
+        elapsed = self._clock() - self._clock_origin if comm.rank == 0 else 0
+        seconds, stopping, writing, *work = comm.all_reduce(
+            [elapsed, local.stopping, local.writing, *self._local_work()]
+        )
+        self._global_work = Work._make(work)
+        state.position = Position(state.position.step, seconds)
+        return Flags(stopping=bool(stopping), writing=bool(writing))
+
+    def train_step(self) -> TrainedStep:
+        """Train on the loaded batches, and then fetch the next step's."""
+        state = self._run.state
+        start = state.position
+        start_time = self._clock()
+        # The shorter of the last two durations, because a first step can be slow.
+        expected_end = Position(start.step + 1, start.seconds + min(self._recent_durations))
+        rates = self._schedule.at(expected_end)
         if self._engine.precision == "fp16":
             rates = rates._replace(loss_scale=state.scaler.scale)
-        with self._profiled(aim.step):
-            update, histograms = self._update(aim, rates)
-        own, work = self._own_work(), self._work
-        heartbeat.beat(heartbeat.LOADING)
-        waiting = time.monotonic()
-        self._batches = next(self._loader)
-        waited = time.monotonic() - waiting
-        state.position = aim
-        self.agree()
-        self._durations.append(state.position.seconds - before.seconds)
-        state.step_seconds += self._durations[-1]
+        with self._profiler.step(expected_end.step):
+            update, histograms = self._update(expected_end, rates)
+        local_work = self._local_work()
 
-        now = time.monotonic()
-        phases = {records.DATA: waited, **update.phases, **self._between}
-        phases[records.OTHER] = max(0, now - self._last_end - sum(phases.values()))
-        self._last_end, self._between = now, collections.Counter()
+        heartbeat.beat(heartbeat.LOADING)
+        loading_start = self._clock()
+        self._batches = next(self._loader)
+        state.position = expected_end
+        return TrainedStep(
+            start=start,
+            expected_end=expected_end,
+            start_time=start_time,
+            data_seconds=self._clock() - loading_start,
+            rates=rates,
+            update=update,
+            local_work=local_work,
+            global_work=self._global_work,
+            histograms=histograms,
+        )
+
+    def report(self, step: TrainedStep) -> StepResult:
+        """Send a step's metrics to the agent, and return them for the log."""
+        run, state, engine = self._run, self._run.state, self._engine
+        update, local = step.update, step.local_work
+        duration = state.position.seconds - step.start.seconds
+        self._recent_durations.append(duration)
+        state.step_seconds += duration
+
+        now = self._clock()
+        phases = {records.DATA: step.data_seconds, **update.phases, **self._between_steps}
+        phases[records.OTHER] = max(0, now - self._last_step_end - sum(phases.values()))
+        self._last_step_end = now
+        self._between_steps = {}
         record = records.Step(
-            step=aim.step,
-            seconds=now - began,
-            total_steps=self._budget.last_step,
+            step=state.position.step,
+            seconds=now - step.start_time,
+            total_steps=run.budget.last_step,
             loss=update.loss,
             validation_loss=state.scores.latest.get("loss"),
-            learning_rate=rates.lr,
-            gradient_norm=_if_finite(update.gradient_norm),
-            loss_scale=rates.loss_scale if self._engine.precision == "fp16" else None,
-            samples=own.samples,
-            tokens=own.tokens or None,
-            flops=own.flops if work.flops else None,
-            hardware_flops=own.hardware_flops if work.hardware_flops else None,
-            peak_flops=self._peak,
-            own_seconds=update.own_seconds and update.own_seconds + waited,
+            learning_rate=step.rates.lr,
+            gradient_norm=_finite_or_none(update.gradient_norm),
+            loss_scale=step.rates.loss_scale if engine.precision == "fp16" else None,
+            samples=local.samples,
+            tokens=local.tokens or None,
+            flops=local.flops if step.global_work.flops else None,
+            hardware_flops=local.hardware_flops if step.global_work.hardware_flops else None,
+            peak_flops=self._peak_flops,
+            own_seconds=update.own_seconds and update.own_seconds + step.data_seconds,
             kept_seconds=state.step_seconds,
-            memory=memory_bytes(self._engine.device),
-            device_bytes=device_bytes(self._engine.device),
+            memory=memory_bytes(engine.device),
+            device_bytes=device_bytes(engine.device),
             phases=phases,
-            chunks=update.chunks,
+            **update.record_fields,
         )
         records.send(record)
-        line = self._line(record, work, update)
-        return Taken(line, histograms, self._budget.whole.part(aim) >= 1)
+        return StepResult(
+            line=self._line(record, step),
+            histograms=step.histograms,
+            is_last=run.budget.total.progress(step.expected_end) >= 1,
+        )
 
-    def _update(self, aim: Position, rates: Rates) -> tuple[Update, dict[str, Histogram]]:
-        config, state, engine = self._config, self._state, self._engine
-        every, counts = config.logging.histograms, Histograms()
-        watched = every and self._budget.length(every).is_due(self._last_histograms, aim)
-        # Ranks that cut a matrix must drop the same values, and all others different ones.
-        _seed(config.seed, aim.step, self._world.rank // config.parallel.tensor)
-        watch = (lambda piece: counts.add(piece, rates.loss_scale)) if watched else None
-        heartbeat.beat(heartbeat.TRAINING, aim.step)
-        with shrinking(self._folder, config.micro_batches(self._world.size)[0]):
-            update = engine.train_step(self._batches, self._work.weight or 1, rates, watch)
+    @contextlib.contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        """Time work between steps. It is reported with the next step."""
+        start = self._clock()
+        yield
+        self._between_steps[phase] = self._between_steps.get(phase, 0) + self._clock() - start
 
-        finite = math.isfinite(update.gradient_norm)
+    def _update(self, at: Position, rates: Rates) -> tuple[Update, dict[str, Histogram]]:
+        run, config, state, engine = self._run, self._run.config, self._run.state, self._engine
+        every = config.logging.histograms
+        histograms_due = every and run.budget.length(every).is_due(self._last_histograms, at)
+        counter = HistogramCounter()
+        count_gradient = functools.partial(counter.add, scale=rates.loss_scale)
+        # A tensor-parallel group needs one dropout mask, and all other ranks different ones.
+        _seed_rngs(config.seed, at.step, run.comm.rank // config.parallel.tensor)
+        heartbeat.beat(heartbeat.TRAINING, at.step)
+        micro_batch_size, _ = config.micro_batches(run.comm.size)
+        with oom_backoff.halve_on_oom(run, oom_backoff.TRAINING, micro_batch_size):
+            update = engine.train_step(
+                self._batches,
+                weight=self._global_work.weight or 1,
+                rates=rates,
+                on_gradient=count_gradient if histograms_due else None,
+            )
+
+        applied = math.isfinite(update.gradient_norm)
         if engine.precision == "fp16":
-            state.scaler.update(not finite, config.loss_scale)
-        elif not (finite and math.isfinite(update.loss)):
-            raise diverged("The loss or its gradient", aim.step)
-        state.updates += finite
-        if not watched:
+            state.scaler.update(overflowed=not applied, config=config.loss_scale)
+        elif not (applied and math.isfinite(update.loss)):
+            raise diverged("The loss or its gradient", at.step)
+        if applied:
+            state.updates += 1
+        if not histograms_due:
             return update, {}
-        self._last_histograms = aim
-        for piece in engine.pieces():
-            if piece.kind == WEIGHT:
-                counts.add(piece)
-        return update, counts.total(self._world)
+        self._last_histograms = at
+        for shard in engine.shards():
+            if shard.kind == WEIGHT:
+                counter.add(shard)
+        return update, counter.all_reduce(run.comm)
 
-    def _line(self, record: records.Step, work: Work, update: Update) -> Line:
-        totals = {"tflops": work.flops / 1e12, "samplesPerSecond": work.samples}
-        totals |= {"tokensPerSecond": work.tokens, "hardwareTflops": work.hardware_flops / 1e12}
-        totals["tflopsPerRank"] = totals["tflops"] / self._world.size
+    def _line(self, record: records.Step, step: TrainedStep) -> Line:
+        run, work = self._run, step.global_work
+        amounts = {
+            "tflops": work.flops / 1e12,
+            "samplesPerSecond": work.samples,
+            "tokensPerSecond": work.tokens,
+            "hardwareTflops": work.hardware_flops / 1e12,
+            "tflopsPerRank": work.flops / 1e12 / run.comm.size,
+        }
         line: Line = {
             "step": record.step,
-            "loss": _if_finite(update.loss),
+            "loss": _finite_or_none(step.update.loss),
             "lr": record.learning_rate,
             "gradientNorm": record.gradient_norm,
             **({"lossScale": record.loss_scale} if record.loss_scale else {}),
-            "epoch": self._order.epoch(record.step) + 1,
-            "clock": self._state.position.seconds,
+            "epoch": run.order.epoch(record.step) + 1,
+            "clock": run.state.position.seconds,
             "seconds": record.seconds,
-            **{name: total / record.seconds for name, total in totals.items() if total},
+            **{name: amount / record.seconds for name, amount in amounts.items() if amount},
             "memoryBytes": record.memory,
             "phases": {phase: round(seconds, 6) for phase, seconds in record.phases.items()},
+            **step.update.metrics,
         }
-        if chunks := record.chunks:
-            sizes = {"bytes": chunks.held, "budgets": chunks.budgets, "moved": chunks.moved}
-            line["chunks"] = {**sizes, "waitedSeconds": chunks.waited_seconds}
-        if self._config.logging.samples:
-            share = self._share(record.step)
-            if isinstance(self._samples, Subset):
-                share = list(map(self._samples.place, share))
-            return line | {"samples": self._world.gather(share)}
+        if run.config.logging.samples:
+            indices = self._local_indices(record.step)
+            if isinstance(run.training, Subset):
+                indices = list(map(run.training.source_index, indices))
+            line["samples"] = run.comm.all_gather(indices)
         return line
 
-    def _share(self, step: int) -> list[int]:
-        place = self._engine.data_rank, self._engine.data_ranks
+    def _local_indices(self, step: int) -> list[int]:
+        rank, ranks = self._engine.data_rank, self._engine.data_ranks
         if self._lengths is None:
-            return self._order.share(step, *place)
-        return fair_share(self._order.share(step), self._lengths, *place)
+            return self._run.order.share(step, rank, ranks)
+        return fair_share(self._run.order.share(step), self._lengths, rank, ranks)
 
-    def _batches_of(self, step: int) -> list[Batch]:
-        size, _ = self._config.micro_batches(self._world.size)
-        count = -(-self._order.size(step) // (size * self._engine.data_ranks))
-        batches = micro_batches(
-            self._samples, self._share(step), size, count, self._order.epoch(step)
-        )
-        if (coming := self._order.next_stretch(step)) is not None:
-            self._samples.prefetch(coming)
+    def _load_batches(self, step: int) -> list[Batch]:
+        samples, order = self._run.training, self._run.order
+        size, _ = self._run.config.micro_batches(self._run.comm.size)
+        count = math.ceil(order.size(step) / (size * self._engine.data_ranks))
+        batches = micro_batches(samples, self._local_indices(step), size, count, order.epoch(step))
+        if (upcoming := order.next_stretch(step)) is not None:
+            samples.prefetch(upcoming)
         return [pinned(batch, self._engine.device) for batch in batches]
 
-    def _own_work(self) -> Work:
-        """Ranks that work on the same samples each count their part."""
-        copies = self._world.size / self._engine.data_ranks
-        return Work(*(amount / copies for amount in total_work(self._batches)))
+    def _local_work(self) -> Work:
+        """Return the loaded batches' work, divided among the ranks that have the same samples."""
+        replicas = self._run.comm.size / self._engine.data_ranks
+        return Work._make(amount / replicas for amount in total_work(self._batches))
 
 
-def _seed(*parts: int) -> None:
-    """Chance within a step depends on that step alone, so there is no random state to save."""
+def run_steps(run: Run, engine: Engine) -> Iterator[StepResult]:
+    """Train step after step, with no validation, checkpoints or stop rules."""
+    stepper = Stepper(run, engine)
+    stepper.sync_state(Flags())
+    while True:
+        step = stepper.train_step()
+        stepper.sync_state(Flags())
+        yield stepper.report(step)
+
+
+def _seed_rngs(*parts: int) -> None:
+    """Seed all global RNGs. Doing so before every step leaves no RNG state to checkpoint."""
     seed = int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
     random.seed(seed)
     np.random.seed(seed)
@@ -215,5 +286,5 @@ def _seed(*parts: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def _if_finite(value: float) -> float | None:
+def _finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None

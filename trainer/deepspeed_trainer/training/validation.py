@@ -1,54 +1,60 @@
-"""Validation. It counts each sample once, on any number of ranks."""
+"""Validation. It counts each sample exactly once, on any number of ranks."""
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 
+from deepspeed_trainer.budget import Budget, Position
 from deepspeed_trainer.config.watching import Validation
-from deepspeed_trainer.contracts import Batch, Engine
-from deepspeed_trainer.data.loader import ahead, micro_batches
+from deepspeed_trainer.contracts import Batch
+from deepspeed_trainer.data.loader import micro_batches, prefetch
 from deepspeed_trainer.data.sampling import SampleOrder
-from deepspeed_trainer.training.budget import Budget, Position
-from deepspeed_trainer.training.oom_backoff import shrinking
+from deepspeed_trainer.engines.base import Engine
+from deepspeed_trainer.training import oom_backoff
 from deepspeed_trainer.training.run import Run
 from dsjob_runtime.rank import heartbeat
 
 
 def is_due(config: Validation, budget: Budget, since: Position, now: Position) -> bool:
-    part, dense = budget.whole.part(now), config.dense
-    at_an_end = dense and (part <= dense.first or part >= 1 - dense.last)
-    intervals = [config.every, *([dense.every] if dense and at_an_end else [])]
+    """Return whether an interval has passed. `config.dense` adds one near both ends of the run."""
+    intervals = [config.every]
+    progress, dense = budget.total.progress(now), config.dense
+    if dense and (progress <= dense.first or progress >= 1 - dense.last):
+        intervals.append(dense.every)
     return any(budget.length(every).is_due(since, now) for every in intervals)
 
 
-def validate(run: Run, engine: Engine, stopping: Callable[[], bool]) -> dict[str, float] | None:
-    """The mean of each measure, or None if the job was asked to stop meanwhile."""
-    config, samples, world = run.config, run.validation, run.world
+def validate(run: Run, engine: Engine, sigterm: threading.Event) -> dict[str, float] | None:
+    """Return the validation metrics, or None if any rank got SIGTERM before the last batch."""
+    config, samples, comm = run.config, run.validation, run.comm
     assert samples is not None
-    size = (config.validation or Validation()).batch_size or config.micro_batches(world.size)[0]
-    stride = size * engine.data_ranks
-    weight, stopped = 0.0, False
-    order = SampleOrder(len(samples), stride, None, stretches=samples.stretches())
+    size = (config.validation or Validation()).batch_size or config.micro_batches(comm.size)[0]
+    order = SampleOrder(
+        len(samples), size * engine.data_ranks, seed=None, stretches=samples.stretches()
+    )
+    total_weight = 0.0
+    interrupted = False
 
-    def numbered(number: int) -> Batch:
-        share = order.share(number, engine.data_rank, engine.data_ranks)
-        (batch,) = micro_batches(samples, share, size, 1)
-        if coming := order.next_stretch(number):  # not the first again
-            samples.prefetch(coming)
+    def load(step: int) -> Batch:
+        indices = order.share(step, engine.data_rank, engine.data_ranks)
+        (batch,) = micro_batches(samples, indices, size, count=1)
+        if upcoming := order.next_stretch(step):  # 0 is the first shard of another epoch
+            samples.prefetch(upcoming)
         return batch
 
     def batches() -> Iterator[Batch]:
-        nonlocal weight, stopped
-        for batch in ahead(numbered, range(1, order.steps_per_epoch + 1), config.loader.workers):
+        nonlocal total_weight, interrupted
+        for batch in prefetch(load, range(1, order.steps_per_epoch + 1), config.loader.workers):
             heartbeat.beat(heartbeat.VALIDATING)
-            stop_requests, batch_weight = world.sum([stopping(), batch.work.weight])
-            if stopped := bool(stop_requests):
+            stopping, weight = comm.all_reduce([sigterm.is_set(), batch.work.weight])
+            if stopping:
+                interrupted = True
                 return
-            weight += batch_weight * engine.data_ranks / world.size
+            total_weight += weight * engine.data_ranks / comm.size
             yield batch
 
-    with shrinking(run.folder.cache, size, validating=True):
+    with oom_backoff.halve_on_oom(run, oom_backoff.VALIDATION, size):
         sums = engine.evaluate(batches())
-    if stopped:
+    if interrupted:
         return None
-    return run.workload.final_measures(
-        {name: total / (weight or 1) for name, total in sums.items()}
-    )
+    means = {name: total / (total_weight or 1) for name, total in sums.items()}
+    return run.workload.final_measures(means)

@@ -1,51 +1,55 @@
-"""The engine itself: it builds the model into chunks, and runs a step over them."""
+"""The `chunked` engine: it lays the model out in chunks, and runs a step over them."""
 
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import (
-    Batch,
-    FirstWeights,
-    Placement,
+from deepspeed_trainer.contracts import Batch
+from deepspeed_trainer.engines.base import (
+    Engine,
+    EngineArgs,
     Rates,
+    ShardCallback,
     TensorShard,
     Update,
-    Workload,
+    WeightInitializer,
 )
 from deepspeed_trainer.engines.chunked.activations import Activations
 from deepspeed_trainer.engines.chunked.adam import ChunkedAdam
+from deepspeed_trainer.engines.chunked.capacity import Capacity, disk_folder
 from deepspeed_trainer.engines.chunked.exchange import Exchange
 from deepspeed_trainer.engines.chunked.gradients import Gradients
 from deepspeed_trainer.engines.chunked.kinds import Kinds
 from deepspeed_trainer.engines.chunked.layout import lay_out
-from deepspeed_trainer.engines.chunked.room import Room, disk_folder
+from deepspeed_trainer.engines.chunked.placements import chunk_histories
 from deepspeed_trainer.engines.chunked.shards import Shards
 from deepspeed_trainer.engines.chunked.weights import Weights
-from deepspeed_trainer.engines.devices import PATIENCE, backend, resolve_precision, take_device
-from deepspeed_trainer.engines.passes import Passes, checkpoint_activations, in_precision
-from deepspeed_trainer.engines.replicas import buffer_pieces, set_buffers, trained_parameters
-from deepspeed_trainer.engines.timing import Timer
+from deepspeed_trainer.engines.devices import init_device, init_process_group, resolve_precision
+from deepspeed_trainer.engines.passes import ForwardRunner, cast_floats, checkpoint_activations
+from deepspeed_trainer.engines.replicas import buffer_shards, init_buffers, trained_parameters
+from deepspeed_trainer.engines.timing import StepTimer
 from deepspeed_trainer.weights import DTYPES, without_values
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import records
 
 
-class ChunkedEngine:
-    def __init__(self, config: Train, workload: Workload, first_weights: FirstWeights) -> None:
-        self.device = device = take_device(config)
-        if not torch.distributed.is_initialized():
-            torch.distributed.init_process_group(backend(device), timeout=PATIENCE)
+class ChunkedEngine(Engine):
+    """Shards all state across the ranks, and moves it between GPU, host and disk on demand."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        config, workload = args.config, args.workload
+        self.device = device = init_device(config, args.env.local_rank)
+        init_process_group(device)
         self.data_rank = torch.distributed.get_rank()
         self.data_ranks = ranks = torch.distributed.get_world_size()
         self.precision = resolve_precision(config.precision, device)
-        self._largest_norm = config.optimizer.gradient_clipping or math.inf
+        self._max_norm = config.optimizer.gradient_clipping or math.inf
         folder = disk_folder(config.chunks, workload.context.storage)
         if config.chunks.offload_activations and device.type == "cpu" and not folder:
             problem = "spec.train.chunks.offloadActivations: with no GPU, it needs chunks.path"
@@ -57,72 +61,94 @@ class ChunkedEngine:
         self.parameter_count = sum(p.numel() for p in model.parameters())
         self.trained_count = sum(p.numel() for p in trained_parameters(model).values())
         layout = lay_out(dict(model.named_parameters()), ranks)
-        kinds = Kinds(layout, DTYPES[self.precision], config.micro_batches(ranks)[1] > 1)
-        self._room = Room(config.chunks, kinds, device, folder)
-        self._store, self._exchange = self._room.store, Exchange(device)
-        self.settings = _described(kinds)
+        accumulates = config.micro_batches(ranks)[1] > 1
+        kinds = Kinds(layout, DTYPES[self.precision], accumulates)
+        self._capacity = Capacity(config.chunks, kinds, device, folder, args.env.local_world_size)
+        self._store = self._capacity.store
+        self._exchange = Exchange(device)
+        self.settings = _describe(kinds)
 
         shards = Shards(kinds, self._store, self.data_rank)
         self._weights = Weights(shards, self._exchange)
-        self._weights.take_over(model, first_weights, device)
-        _place_buffers(model, first_weights, device, kinds.dtype)
+        self._weights.take_over(model, args.initial_weights, device)
+        _place_buffers(model, args.initial_weights, device, kinds.dtype)
         if config.activation_checkpointing:
             checkpoint_activations(model)
         self._gradients = Gradients(shards, self._exchange, trained_parameters(model))
         self._adam = ChunkedAdam(shards, model, config.optimizer)
-        offloads = config.chunks.offload_activations
-        self._activations = Activations(device, folder) if offloads else None
-        self._passes, self._timer = Passes(workload, self._forward, device), Timer(device)
+        offloads_activations = config.chunks.offload_activations
+        self._activations = Activations(device, folder) if offloads_activations else None
+        self._runner = ForwardRunner(workload, self._forward, device)
+        self._timer = StepTimer(device)
 
     def train_step(
         self,
         micro_batches: Sequence[Batch],
         weight: float,
         rates: Rates,
-        watch: Callable[[TensorShard], None] | None = None,
+        on_gradient: ShardCallback | None = None,
     ) -> Update:
         self._weights.require_values()
         self._model.train()
-        total, waited = self._passes.zero(), 0.0
-        with self._room.step(), self._store.following(learns=True):
+        total = self._runner.new_accumulator()
+        waited = 0.0
+        with self._capacity.step(), self._store.following(learns=True):
             for batch in micro_batches:
                 self._exchange.waited = 0
                 with self._timer.phase(records.FORWARD), self._offloading():
-                    loss = self._passes.summed_loss(batch)
+                    loss = self._runner.summed_loss(batch)
                 waited += self._exchange.waited
-                self._room.adjust()
+                self._capacity.adjust()
                 with self._timer.phase(records.BACKWARD):
                     (loss * (rates.loss_scale / weight)).backward()
                     self._gradients.end_pass()
                 total += loss.detach()
             with self._timer.phase(records.OPTIMIZER):
-                norm = self._step(rates, watch)
+                norm = self._step(rates, on_gradient)
         self._timer.end_step()
-        mean = self._passes.sum_over_ranks(total) / weight
-        phases, own = self._timer.read()
-        return Update(mean, norm, phases, own and max(own - waited, 0), self._store.figures())
+        mean_loss = self._runner.all_reduce(total) / weight
+        phases, forward_seconds = self._timer.read()
+        stats = self._store.figures()
+        metrics = {
+            "bytes": stats.held,
+            "budgets": stats.budgets,
+            "moved": stats.moved,
+            "waitedSeconds": stats.waited_seconds,
+        }
+        return Update(
+            loss=mean_loss,
+            gradient_norm=norm,
+            phases=phases,
+            own_seconds=forward_seconds and max(forward_seconds - waited, 0),
+            metrics={"chunks": metrics},
+            record_fields={"chunks": stats},
+        )
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
-        def followed() -> Iterator[Batch]:
+        def traced_batches() -> Iterator[Batch]:
             for batch in micro_batches:
                 with self._store.following(learns=False):
                     yield batch
                     self._exchange.finish()
 
         self._model.eval()
-        return self._passes.measure(followed())
+        return self._runner.evaluate(traced_batches())
 
-    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
-        return itertools.chain(buffer_pieces(self._model), self._adam.pieces(updates))
+    def shards(self, updates: int | None = None) -> Iterator[TensorShard]:
+        return itertools.chain(buffer_shards(self._model), self._adam.pieces(updates))
 
-    def load(self, fill: Callable[[TensorShard], None], updates: int) -> None:
+    def load(self, fill: ShardCallback, updates: int) -> None:
         self._weights.outdate()
         self._weights.blank -= trained_parameters(self._model).keys()
-        for piece in self.pieces(updates):
-            fill(piece)
+        super().load(fill, updates)
 
-    def placements(self) -> contextlib.AbstractContextManager[list[Placement]]:
-        return self._store.placements()
+    @contextlib.contextmanager
+    def profile(self) -> Iterator[dict[str, Any]]:
+        sections: dict[str, Any] = {}
+        with self._store.placements() as placements:
+            start = time.monotonic()
+            yield sections
+        sections["chunks"] = chunk_histories(placements, start)
 
     def close(self) -> None:
         self._store.close()
@@ -132,34 +158,41 @@ class ChunkedEngine:
     def _offloading(self) -> contextlib.AbstractContextManager[None]:
         return self._activations.offloaded() if self._activations else contextlib.nullcontext()
 
-    def _forward(self, *arguments: Any, **named: Any) -> Any:
-        arguments, named = in_precision((arguments, named), DTYPES[self.precision])
-        return self._model(*arguments, **named)
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = cast_floats((args, kwargs), DTYPES[self.precision])
+        return self._model(*args, **kwargs)
 
-    def _step(self, rates: Rates, watch: Callable[[TensorShard], None] | None) -> float:
-        """Returns the gradient's norm."""
+    def _step(self, rates: Rates, on_gradient: ShardCallback | None) -> float:
+        """Unscale, clip and apply the gradient, and return its norm."""
         norm = self._gradients.norm() / rates.loss_scale
-        for piece in self._gradients.pieces() if watch else ():
-            watch(piece)  # type: ignore[misc]
+        if on_gradient:
+            for shard in self._gradients.pieces():
+                on_gradient(shard)
         if math.isfinite(norm):
             self._weights.outdate()
-            factor = min(1.0, self._largest_norm / (norm + 1e-6)) / rates.loss_scale
+            factor = min(1.0, self._max_norm / (norm + 1e-6)) / rates.loss_scale
             self._adam.step(rates, factor, self._gradients.reached)
         self._gradients.clear()
         return norm
 
 
 def _place_buffers(
-    model: torch.nn.Module, first_weights: FirstWeights, device: torch.device, dtype: torch.dtype
+    model: torch.nn.Module,
+    initial_weights: WeightInitializer,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> None:
-    set_buffers(model, first_weights)
+    init_buffers(model, initial_weights)
     # transformers' models cast their own buffers where that is safe. Others expect them cast.
-    casts = dtype != torch.float32 and not hasattr(model, "base_model_prefix")
+    casts_buffers = dtype != torch.float32 and not hasattr(model, "base_model_prefix")
     for buffer in model.buffers():
-        buffer.data = buffer.to(device, dtype if casts and buffer.is_floating_point() else None)
+        buffer.data = buffer.to(
+            device, dtype if casts_buffers and buffer.is_floating_point() else None
+        )
 
 
-def _described(kinds: Kinds) -> dict[str, Any]:
+def _describe(kinds: Kinds) -> dict[str, Any]:
+    """Return the contents of chunked.json."""
     layout, needs = kinds.layout, kinds.needs()
     return {
         "formatVersion": 1,

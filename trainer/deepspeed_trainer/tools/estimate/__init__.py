@@ -1,1 +1,1 @@
-"""What a job would need of its GPUs, worked out without building its model."""
+"""Estimates a job's GPU memory and training time without allocating its model."""

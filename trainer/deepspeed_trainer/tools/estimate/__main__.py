@@ -10,46 +10,48 @@ from typing import Any
 
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.zero import fitting_stage, is_left_open
-from deepspeed_trainer.tools.estimate.gpus import GPUS, Gpu
-from deepspeed_trainer.tools.estimate.memory import Shape, cheapest, memory
-from deepspeed_trainer.tools.estimate.samples import Opened, open_cheaply
+from deepspeed_trainer.tools.estimate.gpus import GIB, GPUS, Gpu
+from deepspeed_trainer.tools.estimate.memory import ModelSize, cheapest, memory
+from deepspeed_trainer.tools.estimate.samples import Probe, probe_workload
 from deepspeed_trainer.tools.estimate.tracing import trace
 from deepspeed_trainer.weights import DTYPES
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.measuring.device import peak_flops
 
-_MOST_DOUBLINGS = 11
+_MAX_DOUBLINGS = 11
 
 
-def estimate(train: Train, ranks: int, gpu: Gpu, mfu: float, opened: Opened) -> dict[str, Any]:
+def estimate(train: Train, ranks: int, gpu: Gpu, mfu: float, probe: Probe) -> dict[str, Any]:
+    """Return the memory of the job as configured, the cheapest config that fits, and the time."""
     precision = train.precision.replace("auto", "bf16" if gpu.has_bf16 else "fp16")
     if precision == "bf16" and not gpu.has_bf16:
-        raise _refusal(f"precision: the {gpu.name} has no bf16; use fp16 or fp32")
+        raise _invalid(f"precision: the {gpu.name} has no bf16; use fp16 or fp32")
     train = train.model_copy(update={"precision": precision})
     try:
-        shape = trace(opened.workload, opened.batch, DTYPES[precision])
+        model = trace(probe.workload, probe.batch, DTYPES[precision])
     except (RuntimeError, NotImplementedError) as error:
-        problem = f"can't be estimated, as its model does not run without values: {error}"
-        raise _refusal(f"{train.workload_name}: {problem}") from error
-    if is_left_open(train) and opened.workload.weights_by_name:
-        counts = shape.parameters, shape.trained
-        train = train.at_stage(fitting_stage(train, precision, ranks, *counts, gpu.gib * 2**30))
+        problem = f"can't be estimated, because its model does not run on the meta device: {error}"
+        raise _invalid(f"{train.workload_name}: {problem}") from error
+    if is_left_open(train) and probe.workload.weights_by_name:
+        gpu_bytes = gpu.gib * GIB
+        stage = fitting_stage(train, precision, ranks, model.parameters, model.trained, gpu_bytes)
+        train = train.at_stage(stage)
     return {
-        "parameters": shape.parameters,
-        "trainedParameters": shape.trained,
+        "parameters": model.parameters,
+        "trainedParameters": model.trained,
         "precision": precision,
         "gpu": {"name": gpu.name, "gib": gpu.gib, "usableBytes": int(gpu.usable_bytes)},
-        "asGiven": _setting(shape, train, ranks, gpu),
-        "cheapest": _cheapest(shape, train, ranks, gpu),
-        "time": _time(train, opened, ranks * mfu * (peak_flops(gpu.name, precision) or 0)),
+        "asGiven": _setting(model, train, ranks, gpu),
+        "cheapest": _cheapest(model, train, ranks, gpu),
+        "time": _time(train, probe, ranks * mfu * (peak_flops(gpu.name, precision) or 0)),
         "mfu": mfu,
-        "notes": opened.notes,
+        "notes": probe.notes,
     }
 
 
-def _setting(shape: Shape, train: Train, ranks: int, gpu: Gpu) -> dict[str, Any]:
-    needed = memory(shape, train, ranks)
+def _setting(model: ModelSize, train: Train, ranks: int, gpu: Gpu) -> dict[str, Any]:
+    needed = memory(model, train, ranks)
     parts = dataclasses.asdict(needed) | {"total": needed.total}
     return {
         "gpus": ranks,
@@ -62,40 +64,43 @@ def _setting(shape: Shape, train: Train, ranks: int, gpu: Gpu) -> dict[str, Any]
     }
 
 
-def _cheapest(shape: Shape, train: Train, ranks: int, gpu: Gpu) -> dict[str, Any] | None:
-    """On more GPUs, if nothing fits on the job's."""
-    for more in (ranks << doublings for doublings in range(_MOST_DOUBLINGS)):
-        if found := cheapest(shape, train, more, gpu.usable_bytes):
-            return _setting(shape, found, more, gpu)
+def _cheapest(model: ModelSize, train: Train, ranks: int, gpu: Gpu) -> dict[str, Any] | None:
+    """Describe the cheapest config that fits, doubling the GPUs until one does."""
+    for gpus in (ranks << doublings for doublings in range(_MAX_DOUBLINGS)):
+        if found := cheapest(model, train, gpus, gpu.usable_bytes):
+            return _setting(model, found, gpus, gpu)
     return None
 
 
-def _time(train: Train, opened: Opened, flops_a_second: float) -> dict[str, Any] | None:
+def _time(train: Train, probe: Probe, flops_per_second: float) -> dict[str, Any] | None:
     stop, size = train.stop, train.global_batch_size
-    if not (opened.flops and flops_a_second):
+    if not (probe.flops and flops_per_second):
         return None
-    step = opened.flops * size / flops_a_second
-    ends = [stop.steps, stop.seconds and math.ceil(stop.seconds / step)]
-    ends.append(stop.epochs and opened.samples and stop.epochs * math.ceil(opened.samples / size))
-    steps = min((end for end in ends if end), default=None)
+    step = probe.flops * size / flops_per_second
+    limits = [stop.steps, stop.seconds and math.ceil(stop.seconds / step)]
+    limits.append(stop.epochs and probe.samples and stop.epochs * math.ceil(probe.samples / size))
+    steps = min((limit for limit in limits if limit), default=None)
     return {"stepSeconds": step, "steps": steps, "seconds": steps and steps * step}
 
 
-def _refusal(problem: str) -> JobError:
+def _invalid(problem: str) -> JobError:
     return JobError(failures.INVALID_SPEC, f"spec.train.{problem}")
 
 
-def main(request: Path, answer: Path) -> None:
-    asked = json.loads(request.read_bytes())
-    train, gpu = Train.model_validate(asked["train"]), GPUS[asked["gpu"]]
-    gpu = gpu._replace(gib=asked["gib"] or gpu.gib)
-    os.environ.setdefault("HF_HUB_CACHE", str(request.parent / "hub"))  # not on the user's storage
+def main(request_file: Path, answer_file: Path) -> None:
+    request = json.loads(request_file.read_bytes())
+    train = Train.model_validate(request["train"])
+    gpu = GPUS[request["gpu"]]
+    gpu = gpu._replace(gib=request["gib"] or gpu.gib)
+    scratch = request_file.parent
+    os.environ.setdefault("HF_HUB_CACHE", str(scratch / "hub"))  # not on the user's storage
     try:
-        opened = open_cheaply(train, Path(asked["storage"]), request.parent / "cache")
-        answer.write_text(json.dumps(estimate(train, asked["ranks"], gpu, asked["mfu"], opened)))
+        probe = probe_workload(train, Path(request["storage"]), scratch / "cache")
+        answer = estimate(train, request["ranks"], gpu, request["mfu"], probe)
+        answer_file.write_text(json.dumps(answer))
     except (JobError, OSError) as error:
         sys.exit(str(error))
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(request_file=Path(sys.argv[1]), answer_file=Path(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""The GPUs that an estimate knows."""
+"""The GPUs that `dsjob estimate` knows."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,15 @@ GIB = 2**30
 
 
 class Gpu(NamedTuple):
-    name: str  # as its driver gives it, which finds its peak speed in measuring/device.py
-    gib: float  # rounded down, since a card sold as 48 GB has less than that to give
+    """A GPU model."""
+
+    name: str  # as the driver reports it, which is the key to its peak FLOPS
+    gib: float  # rounded down, since a card sold as 48 GB has less than that available
     has_bf16: bool = True
 
     @property
     def usable_bytes(self) -> float:
-        """An assumption: CUDA and NCCL take 2 GiB, and the allocator wastes a tenth of the rest."""
+        """Assumes that CUDA and NCCL take 2 GiB, and that the allocator wastes 10% of the rest."""
         return (self.gib - 2) * 0.9 * GIB
 
 

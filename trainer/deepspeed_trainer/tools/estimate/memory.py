@@ -1,4 +1,4 @@
-"""A rank's memory at its peak, by part, and the cheapest settings that bring it under a limit."""
+"""A rank's peak memory by component, and the cheapest config that fits within a limit."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,21 +10,21 @@ from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.zero import LARGEST_BUCKET, MANY_MICRO_BATCHES, bucket_size
 
 # DeepSpeed's stage3_max_live_parameters and sub_group_size.
-_LIVE = _SUB_GROUP = 1_000_000_000
-# Of a block's activations, tensor parallelism leaves 10 in 34 whole (Korthikanti et al., 2022).
-_UNCUT = 10 / 34
+_MAX_LIVE = _SUB_GROUP = 1_000_000_000
+# Of a block's activations, tensor parallelism replicates 10/34 (Korthikanti et al., 2022).
+_REPLICATED = 10 / 34
 _OFFLOADS = (Offload(), Offload(optimizer="cpu"), Offload(optimizer="cpu", parameters="cpu"))
 
 
 @dataclass(frozen=True)
-class Shape:
-    """What matters of a model. Activations are the bytes that one sample keeps for its backward."""
+class ModelSize:
+    """A model's sizes. Activations are the bytes that one sample saves for the backward pass."""
 
     parameters: int
     trained: int
-    in_blocks: int  # parameters
-    largest: int  # parameter
-    bytes_each: int  # of a weight, in the job's precision
+    in_blocks: int  # the number of parameters in repeated blocks
+    largest: int  # the number of elements in the largest parameter
+    bytes_per_weight: int  # in the job's precision
     block_activations: float
     largest_block: float
     block_inputs: float
@@ -34,11 +34,13 @@ class Shape:
 
 @dataclass(frozen=True)
 class Memory:
+    """A rank's peak memory, in bytes."""
+
     weights: float
     gradients: float
     optimizer: float
     activations: float
-    buffers: float  # what the step needs beyond these, at its worst moment
+    buffers: float  # temporary memory at the step's peak
     offloaded: float  # to the host or its disk, and so not in the total
 
     @property
@@ -46,61 +48,88 @@ class Memory:
         return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
 
 
-def memory(shape: Shape, train: Train, ranks: int) -> Memory:
-    stage, parallel, size = train.zero_stage, train.parallel, shape.bytes_each
+def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
+    """Estimate a rank's peak memory for a job on `ranks` ranks."""
+    stage, parallel, size = train.zero_stage, train.parallel, model.bytes_per_weight
     micro_size, micro_count = train.micro_batches(ranks)
-    cuts, outside = parallel.tensor * parallel.pipeline, shape.parameters - shape.in_blocks
+    model_parallel = parallel.tensor * parallel.pipeline
+    outside = model.parameters - model.in_blocks
     # A pipeline's first stage has the embedding, and its last the head.
-    share = (shape.in_blocks / cuts + outside / min(parallel.pipeline, 2)) / shape.parameters
-    whole, trained, peers = shape.parameters * share, shape.trained * share, ranks // cuts
-    own = trained / peers if stage else trained  # those that this rank updates
-    averages = 0 if train.optimizer.name == "adafactor" else 8 * own
+    share = (
+        model.in_blocks / model_parallel + outside / min(parallel.pipeline, 2)
+    ) / model.parameters
+    parameters = model.parameters * share  # before ZeRO shards them
+    trained = model.trained * share
+    data_parallel = ranks // model_parallel
+    updated = trained / data_parallel if stage else trained  # by this rank
+    moments = 0 if train.optimizer.name == "adafactor" else 8 * updated
     samples = micro_size / parallel.sequence
-    activations = samples * _activations(shape, train, min(parallel.pipeline, micro_count))
-    backward = 2 * samples * shape.largest_activation  # its gradient, and that of its input
+    activations = samples * _activations(model, train, min(parallel.pipeline, micro_count))
+    backward = 2 * samples * model.largest_activation  # its gradient, and that of its input
 
     if train.engine == "torch":  # weights stay in fp32, and autocast keeps a copy
-        cast = size * whole if size < 4 else 0
-        return Memory(4 * whole, 4 * trained, averages, activations, backward + cast + 4 * own, 0)
+        cast = size * parameters if size < 4 else 0
+        return Memory(
+            weights=4 * parameters,
+            gradients=4 * trained,
+            optimizer=moments,
+            activations=activations,
+            buffers=backward + cast + 4 * updated,
+            offloaded=0,
+        )
 
-    sums_in_fp32 = size == 2 and micro_count >= MANY_MICRO_BATCHES and train.precision != "fp16"
-    weights = size * (whole / peers if stage == 3 else whole)
-    gradients = (4 if sums_in_fp32 else size) * own if stage > 1 else size * trained
-    optimizer = averages + (4 * own if stage or size < 4 else 0)  # with weights of its own in fp32
+    accumulates_in_fp32 = (
+        size == 2 and micro_count >= MANY_MICRO_BATCHES and train.precision != "fp16"
+    )
+    weights = size * (parameters / data_parallel if stage == 3 else parameters)
+    gradients = (4 if accumulates_in_fp32 else size) * updated if stage > 1 else size * trained
+    optimizer = moments + (4 * updated if stage or size < 4 else 0)  # with fp32 master weights
     if stage:
-        backward += size * (bucket_size(round(trained)) + shape.largest)
+        backward += size * (bucket_size(round(trained)) + model.largest)
     if stage == 3:
-        backward += size * min(whole, _LIVE + LARGEST_BUCKET)
-    # The update makes a flat gradient in fp32, when the activations have gone.
-    update = 4 * (min(own, _SUB_GROUP) if stage == 3 else own) if stage or size < 4 else 0
+        backward += size * min(parameters, _MAX_LIVE + LARGEST_BUCKET)
+    # The update makes a flat gradient in fp32, after the activations are freed.
+    update = 4 * (min(updated, _SUB_GROUP) if stage == 3 else updated) if stage or size < 4 else 0
 
     offloaded = 0.0
     if train.offload.optimizer != "none":
-        offloaded, optimizer, update = optimizer + 4 * own, 0, 0
+        offloaded = optimizer + 4 * updated
+        optimizer = update = 0
         gradients = 0 if stage > 1 else gradients
     if train.offload.parameters != "none":
-        offloaded, weights = offloaded + weights, 0
+        offloaded += weights
+        weights = 0
     if parallel.shard_group_size:
-        weights += size * whole / parallel.shard_group_size
+        weights += size * parameters / parallel.shard_group_size
     buffers = max(backward, update - activations)
-    return Memory(weights, gradients, optimizer, activations, buffers, offloaded)
+    return Memory(
+        weights=weights,
+        gradients=gradients,
+        optimizer=optimizer,
+        activations=activations,
+        buffers=buffers,
+        offloaded=offloaded,
+    )
 
 
-def cheapest(shape: Shape, train: Train, ranks: int, limit: float) -> Train | None:
-    """The first in `_candidates` that fits at all, with the largest micro-batch that does."""
+def cheapest(model: ModelSize, train: Train, ranks: int, limit: float) -> Train | None:
+    """Return the first candidate that fits, with the largest micro-batch size that does."""
     share = -(-train.global_batch_size // (ranks // train.parallel.copies))
     sizes = [share, *(2**n for n in reversed(range((share - 1).bit_length())))]
-    for candidate, size in itertools.product(_candidates(shape, train, ranks), sizes):
+    for candidate, size in itertools.product(_candidates(model, train, ranks), sizes):
         sized: Train = candidate.model_copy(update={"micro_batch_size": size})
-        if memory(shape, sized, ranks).total <= limit:
+        if memory(model, sized, ranks).total <= limit:
             return sized
     return None
 
 
-def _candidates(shape: Shape, train: Train, ranks: int) -> Iterator[Train]:
-    """Offload costs more than recomputing, and that more than sharding. Stage 0 sends as much as
-    stage 1 does, so it is only for a job that can't shard."""
-    recomputing = (False, True) if shape.block_activations else (False,)
+def _candidates(model: ModelSize, train: Train, ranks: int) -> Iterator[Train]:
+    """Yield valid configs from the fastest to the slowest.
+
+    Offload costs more than activation checkpointing, and that more than sharding. Stage 0
+    communicates as much as stage 1, so it is only for a job that cannot shard.
+    """
+    recomputing = (False, True) if model.block_activations else (False,)
     for offload, recomputes, stage in itertools.product(_OFFLOADS, recomputing, (1, 2, 3, 0)):
         changes = {"offload": offload, "activation_checkpointing": recomputes}
         candidate = train.at_stage(stage).model_copy(update=changes)
@@ -108,12 +137,15 @@ def _candidates(shape: Shape, train: Train, ranks: int) -> Iterator[Train]:
             yield candidate
 
 
-def _activations(shape: Shape, train: Train, in_flight: int) -> float:
-    """A pipeline's first stage holds several micro-batches, and its last stage one and the head."""
-    cut = _UNCUT + (1 - _UNCUT) / train.parallel.tensor
+def _activations(model: ModelSize, train: Train, in_flight: int) -> float:
+    """Return the peak bytes of activations per sample.
+
+    A pipeline's first stage holds several micro-batches, and its last stage one and the head.
+    """
+    fraction = _REPLICATED + (1 - _REPLICATED) / train.parallel.tensor
     recomputes = train.activation_checkpointing
-    kept = shape.block_inputs if recomputes else cut * shape.block_activations
-    kept /= train.parallel.pipeline
-    # The head's have gone by the time that a block is computed again.
-    again = cut * shape.largest_block * recomputes
-    return max(kept + shape.other_activations, kept * in_flight + again)
+    saved = model.block_inputs if recomputes else fraction * model.block_activations
+    saved /= train.parallel.pipeline
+    # The head's activations are freed before any block is recomputed.
+    recomputed = fraction * model.largest_block if recomputes else 0
+    return max(saved + model.other_activations, saved * in_flight + recomputed)

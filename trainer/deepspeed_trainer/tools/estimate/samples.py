@@ -1,4 +1,4 @@
-"""A job's workload, opened as cheaply as it can be, and a batch of it."""
+"""Opens a job's workload as cheaply as possible, and takes a batch from it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,47 +9,67 @@ from deepspeed_trainer.contracts import Batch, Context, Workload
 from deepspeed_trainer.data.splits import split
 from deepspeed_trainer.registry import make_workload
 
-_SOURCES = ("path", "paths", "shards", "labels", "validationPath", "validationLabels", "augment")
+_DATA_SOURCE_FIELDS = (
+    "path",
+    "paths",
+    "shards",
+    "labels",
+    "validationPath",
+    "validationLabels",
+    "augment",
+)
 _BYTE_VALUES = 256
-_TYPICAL = 8  # samples, whose mean FLOPs stand for all
+_FLOPS_SAMPLES = 8  # their mean is used for all samples
 
 
 @dataclass(frozen=True)
-class Opened:
+class Probe:
+    """An opened workload, and what was measured of its samples."""
+
     workload: Workload
     batch: Batch  # of its longest sample
-    flops: float  # of a typical one
+    flops: float  # per typical sample
     samples: int | None  # in an epoch, if the real data was read
     notes: list[str]
 
 
-def open_cheaply(train: Train, storage: Path, cache: Path) -> Opened:
-    """Random samples stand in for data where the workload has them, since a corpus may take hours
-    to read, and be on the cluster only."""
-    notes, given = list[str](), train.as_given()
+def probe_workload(train: Train, storage: Path, cache: Path) -> Probe:
+    """Open a workload, with synthetic data if it supports that.
+
+    The real corpus may take hours to read, or exist only on the cluster.
+    """
+    notes: list[str] = []
+    given = train.as_given()
     data: Any = getattr(train.workload, "data", None)
-    if stands_in := getattr(data, "synthetic", False) is None:
-        notes += _stand_in(train.workload_name, given[train.workload_name])
+    substitutes = getattr(data, "synthetic", False) is None  # the field exists, and is unset
+    if substitutes:
+        notes += _use_synthetic_data(train.workload_name, given[train.workload_name])
         train = Train.model_validate(given)
-    context = Context(train.seed, storage, cache, needs_weights=False)
+    context = Context(seed=train.seed, storage=storage, cache=cache, needs_weights=False)
     workload = make_workload(train, context)
     workload.prepare()
     workload.open()
-    samples = workload.training_samples() if stands_in else split(train, workload)[0]
-    longest = 0 if (lengths := samples.lengths()) is None else int(lengths.argmax())
+    samples = workload.training_samples() if substitutes else split(train, workload)[0]
+    lengths = samples.lengths()
+    longest = 0 if lengths is None else int(lengths.argmax())
     batch = samples.batch([longest], 0)
-    some = [0] if lengths is None else range(0, len(samples), -(-len(samples) // _TYPICAL))
-    work = batch.work if lengths is None else samples.batch(some, 0).work
-    return Opened(
-        workload, batch, work.flops / len(some), None if stands_in else len(samples), notes
+    indices = [0] if lengths is None else range(0, len(samples), -(-len(samples) // _FLOPS_SAMPLES))
+    work = batch.work if lengths is None else samples.batch(indices, 0).work
+    return Probe(
+        workload=workload,
+        batch=batch,
+        flops=work.flops / len(indices),
+        samples=None if substitutes else len(samples),
+        notes=notes,
     )
 
 
-def _stand_in(name: str, settings: dict[str, Any]) -> list[str]:
-    notes = ["The data was not read: every sample is taken to be of full length."]
-    data = {key: value for key, value in settings["data"].items() if key not in _SOURCES}
+def _use_synthetic_data(name: str, settings: dict[str, Any]) -> list[str]:
+    """Edit a workload's settings in place, and return notes on the assumptions."""
+    notes = ["The data was not read: every sample is assumed to have full length."]
+    data = {key: value for key, value in settings["data"].items() if key not in _DATA_SOURCE_FIELDS}
     # With no tokenizer, gpt reads text as bytes.
     settings["data"] = data | {"synthetic": {"vocabulary": _BYTE_VALUES} if name == "gpt" else {}}
     if settings.pop("classify", None) is not None:
-        notes.append("It is taken to have the head for masked tokens, which is the larger.")
+        notes.append("The model is assumed to have the masked-LM head, which is the larger one.")
     return notes

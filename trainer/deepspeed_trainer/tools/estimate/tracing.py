@@ -1,4 +1,4 @@
-"""A model's shape, from a forward pass on the meta device, where tensors have no values."""
+"""Measures a model's sizes with a forward pass on the meta device."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,49 +6,47 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from deepspeed_trainer.contracts import Batch, Workload
-from deepspeed_trainer.engines.passes import blocks_of
-from deepspeed_trainer.tools.estimate.memory import Shape
+from deepspeed_trainer.engines.passes import blocks_of, cast_floats
+from deepspeed_trainer.tools.estimate.memory import ModelSize
 
 
-def trace(workload: Workload, batch: Batch, dtype: torch.dtype) -> Shape:
-    """The batch has one sample."""
+def trace(workload: Workload, batch: Batch, dtype: torch.dtype) -> ModelSize:
+    """Return a model's sizes, given a batch of one sample."""
     with torch.device("meta"):
         model = workload.build_model().to("meta", dtype).train()
     weights, blocks = list(model.parameters()), blocks_of(model)
-    kept = _Kept(weights)
+    saved = _SavedTensors(weights)
     for block in blocks:
-        block.register_forward_pre_hook(kept.enter, with_kwargs=True)
-        block.register_forward_hook(kept.leave)
+        block.register_forward_pre_hook(saved.enter, with_kwargs=True)
+        block.register_forward_hook(saved.leave)
 
-    def forward(*arguments: Any, **named: Any) -> Any:
-        arguments, named = tree_map_only(
-            torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (arguments, named)
-        )
-        return model(*arguments, **named)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = cast_floats((args, kwargs), dtype)
+        return model(*args, **kwargs)
 
     tensors = {name: tensor.to("meta") for name, tensor in batch.tensors.items()}
-    with _AsOnAGpu(), torch.autograd.graph.saved_tensors_hooks(kept.note, lambda t: t):
+    with _GpuKernels(), torch.autograd.graph.saved_tensors_hooks(saved.record, lambda t: t):
         workload.summed_loss(forward, tensors)
-    outside = kept.by_block.pop(None, 0)
-    return Shape(
+    outside = saved.by_block.pop(None, 0)
+    return ModelSize(
         parameters=sum(p.numel() for p in weights),
         trained=sum(p.numel() for p in weights if p.requires_grad),
         in_blocks=sum(p.numel() for p in {p for block in blocks for p in block.parameters()}),
         largest=max(p.numel() for p in weights),
-        bytes_each=dtype.itemsize,
-        block_activations=kept.by_block.total(),
-        largest_block=max(kept.by_block.values(), default=0),
-        block_inputs=sum(storage.nbytes() for storage in kept.inputs),
+        bytes_per_weight=dtype.itemsize,
+        block_activations=saved.by_block.total(),
+        largest_block=max(saved.by_block.values(), default=0),
+        block_inputs=sum(storage.nbytes() for storage in saved.inputs),
         other_activations=outside,
-        largest_activation=kept.largest,
+        largest_activation=saved.largest,
     )
 
 
-class _Kept:
-    """The memory that autograd keeps. Views of one tensor count once."""
+class _SavedTensors:
+    """Counts the bytes that autograd saves. Views of one tensor count once."""
 
     def __init__(self, weights: list[torch.nn.Parameter]) -> None:
         self.by_block: Counter[torch.nn.Module | None] = Counter()
@@ -57,14 +55,14 @@ class _Kept:
         self._seen = {weight.untyped_storage() for weight in weights}
         self._block: torch.nn.Module | None = None
 
-    def enter(self, block: torch.nn.Module, *given: Any) -> None:
+    def enter(self, block: torch.nn.Module, *inputs: Any) -> None:
         self._block = block
-        self.inputs |= {t.untyped_storage() for t in tree_leaves(given) if torch.is_tensor(t)}
+        self.inputs |= {t.untyped_storage() for t in tree_leaves(inputs) if torch.is_tensor(t)}
 
     def leave(self, *_: Any) -> None:
         self._block = None
 
-    def note(self, tensor: torch.Tensor) -> torch.Tensor:
+    def record(self, tensor: torch.Tensor) -> torch.Tensor:
         if (storage := tensor.untyped_storage()) not in self._seen:
             self._seen.add(storage)
             self.by_block[self._block] += storage.nbytes()
@@ -82,19 +80,22 @@ class _FusedAttention(torch.autograd.Function):
         return result
 
 
-class _AsOnAGpu(TorchFunctionMode):
-    """The meta device would keep all of attention's scores, and dropout's mask as floats."""
+class _GpuKernels(TorchFunctionMode):
+    """Saves what GPU kernels would. The meta device saves attention scores and float masks."""
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        named = kwargs or {}
+        options = kwargs or {}
         if function is torch.nn.functional.scaled_dot_product_attention:
-            parts = (*args, *(named[name] for name in ("query", "key", "value") if name in named))
+            parts = (
+                *args,
+                *(options[name] for name in ("query", "key", "value") if name in options),
+            )
             return _FusedAttention.apply(*parts[:3])  # type: ignore[no-untyped-call]
-        if function is torch.nn.functional.dropout and named["p"] and named["training"]:
-            return torch.native_dropout(args[0], named["p"], True)[0]
-        # transformers asks of values whether all of a row is one sequence, with no padding.
+        if function is torch.nn.functional.dropout and options["p"] and options["training"]:
+            return torch.native_dropout(args[0], options["p"], True)[0]
+        # transformers reads tensor values to check that each row is one unpadded sequence.
         if function is torch.Tensor.__bool__ and args[0].is_meta:
             return True
-        return function(*args, **named)
+        return function(*args, **options)

@@ -1,0 +1,1 @@
+"""The `deepspeed` engine. Only `internals` uses private parts of DeepSpeed."""

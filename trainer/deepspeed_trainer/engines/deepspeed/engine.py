@@ -1,0 +1,241 @@
+"""The `deepspeed` engine: ZeRO 0 to 3, offload, and tensor and sequence parallelism."""
+
+import hashlib
+import itertools
+import math
+import shutil
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.config.zero import fitting_stage, is_left_open
+from deepspeed_trainer.contracts import Batch, Workload
+from deepspeed_trainer.engines.base import (
+    Engine,
+    EngineArgs,
+    Rates,
+    ShardCallback,
+    TensorShard,
+    Update,
+    WeightInitializer,
+)
+from deepspeed_trainer.engines.deepspeed import internals
+from deepspeed_trainer.engines.deepspeed.config import DeepSpeedConfig, validate_config
+from deepspeed_trainer.engines.deepspeed.library import deepspeed
+from deepspeed_trainer.engines.deepspeed.pipeline import PipelineEngine
+from deepspeed_trainer.engines.deepspeed.tensor_parallel import TensorBlocks
+from deepspeed_trainer.engines.deepspeed.ulysses import Ulysses
+from deepspeed_trainer.engines.devices import init_device, resolve_precision, writable_folder
+from deepspeed_trainer.engines.optimizers import build_optimizer
+from deepspeed_trainer.engines.passes import ForwardRunner, cast_floats, checkpoint_activations
+from deepspeed_trainer.engines.replicas import buffer_shards, init_buffers, trained_parameters
+from deepspeed_trainer.engines.timing import StepTimer
+from deepspeed_trainer.memory import rank_memory
+from deepspeed_trainer.weights import DTYPES
+from dsjob_runtime.rank import records
+
+
+def create_engine(args: EngineArgs) -> Engine:
+    return PipelineEngine(args) if args.config.parallel.pipeline > 1 else DeepSpeedEngine(args)
+
+
+class DeepSpeedEngine(Engine):
+    """Wraps DeepSpeed's engine for every layout except pipelines."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        config, workload = args.config, args.workload
+        self.device = init_device(config, args.env.local_rank)
+        internals.init_distributed(self.device)
+        rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        parallel = config.parallel
+        copies, sequence, tensor = parallel.copies, parallel.sequence, parallel.tensor
+        self.data_rank, self.data_ranks = rank // copies, ranks // copies
+        if sequence > 1:
+            workload.sequence_group = Ulysses(sequence)
+        self.precision = resolve_precision(config.precision, self.device)
+        if is_left_open(config) and workload.weights_by_name:
+            config = config.at_stage(self._fitting_stage(args, ranks))
+        self._stage = config.zero_stage
+        self._max_norm = config.optimizer.gradient_clipping or math.inf
+        self._swap_folder = _swap_folder(config, workload)
+        settings = DeepSpeedConfig(
+            train=config,
+            overrides=args.overrides,
+            precision=self.precision,
+            ranks=ranks,
+            swap_folder=self._swap_folder,
+        )
+
+        model = self._build(config, workload, settings)
+        self._blocks = (
+            TensorBlocks(model, randomize=workload.weights_by_name) if tensor > 1 else None
+        )
+        # DeepSpeed broadcasts rank 0's weights, but only after tensor parallelism has sliced them.
+        _init_weights(model, args.initial_weights, is_source=rank == 0 or tensor > 1)
+        if config.activation_checkpointing:
+            checkpoint_activations(model)
+        sizes = {p: internals.full_shape(p).numel() for p in model.parameters()}
+        self.parameter_count = sum(sizes.values())
+        self.trained_count = sum(sizes[p] for p in trained_parameters(model).values())
+
+        # transformers' models cast their own buffers where that is safe. Others expect them cast.
+        casts_buffers = self.precision != "fp32" and not hasattr(model, "base_model_prefix")
+        self.settings = validate_config(
+            settings.build(
+                parameters=self.trained_count,
+                largest=max(sizes.values()),
+                casts_buffers=casts_buffers,
+            )
+        )
+        if self._stage == 3 and not workload.weights_by_name:
+            _partition(model, self.settings, DTYPES[self.precision])
+        settings.warn_if_imprecise()
+        self._engine, *_ = deepspeed.initialize(
+            model=model,
+            # A function, because AutoTP replaces parameters.
+            optimizer=lambda _: build_optimizer(model, config.optimizer, internals.full_shape),
+            config=self.settings,
+        )
+        internals.clear_dummy_step(self._engine)
+        if ranks == 1 and self.device.type == "cpu" and config.offload.parameters == "nvme":
+            internals.copy_swapped_weights(model)
+        if self._blocks:
+            self._blocks.locate(model, internals.tensor_parallel_group())
+        if config.compile:
+            self._engine.compile()
+        self._state = internals.training_state(
+            self._engine, trained_parameters(model), rank // tensor, ranks // tensor
+        )
+        forward_communicates = self._stage == 3 or sequence > 1
+        by_layer = forward_communicates and not config.compile  # hooks cause recompiles
+        self._timer = StepTimer(self.device, model if by_layer else None)
+        self._runner = ForwardRunner(workload, self._forward, self.device, copies)
+
+    def train_step(
+        self,
+        micro_batches: Sequence[Batch],
+        weight: float,
+        rates: Rates,
+        on_gradient: ShardCallback | None = None,
+    ) -> Update:
+        engine = self._engine
+        engine.train()
+        # DeepSpeed averages the gradients over the ranks.
+        scale = internals.apply_rates(engine, rates) * self.data_ranks / weight
+        total = self._runner.new_accumulator()
+        for number, batch in enumerate(micro_batches, 1):
+            # An epoch's last step may have fewer micro-batches than DeepSpeed expects.
+            engine.set_gradient_accumulation_boundary(number == len(micro_batches))
+            with self._timer.phase(records.FORWARD):
+                loss = self._runner.summed_loss(batch)
+            with self._timer.phase(records.BACKWARD):
+                engine.backward(loss * scale, scale_wrt_gas=False)
+            total += loss.detach()
+            if number < len(micro_batches):
+                engine.step()  # this only counts the micro-batch
+        if on_gradient:
+            for shard in self._globalize(self._state.gradients()):
+                on_gradient(shard)
+        with self._timer.phase(records.OPTIMIZER):
+            norm = self._step(rates.loss_scale)
+        self._timer.end_step()
+        mean_loss = self._runner.all_reduce(total) / weight
+        phases, own_seconds = self._timer.read()
+        return Update(loss=mean_loss, gradient_norm=norm, phases=phases, own_seconds=own_seconds)
+
+    def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
+        self._engine.eval()
+        return self._runner.evaluate(micro_batches)
+
+    def shards(self, updates: int | None = None) -> Iterator[TensorShard]:
+        trained = self._globalize(self._state.shards(updates))
+        return itertools.chain(buffer_shards(self._engine.module), trained)
+
+    def close(self) -> None:
+        self._engine.destroy()
+        if self._swap_folder:
+            shutil.rmtree(self._swap_folder, ignore_errors=True)
+
+    def _fitting_stage(self, args: EngineArgs, ranks: int) -> int:
+        """Return the fastest ZeRO stage that fits on the rank with the least memory."""
+        with torch.device("meta"):
+            weights = list(args.workload.build_model().parameters())
+        parameters = sum(p.numel() for p in weights)
+        trained = sum(p.numel() for p in weights if p.requires_grad)
+        local_memory = rank_memory(self.device, args.env.local_world_size)
+        memory = torch.tensor(local_memory, device=self.device)
+        torch.distributed.all_reduce(memory, torch.distributed.ReduceOp.MIN)
+        return fitting_stage(args.config, self.precision, ranks, parameters, trained, memory.item())
+
+    def _build(self, config: Train, workload: Workload, settings: DeepSpeedConfig) -> Any:
+        torch.manual_seed(config.seed)
+        # Under zero.Init a parameter is partitioned before its parent module can initialize it.
+        if self._stage < 3 or not workload.weights_by_name:
+            return workload.build_model()
+        largest = 0
+        if config.offload.parameters == "nvme":
+            with torch.device("meta"):
+                largest = max(p.numel() for p in workload.build_model().parameters())
+        with deepspeed.zero.Init(
+            config_dict_or_path=validate_config(settings.build(largest=largest))
+        ):
+            return workload.build_model()
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Cast the inputs and call the model. Unlike autocast, DeepSpeed casts only weights."""
+        args, kwargs = cast_floats((args, kwargs), DTYPES[self.precision])
+        return self._engine(*args, **kwargs)
+
+    def _step(self, loss_scale: float) -> float:
+        """Apply the gradient and return its norm. DeepSpeed clips it, except in stage 0."""
+        engine = self._engine
+        if self._stage == 0:
+            # There DeepSpeed reports no norm in fp32, and a wrong one under tensor parallelism.
+            norm = internals.clip_gradients(engine, self._max_norm * loss_scale) / loss_scale
+        engine.step()
+        if self._stage:
+            norm = engine.get_global_grad_norm()
+        # DeepSpeed reports -1 for a norm that is not finite.
+        return float(norm) if engine.was_step_applied() and norm >= 0 else math.nan
+
+    def _globalize(self, shards: Iterator[TensorShard]) -> Iterator[TensorShard]:
+        return self._blocks.globalize(shards) if self._blocks else shards
+
+
+def _init_weights(
+    model: torch.nn.Module, initial_weights: WeightInitializer, is_source: bool
+) -> None:
+    """Initialize one weight at a time, so that under ZeRO-3 no rank holds the entire model."""
+    for name, parameter in model.named_parameters():
+        is_partitioned = internals.is_partitioned(parameter)
+        with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0, enabled=is_partitioned):
+            if is_source and (value := initial_weights(name, parameter.shape)) is not None:
+                parameter.data.copy_(value)
+    init_buffers(model, initial_weights)
+
+
+def _partition(model: torch.nn.Module, settings: dict[str, Any], dtype: torch.dtype) -> None:
+    """Partition a built model weight by weight. DeepSpeed would first move it all to the GPU."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    deepspeed.zero.Init(model, config_dict_or_path=settings)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(deepspeed.get_accelerator().current_device_name())
+
+
+def _swap_folder(config: Train, workload: Workload) -> Path | None:
+    """Create this rank's NVMe offload folder.
+
+    Its name is unique on a disk that jobs share, and the same again after a crash.
+    """
+    if not (config.offload.uses_disk and config.offload.path):
+        return None
+    owner = f"{socket.gethostname()} {workload.context.cache} {torch.distributed.get_rank()}"
+    name = f"dsjob-{hashlib.sha256(owner.encode()).hexdigest()[:12]}"
+    folder = writable_folder("offload.path", workload.context.storage / config.offload.path) / name
+    folder.mkdir(exist_ok=True)
+    return folder

@@ -1,0 +1,54 @@
+"""The environment variables that the agent gives a rank, parsed once."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+Clock = Callable[[], float]  # monotonic seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankEnv:
+    """A rank's place in its job, and its clock.
+
+    Only `from_environ` reads the job's variables. The defaults describe a job of one rank.
+    """
+
+    storage_dir: Path  # the base of the spec's relative paths
+    output_dir: Path
+    shares_output: bool = True  # whether all workers see the same output directory
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
+    first_world_size: int = 1  # before any resize
+    job_id: str = ""
+    generation: int = 1  # of the launcher
+    attempt: int = 1
+    gpus: int = 0  # allocated to this worker
+    grace_seconds: int = 30
+    deepspeed_config: Path | None = None  # the file that holds spec.deepspeed
+    clock: Clock = time.monotonic  # drives time budgets, schedules and intervals
+
+    @classmethod
+    def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
+        deepspeed_config = environ.get("DSJOB_DEEPSPEED_CONFIG")
+        return cls(
+            storage_dir=Path(environ["DSJOB_STORAGE_DIR"]),
+            output_dir=Path(environ["DSJOB_OUTPUT_DIR"]),
+            shares_output=environ["DSJOB_OUTPUT_SHARED"] == "1",
+            rank=int(environ["RANK"]),
+            world_size=int(environ["WORLD_SIZE"]),
+            local_rank=int(environ["LOCAL_RANK"]),
+            local_world_size=int(environ["LOCAL_WORLD_SIZE"]),
+            first_world_size=int(environ["DSJOB_FIRST_WORLD_SIZE"]),
+            job_id=environ["DSJOB_JOB_ID"],
+            generation=int(environ["DSJOB_GENERATION"]),
+            attempt=int(environ["DSJOB_ATTEMPT"]),
+            gpus=int(environ["DSJOB_GPUS"]),
+            grace_seconds=int(environ["DSJOB_GRACE_SECONDS"]),
+            deepspeed_config=Path(deepspeed_config) if deepspeed_config else None,
+        )
