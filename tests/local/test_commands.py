@@ -12,6 +12,7 @@ import pytest
 
 from deepspeed_operator.job_files import new_identity
 from tests.helpers import eventually, example, job, python, script
+from tests.local.synchronization import RANK_PRELUDE, wait_for_output
 
 NO_RETRY = {"backoffLimit": 0}
 
@@ -26,15 +27,26 @@ def test_mpi_spans_the_workers(run):
 
 def test_a_rank_may_outlast_one_that_left_without_its_exit_handlers(run):
     code = """
-import os, time
 from mpi4py import MPI
 
-rank = MPI.COMM_WORLD.rank
 MPI.Finalize()
-time.sleep(3 * rank)
+if RANK == 0:
+    publish_pid("rank-0")
+else:
+    wait_until_reaped("rank-0")
+    print("rank 0 has exited")
+    wait_for_file("finish")
 os._exit(0)
 """
-    output = run(job(ranksPerWorker=2, command=python(code), runPolicy=NO_RETRY))
+    command = python(RANK_PRELUDE + code)
+    process = run.start(job(ranksPerWorker=2, command=command, runPolicy=NO_RETRY))
+    wait_for_output(process, "rank 0 has exited")
+    # mpiexec would abort if rank 0's shim exited, so the agent must keep both shims connected.
+    agent = next(c for c in psutil.Process(process.pid).children() if "agent" in c.cmdline())
+    sockets = [c for c in agent.net_connections("unix") if c.laddr.endswith("shims.sock")]
+    assert len(sockets) == 3  # with the listener
+    (run.storage / "job" / "finish").touch()
+    output = run.finish(process)
     assert "Every rank succeeded" in output
     assert "[mpiexec]" not in output
 
@@ -76,20 +88,22 @@ def test_the_failing_rank_is_named_while_its_peers_wait(run, how, code):
     assert "last words of rank 1" in summary
 
 
-def test_a_rank_is_blamed_before_the_peers_that_fail_of_it(run):
+def test_the_root_cause_is_blamed_and_not_its_peers(run):
     code = """
-import os, time, torch.distributed as ranks
+import os, signal, time, torch.distributed as ranks
 
 class SlowToGo:
-    def __del__(self, sleep=time.sleep, close=os.closerange):
+    def __del__(self, pause=signal.pause, close=os.closerange):
         close(3, 1000)
-        sleep(5)
+        pause()
 
 ranks.init_process_group("gloo")
 if ranks.get_rank() == 1:
     lingering = SlowToGo()
     log = open(os.environ["DSJOB_OUTPUT_DIR"] + "/log", "w")
     log.write("never closed")
+    # A failing rank keeps its connections open for a second. This one does until it is killed.
+    time.sleep = lambda seconds: signal.pause()
     raise ValueError("the first fault")
 try:
     ranks.barrier()
@@ -115,30 +129,36 @@ def test_retries_follow_the_rules_and_count_attempts_not_ranks(run):
 
 
 def test_a_late_failure_fails_the_job(run):
-    code = "import os, time\nif os.environ['RANK'] == '1': time.sleep(1); os.kill(os.getpid(), 9)"
+    code = f"""{RANK_PRELUDE}
+if RANK == 0:
+    publish_pid("rank-0")
+else:
+    wait_until_reaped("rank-0")
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
     output = run(job(workers=2, command=python(code), runPolicy=NO_RETRY), code=1)
     assert "Rank 1 on worker 1 was killed by SIGKILL" in output
 
 
 def test_a_rank_that_fails_for_a_lost_worker_is_not_blamed(run):
-    """Rank 0 fails first. The launcher learns only while clearing up that worker 1 has gone."""
-    code = """
-import os, signal, sys, time
-marker = os.environ["DSJOB_OUTPUT_DIR"] + "/frozen"
-if os.environ["RANK"] == "1":
+    """Rank 0 fails first. The launcher learns only during cleanup that worker 1 has gone."""
+    code = f"""{RANK_PRELUDE}
+import subprocess
+if RANK == 1:
     os.kill(os.getppid(), signal.SIGSTOP)
-    open(marker, "w").close()
-    time.sleep(2)
+    (OUTPUT / "frozen").touch()
+    wait_until_reaped("helper")  # which only the launcher's cleanup kills
     os.kill(os.getppid(), signal.SIGKILL)
-while not os.path.exists(marker):
-    time.sleep(0.01)
+    signal.pause()
+publish_pid("helper", subprocess.Popen(["sleep", "1000"]).pid)
+wait_for_file("frozen")
 sys.exit(1)
 """
     output = run(job(workers=2, command=python(code), runPolicy=NO_RETRY), code=1)
     assert "LaunchError: The agent of worker 1 was killed by SIGKILL" in output
 
 
-def test_what_cannot_work_is_not_tried_again(run):
+def test_permanent_failures_are_not_retried(run):
     output = run(job(command=["no-such-program"]), code=1)
     assert "CommandNotFound: Can't run 'no-such-program'" in output
     assert "Attempt 2" not in output
@@ -146,7 +166,7 @@ def test_what_cannot_work_is_not_tried_again(run):
     assert re.search("StorageNotWritable: .*corpus.txt/run: Not a directory", output)
 
 
-def test_a_mistake_is_refused_before_anything_starts(run):
+def test_an_invalid_spec_is_rejected_before_anything_starts(run):
     manifest = example("tiny-gpt.yaml")
     manifest["spec"]["train"]["optimiser"] = {}
     output = run(manifest, code=2)
@@ -165,28 +185,28 @@ time.sleep(1000)
 
 @pytest.mark.parametrize(
     ("signals", "grace", "code"),
-    [([signal.SIGINT], 1, 130), ([signal.SIGINT] * 2, 20, 130), ([signal.SIGKILL], 1, -9)],
+    [([signal.SIGINT], 1, 130), ([signal.SIGINT] * 2, 3600, 130), ([signal.SIGKILL], 1, -9)],
     ids=["Ctrl-C", "Ctrl-C twice", "killed"],
 )
 def test_no_process_is_left_behind(run, signals, grace, code):
     policy = {"gracePeriodSeconds": grace}
     process = run.start(job(workers=2, command=python(STUBBORN), runPolicy=policy))
     eventually(lambda: sum(bool(f.read_text()) for f in run.storage.glob("job/*.pid")) == 2)
-    family = psutil.Process(process.pid).children(recursive=True)
+    descendants = psutil.Process(process.pid).children(recursive=True)
     escapees = {int(file.read_text()) for file in run.storage.glob("job/*.pid")}
-    assert escapees <= {member.pid for member in family}
+    assert escapees <= {member.pid for member in descendants}
 
     process.send_signal(signals[0])
     for number in signals[1:]:
-        assert any("Stopping on request" in line for line in process.stdout)
+        wait_for_output(process, "Stopping on request")
         process.send_signal(number)
     output = run.finish(process, code)
     assert ("Stopped before the job ended" in output) == (signals == [signal.SIGINT])
 
     def alive():
-        return [m for m in family if m.is_running() and m.status() != psutil.STATUS_ZOMBIE]
+        return [m for m in descendants if m.is_running() and m.status() != psutil.STATUS_ZOMBIE]
 
-    eventually(lambda: not alive(), 20 if code == -9 else 0, alive)
+    eventually(lambda: not alive(), 60 if code == -9 else 0, alive)
 
 
 def test_the_channel_admits_only_the_jobs_own_certificate(run, tmp_path):
@@ -201,12 +221,13 @@ def test_the_channel_admits_only_the_jobs_own_certificate(run, tmp_path):
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         if identity:
             context.load_cert_chain(identity)
-        connection = socket.create_connection(("127.0.0.1", plan["channel_port"]), timeout=2)
-        with context.wrap_socket(connection) as channel:
+        context.options &= ~ssl.OP_IGNORE_UNEXPECTED_EOF
+        connection = socket.create_connection(("127.0.0.1", plan["channel_port"]))
+        # After an invalid message the launcher closes TLS cleanly. A failed handshake is cut off.
+        with context.wrap_socket(connection, suppress_ragged_eofs=False) as channel:
             try:
-                return channel.recv(1) != b""
-            except TimeoutError:  # the launcher waits for our first message
-                return True
+                channel.sendall(b"invalid\n")
+                return channel.recv(1) == b""
             except OSError:
                 return False
 

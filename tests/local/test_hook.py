@@ -1,4 +1,4 @@
-"""What the hook makes of unchanged scripts, on each version of DeepSpeed that it supports."""
+"""What the hook measures in unmodified scripts, on each supported version of DeepSpeed."""
 
 import json
 import os
@@ -8,11 +8,12 @@ import sys
 
 import pytest
 
+from deepspeed_operator.local.environment import visible_gpus
 from tests.cluster import clusters
 from tests.helpers import SCRIPTS, job
 from tests.local.runner import Runner
-from tests.training import GPUS
 
+GPUS = min(len(visible_gpus()), 2)
 OLDER = "0.19.6"
 # Of a micro-batch of tests/scripts/watched.py: no gradient is needed of the first layer's input.
 MLP_FLOPS = 3 * (4 * 16 * 64 + 6 * 64 * 32 + 6 * 32 * 16)
@@ -30,35 +31,43 @@ def older_deepspeed():
     return [{"name": "PYTHONPATH", "value": str(folder)}]
 
 
-@pytest.fixture(scope="module", params=["0.20", "0.19"])
-def runs(request, tmp_path_factory):
-    """Each rank's notes with the hook, and without."""
-    settings = {
-        "ranksPerWorker": 2,
-        "gpusPerWorker": 2 if GPUS == 2 else 0,
-        "command": ["python", str(SCRIPTS / "watched.py")],
-        "env": older_deepspeed() if request.param == "0.19" else [],
-        "runPolicy": {"backoffLimit": 0},
-    }
-    notes = {}
-    with Runner(tmp_path_factory.mktemp("hook")) as run:
-        for name in ("on", "off"):
-            notes[f"{name} output"] = run(job(name, metrics={"hook": name == "on"}, **settings))
-            files = (run.storage / name / f"rank-{rank}.json" for rank in range(2))
-            notes[name] = [json.loads(file.read_text()) for file in files]
-            assert notes[name][0].pop("version").startswith(request.param)
-            del notes[name][1]["version"]
-    return notes
+@pytest.fixture(scope="module", params=["0.20", pytest.param("0.19", marks=pytest.mark.slow)])
+def version(request):
+    return request.param
 
 
-def summed(runs, case, figure):
+def run_script(storage, version, hook):
+    """Return the job's output, and what each rank saved."""
+    manifest = job(
+        ranksPerWorker=2,
+        gpusPerWorker=2 if GPUS == 2 else 0,
+        command=["python", str(SCRIPTS / "watched.py")],
+        env=older_deepspeed() if version == "0.19" else [],
+        runPolicy={"backoffLimit": 0},
+        metrics={"hook": hook},
+    )
+    with Runner(storage) as run:
+        output = run(manifest)
+    ranks = [json.loads((storage / "job" / f"rank-{rank}.json").read_text()) for rank in range(2)]
+    for rank in ranks:
+        assert rank.pop("version").startswith(version)
+    return {"output": output, "ranks": ranks}
+
+
+@pytest.fixture(scope="module")
+def hooked(version, tmp_path_factory):
+    return run_script(tmp_path_factory.mktemp("hook"), version, hook=True)
+
+
+def summed(hooked, case, metric):
     """Over the ranks, for each step."""
-    by_rank = ([step[figure] for step in rank[case]["steps"]] for rank in runs["on"])
+    by_rank = ([step[metric] for step in rank[case]["steps"]] for rank in hooked["ranks"])
     return [None if None in parts else sum(parts) for parts in zip(*by_rank, strict=True)]
 
 
-def test_it_changes_no_loss_and_no_random_number_and_can_be_switched_off(runs):
-    for watched, alone in zip(runs["on"], runs["off"], strict=True):
+def test_it_changes_no_loss_and_no_random_number_and_can_be_switched_off(hooked, version, tmp_path):
+    without_hook = run_script(tmp_path, version, hook=False)
+    for watched, alone in zip(hooked["ranks"], without_hook["ranks"], strict=True):
         for case, notes in alone.items():
             assert watched[case]["result"] == notes["result"], case
             assert notes["steps"] == notes["others"] == []
@@ -75,15 +84,15 @@ def test_it_changes_no_loss_and_no_random_number_and_can_be_switched_off(runs):
         ("trainer", 12, 96, 12 * llama_flops(8)),
     ],
 )
-def test_work_is_counted_once(runs, case, samples, tokens, flops):
-    assert [step["step"] for step in runs["on"][0][case]["steps"]] == [1, 2, 3, 4]
-    assert summed(runs, case, "samples") == [samples] * 4
-    assert summed(runs, case, "tokens") == [tokens] * 4
-    assert summed(runs, case, "flops")[1:] == [flops] * 3  # the very first pass is not counted
+def test_work_is_counted_once(hooked, case, samples, tokens, flops):
+    assert [step["step"] for step in hooked["ranks"][0][case]["steps"]] == [1, 2, 3, 4]
+    assert summed(hooked, case, "samples") == [samples] * 4
+    assert summed(hooked, case, "tokens") == [tokens] * 4
+    assert summed(hooked, case, "flops")[1:] == [flops] * 3  # the very first pass is not counted
 
 
-def test_the_figures_are_the_scripts(runs):
-    first, second = runs["on"]
+def test_the_metrics_match_the_scripts(hooked):
+    first, second = hooked["ranks"]
     for case in ("plain", "zero-3", "fp16", "padded text"):
         losses, steps = first[case]["result"]["losses"], first[case]["steps"]
         means = list(map(statistics.mean, zip(losses[::2], losses[1::2], strict=True)))
@@ -91,7 +100,7 @@ def test_the_figures_are_the_scripts(runs):
         for step in steps:
             assert (step["learning_rate"], step["loss_scale"]) == (
                 0.01,
-                16 * (case == "fp16") or None,
+                16 if case == "fp16" else None,
             )
             assert step["gradient_norm"] > 0 < step["memory"]["host_resident"]
             assert ("device_peak" in step["memory"]) == (GPUS == 2)
@@ -99,14 +108,16 @@ def test_the_figures_are_the_scripts(runs):
     assert [step["loss"] for step in piped["steps"]] == piped["result"]["losses"]
     # The Trainer logs the mean of the ranks.
     logged = second["trainer"]["result"]["losses"]
-    assert [loss / 2 for loss in summed(runs, "trainer", "loss")] == pytest.approx(logged, rel=1e-3)
+    assert [loss / 2 for loss in summed(hooked, "trainer", "loss")] == pytest.approx(
+        logged, rel=1e-3
+    )
     assert {step["total_steps"] for step in first["trainer"]["steps"]} == {4}
     assert any("validation_loss" in record for record in first["trainer"]["others"])
 
 
 @pytest.mark.parametrize("case", ["plain", "pipeline", "trainer"])
-def test_time_is_told_by_phase(runs, case):
-    notes = runs["on"][0][case]
+def test_time_is_reported_by_phase(hooked, case):
+    notes = hooked["ranks"][0][case]
     for step in notes["steps"][1:]:
         phases = step["phases"]
         paused = step["step"] == 3 and case != "pipeline"
@@ -118,12 +129,14 @@ def test_time_is_told_by_phase(runs, case):
     assert ("Saved()" in notes["others"]) == (case != "pipeline")
 
 
-def test_the_calls_between_two_updates_do_not_set_an_updates_usual_time(runs):
-    assert runs["on"][0]["plain"]["beats"].count("updating weights") == 4
+def test_the_calls_between_two_updates_do_not_set_an_updates_usual_time(hooked):
+    assert hooked["ranks"][0]["plain"]["beats"].count("updating weights") == 4
 
 
-def test_after_an_error_of_its_own_it_says_so_once_and_steps_aside(runs):
-    for rank, notes in enumerate(runs["on"]):
+def test_an_internal_error_is_logged_once_and_disables_the_hook(hooked):
+    for rank, notes in enumerate(hooked["ranks"]):
         assert notes["faulty hook"]["steps"] == []
-        (said,) = re.findall(rf"\[rank {rank}\] dsjob: (.*)", runs["on output"])
-        assert said.startswith("The script goes on without metrics or hang detection: ZeroDivision")
+        (message,) = re.findall(rf"\[rank {rank}\] dsjob: (.*)", hooked["output"])
+        assert message.startswith(
+            "The script goes on without metrics or hang detection: ZeroDivision"
+        )

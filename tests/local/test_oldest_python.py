@@ -109,7 +109,7 @@ def test_an_agent_that_loses_its_launcher_stops_its_ranks(start, tmp_path):
     assert agent.poll() is None
 
 
-def test_an_older_python_is_told_so(runtime):
+def test_an_older_python_is_rejected_with_a_message(runtime):
     done = subprocess.run(
         [find_python("3.8"), "-I", runtime, "agent"], capture_output=True, text=True
     )

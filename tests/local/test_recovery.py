@@ -1,20 +1,19 @@
-"""Faults on this machine: what is named, what is tried again, and what a restart is like."""
+"""Recovery from faults: which rank is blamed, what is retried, and how ranks restart."""
 
 import json
 import re
 import shutil
 import signal
+from pathlib import Path
 
-import psutil
 import pytest
-import torch
 
-from tests.helpers import SCRIPTS, eventually, job, python
-from tests.train_jobs import close_to, gpt, spirals
-from tests.training import GPUS
+from tests.helpers import SCRIPTS, job, python
+from tests.local.synchronization import RANK_PRELUDE, wait_for_output, with_test_clock
+from tests.train_jobs import close_to, spirals
 
 NO_RETRY = {"backoffLimit": 0}
-PROBE = '''"""Writes down all that could tell a warm start from a cold one."""
+PROBE = '''"""Prints everything that could distinguish a warm start from a cold one."""
 import json, multiprocessing, os, signal, sys
 from sys import modules as loaded
 WARM = "numpy" in loaded
@@ -47,8 +46,12 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize(
     "arguments",
-    [["-u", "tool/probe.py"], ["-m", "tool.probe"], ["-c", PROBE]],
-    ids=lambda words: words[0],
+    [
+        ["-u", "tool/probe.py"],
+        pytest.param(["-m", "tool.probe"], marks=pytest.mark.slow),
+        pytest.param(["-c", PROBE], marks=pytest.mark.slow),
+    ],
+    ids=lambda text: text[0],
 )
 def test_a_warm_start_is_like_a_cold_one(run, arguments):
     (run.storage / "tool").mkdir()
@@ -61,7 +64,7 @@ def test_a_warm_start_is_like_a_cold_one(run, arguments):
         )
         ranks = [json.loads(line) for line in re.findall(r"\[rank \d\] (\[.*)", output)]
         assert [was_warm for was_warm, _, _ in ranks] == [warm] * 2
-        assert ranks[0][1] != ranks[1][1]  # each has its own chance
+        assert ranks[0][1] != ranks[1][1]  # each has its own RNG seed
         found[warm] = ranks[0][2]
     assert found[True] == found[False]
     assert found[True]["sum"] == 3
@@ -98,46 +101,63 @@ def test_a_script_whose_imports_fail_starts_cold_and_is_not_tried_for_long(run):
     ) in output
 
 
-def test_a_crash_outside_python_is_blamed_before_the_peers_that_fail_of_it(run):
+def test_a_native_crash_is_blamed_even_if_its_peers_exit_first(run):
     code = """
-import ctypes, os, time, torch.distributed as ranks
-ranks.init_process_group("gloo")
-if ranks.get_rank() == 1:
-    time.sleep(0.2)
-    ranks.destroy_process_group()
-    time.sleep(1)
+import ctypes, torch.distributed as dist
+dist.init_process_group("gloo")
+if RANK == 1:
+    wait_for_file("rank-0")
+    dist.destroy_process_group()
+    wait_until_reaped("rank-0")
     ctypes.string_at(0)
-ranks.barrier()
+publish_pid("rank-0")
+dist.barrier()
 """
-    output = run(job(ranksPerWorker=2, command=python(code), runPolicy=NO_RETRY), code=1)
+    manifest = job(ranksPerWorker=2, command=python(RANK_PRELUDE + code), runPolicy=NO_RETRY)
+    output = run(manifest, code=1, under=with_test_clock())
     assert "ProgramError: Rank 1 on worker 0 was killed by SIGSEGV" in output
     assert "in string_at" in output[output.index("job failed in") :]
 
 
 def test_only_the_ranks_are_asked_to_stop_and_their_helpers_stay_for_the_save(run):
     code = """
-import signal, subprocess, sys, time
-loader = subprocess.Popen(["sleep", "1000"])
+import subprocess
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+# The loader inherits the mask, so a SIGTERM sent to it would stay pending.
+loader = subprocess.Popen(["sleep", "1000"])
+publish_pid("loader", loader.pid)
 print("ready")
 signal.sigwait([signal.SIGTERM])
-time.sleep(0.5)
+print("saving")
+wait_for_file("saved")
 print("loader", loader.poll())
 """
-    process = run.start(job(command=python(code)))
-    assert any("ready" in line for line in process.stdout)
+    policy = {"gracePeriodSeconds": 3600}
+    process = run.start(job(command=python(RANK_PRELUDE + code), runPolicy=policy))
+    wait_for_output(process, "ready")
     process.send_signal(signal.SIGINT)
+    wait_for_output(process, "saving")
+    loader = Path("/proc", (run.storage / "job" / "loader").read_text(), "status")
+    assert re.search(r"^ShdPnd:\s+0+$", loader.read_text(), re.MULTILINE)
+    (run.storage / "job" / "saved").touch()
     assert "loader None" in run.finish(process, 130)
 
 
 def test_hangs_kills_and_a_full_gpu_cost_no_accuracy_and_each_is_named(run):
     shutil.copy(SCRIPTS / "faulty.py", run.storage)
-    # A save in the background might or might not be whole by the time of a fault.
+    # A save in the background might or might not be complete by the time of a fault.
     saves = {"every": {"steps": 5}, "background": False}
     train = spirals(stop={"epochs": 4}, checkpoint=saves, validation={"limit": 9})
     policy = {"hangTimeoutSeconds": 3, "gracePeriodSeconds": 0}
     faulty = train | {"custom": train["custom"] | {"class": "faulty:Faulty"}}
-    output = run(job(workers=2, train=faulty, runPolicy=policy))
+    release = str(run.storage / "release")
+    clock = with_test_clock(
+        {"attempt": 1, "beats": [[1, "training"]] * 2, "seconds": 10, "release": release},
+        {"attempt": 1, "beats": [[8, "training"]] * 2},
+        {"attempt": 2, "frozen": 0},
+    )
+    env = [{"name": "RELEASE_FILE", "value": release}]
+    output = run(job(workers=2, train=faulty, runPolicy=policy, env=env), under=clock)
 
     expected = [
         "Attempt 1 failed: Rank 1 on worker 1 is stuck at step 8, training, and the others wait",
@@ -151,7 +171,7 @@ def test_hangs_kills_and_a_full_gpu_cost_no_accuracy_and_each_is_named(run):
         "[rank 0]   File",
         "gracePeriodSeconds is 0. An eviction would lose",
     ]
-    assert [words for words in expected if words not in output] == [], output
+    assert [text for text in expected if text not in output] == [], output
     assert re.findall(r"Warning: (Rank \d) on worker \d takes [\d.]+ times", output) == ["Rank 1"]
 
     healthy = train | {"custom": train["custom"] | {"class": "faulty:Healthy"}, "engine": "torch"}
@@ -159,35 +179,21 @@ def test_hangs_kills_and_a_full_gpu_cost_no_accuracy_and_each_is_named(run):
     assert run.files().each("loss") == close_to(run.files("healthy").each("loss"), 1e-5)
 
 
-def test_a_job_that_was_given_up_writes_nothing_once_another_has_its_folder(run):
+def test_a_stale_job_writes_nothing_after_another_takes_over_its_directory(run):
+    shutil.copy(SCRIPTS / "faulty.py", run.storage)
     train = spirals(
-        engine="torch", stop={"epochs": None, "steps": 10**6}, checkpoint={"every": {"steps": 3}}
+        custom={"class": "faulty:Pausing"},
+        engine="torch",
+        stop={"epochs": None, "steps": 10**6},
+        checkpoint={"every": {"steps": 3}, "background": False},
     )
-    stale, files = run.start(job(train=train)), run.files()
-    eventually(lambda: len(files.checkpoints) == 2)
-    family = psutil.Process(stale.pid).children(recursive=True)
-    for process in family:
-        process.send_signal(signal.SIGSTOP)
-    try:
-        run(job(train=train | {"stop": {"steps": len(files.lines) + 20}}))
-        before = files.lines, files.checkpoints, files.result
-    finally:
-        for process in family:
-            process.send_signal(signal.SIGCONT)
+    release = run.storage / "release"
+    stale = run.start(job(train=train, env=[{"name": "RELEASE_FILE", "value": str(release)}]))
+    wait_for_output(stale, "[rank 0] paused")
+    files = run.files()
+    assert len(files.checkpoints) == 2
+    run(job(train=train | {"stop": {"steps": len(files.lines) + 20}}))
+    before = files.lines, files.checkpoints, files.result
+    release.touch()
     assert "OutputConflict: Another job has taken over" in run.finish(stale, 1)
     assert (files.lines, files.checkpoints, files.result) == before
-
-
-@pytest.mark.skipif(not GPUS, reason="there is no GPU")
-def test_on_a_gpu_the_spare_works_and_a_real_lack_of_memory_shrinks_the_micro_batch(run):
-    model = {
-        "model": {"hidden": 1024, "heads": 8},
-        "data": {"path": None, "synthetic": {}, "sequenceLength": 1024},
-    }
-    train = gpt(
-        gpt=model, globalBatchSize=1024, microBatchSize=None, stop={"steps": 2}, precision="auto"
-    )
-    output = run(job(gpusPerWorker=1, train=train, runPolicy=NO_RETRY))
-    assert "Going on with train.microBatchSize at" in output
-    assert "start cold" not in output
-    assert torch.cuda.get_device_name() == run.files().result["device"]

@@ -1,4 +1,4 @@
-"""Runs until a file named `finish` is in its output folder. It notes its start, and SIGTERM."""
+"""Runs until a file named `finish` is in its output directory. Logs its start and SIGTERM."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ def note(what):
 
 
 def save_and_end(*_):
-    time.sleep(0.5)
+    time.sleep(0.5)  # a slow save, which an immediate SIGKILL would cut short
     note("saved")
     sys.exit(0)
 

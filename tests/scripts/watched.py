@@ -1,4 +1,4 @@
-"""Trains in the ways that users' scripts do, and writes down what the hook said of each."""
+"""Trains in the ways that users' scripts do, and saves the hook's records for each."""
 
 import dataclasses
 import hashlib
@@ -48,7 +48,7 @@ def engine_of(model, stage, **more):
 
 def slow_batches(count):
     def collate(rows):
-        time.sleep(PAUSE)
+        time.sleep(PAUSE)  # the test asserts only a lower bound
         return torch.stack(rows)
 
     return torch.utils.data.DataLoader(
@@ -108,7 +108,8 @@ def trainer():
         deepspeed=config,
     )
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(99, (48, 8))]
-    (trainer := transformers.Trainer(llama(), settings, None, rows, rows[:6])).train()
+    trainer = transformers.Trainer(llama(), settings, train_dataset=rows, eval_dataset=rows[:6])
+    trainer.train()
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]
 
 
@@ -127,22 +128,22 @@ CASES = {
     "trainer": trainer,
     "faulty hook": faulty_hook,
 }
-seen, told = {"version": deepspeed.__version__}, []
-outbox.put = outbox.heart._send = told.append
+seen, sent = {"version": deepspeed.__version__}, []
+outbox.put = outbox.heart._send = sent.append
 for name, case in CASES.items():
-    told.clear()
+    sent.clear()
     deepspeed.utils.groups.mpu = None  # a pipeline leaves its own behind
     torch.manual_seed(RANK)
     losses = case()
     if ON_GPU and (engines := sys.modules.get("dsjob_runtime.hook.engines")):
-        engines._watcher._part()  # as at the script's end
+        engines._watcher._flush_at_exit()  # as at the script's end
     seen[name] = {
         "result": {
             "losses": losses,
             "random": hashlib.md5(torch.get_rng_state().numpy()).hexdigest(),
         },
-        "steps": [dataclasses.asdict(r) for r in told if isinstance(r, records.Step)],
-        "beats": [r.phase for r in told if isinstance(r, records.Beat)],
-        "others": [repr(r) for r in told if not isinstance(r, records.Step | records.Beat)],
+        "steps": [dataclasses.asdict(r) for r in sent if isinstance(r, records.Step)],
+        "beats": [r.phase for r in sent if isinstance(r, records.Beat)],
+        "others": [repr(r) for r in sent if not isinstance(r, records.Step | records.Beat)],
     }
 (OUTPUT / f"rank-{RANK}.json").write_text(json.dumps(seen))

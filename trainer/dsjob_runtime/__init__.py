@@ -1,4 +1,5 @@
-"""What runs inside a job's pods: the launcher, the agent and the calls that ranks make to it.
+"""The code that runs inside a job's pods: the launcher, the agent and the rank-side API.
 
-An init container copies this package into any image, so it needs only Python 3.10's own library.
+An init container copies this package into any image, so it may depend only on the standard library
+of Python 3.10.
 """

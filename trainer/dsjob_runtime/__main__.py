@@ -1,6 +1,7 @@
-"""`python -I path/to/dsjob_runtime VERB`: the launcher, an agent, or the copy into a pod's volume.
+"""`python -I path/to/dsjob_runtime {launcher,agent,install}`: the runtime's entry point.
 
-Run by path and isolated, so that an image's PYTHONPATH can't break us and ours can't reach a rank.
+It is run by path and in isolated mode, so that the image's PYTHONPATH can't break the runtime and
+the runtime's import path can't leak into a rank.
 """
 
 import os
@@ -16,10 +17,10 @@ def main() -> int:
     sys.path[0:1] = [os.path.join(home, "private")]
     sys.path.insert(0 if os.path.isdir(sys.path[0]) else len(sys.path), home)
 
-    verb, *arguments = sys.argv[1:]
-    if verb == "launcher":
+    subcommand, *arguments = sys.argv[1:]
+    if subcommand == "launcher":
         from dsjob_runtime.launcher.main import main as run
-    elif verb == "agent":
+    elif subcommand == "agent":
         from dsjob_runtime.agent.main import main as run
     else:
         from dsjob_runtime.install import main as run

@@ -1,4 +1,4 @@
-"""A pasted `deepspeed train.py` or `torchrun train.py`, as the command of each rank."""
+"""Translate a `deepspeed train.py` or `torchrun train.py` command into each rank's command."""
 
 import contextlib
 import os
@@ -17,7 +17,8 @@ _TOOLS = {
     "torch.distributed.run": "torchrun",
     "torch.distributed.launch": "torch.distributed.launch",
 }
-# The options of DeepSpeed 0.20 and PyTorch 2.13, with - for _. Most only say where ranks run.
+# The options of DeepSpeed 0.20 and PyTorch 2.13, with - for _: first the flags, then the options
+# that take a value. Most only control where ranks run.
 _DEEPSPEED = (
     "--module --no-python --no-local-rank --no-ssh --no-ssh-check --force-multi --save-pid "
     "--bind-cores-to-rank -q --quiet",
@@ -33,73 +34,88 @@ _TORCHRUN = (
     "--master-addr --master-port --local-addr --logs-specs --numa-binding --signals-to-handle "
     "--shutdown-timeout",
 )
+_HONORED_OPTIONS = {"-m", "--module", "--no-python", "--no-local-rank", "--use-env", "--run-path"}
+_LOCAL_RANK_OPTIONS = {"deepspeed": "--local_rank", "torch.distributed.launch": "--local-rank"}
 _PER_WORKER = "or set spec.launch to perWorker, which runs the command as it is"
 
 
 class CommandError(Exception):
-    pass
+    """The command can't be run once per rank."""
 
 
 @dataclass(frozen=True)
 class RankCommand:
+    """The command line of a rank, without the launcher tool that wrapped it."""
+
     program: list[str]
     arguments: list[str] = field(default_factory=list)
-    tool: str | None = None  # that would have started the ranks
+    tool: str | None = None  # the launcher that the user's command names, such as torchrun
     local_rank_option: str | None = None
-    unused: list[str] = field(default_factory=list)  # the tool's options
+    unused: list[str] = field(default_factory=list)  # the tool's options that have no effect
 
-    def words(self, local_rank: int) -> list[str]:
-        own = [f"{self.local_rank_option}={local_rank}"] if self.local_rank_option else []
-        return [*self.program, *own, *self.arguments]
+    def argv(self, local_rank: int) -> list[str]:
+        """Return the argument vector for one rank."""
+        if self.local_rank_option:
+            return [*self.program, f"{self.local_rank_option}={local_rank}", *self.arguments]
+        return [*self.program, *self.arguments]
 
 
 def for_each_rank(command: Sequence[str]) -> RankCommand:
-    name, rest, python = os.path.basename(command[0]), list(command[1:]), None
+    """Return what each rank runs for `command`. A command with no launcher tool is unchanged."""
+    name = os.path.basename(command[0])
+    rest = list(command[1:])
+    python = None
     if name in ("mpirun", "mpiexec"):
         raise CommandError(f"dsjob runs {name} itself, so give only the program and its arguments")
     if PYTHON.fullmatch(name):
-        match rest[rest[:1] == ["-u"] :]:
+        match rest[1:] if rest[:1] == ["-u"] else rest:
             case ["-m", module, *after] if "." in module:
-                name, rest, python = module, after, command[0]
+                name, rest = module, after
+                python = command[0]
     if not (tool := _TOOLS.get(name)):
         return RankCommand(list(command))
 
     options, (script, *arguments) = _split(tool, rest)
-    is_module = not {"-m", "--module"}.isdisjoint(options)
-    program = [python or _interpreter_of(command[0]), *["-m"] * is_module, script]
-    local_rank = {"deepspeed": "--local_rank", "torch.distributed.launch": "--local-rank"}.get(tool)
-    heeded = {"-m", "--module", "--no-python", "--no-local-rank", "--use-env", "--run-path"}
+    if "--no-python" in options:
+        program = [script]
+    elif "-m" in options or "--module" in options:
+        program = [python or _interpreter_of(command[0]), "-m", script]
+    else:
+        program = [python or _interpreter_of(command[0]), script]
+    passes_local_rank = "--no-local-rank" not in options and "--use-env" not in options
     return RankCommand(
-        [script] if "--no-python" in options else program,
-        arguments,
-        tool,
-        local_rank if {"--no-local-rank", "--use-env"}.isdisjoint(options) else None,
-        [given for option, given in options.items() if option not in heeded],
+        program=program,
+        arguments=arguments,
+        tool=tool,
+        local_rank_option=_LOCAL_RANK_OPTIONS.get(tool) if passes_local_rank else None,
+        unused=[given for option, given in options.items() if option not in _HONORED_OPTIONS],
     )
 
 
-def _split(tool: str, words: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The tool's options, each with its name as it was given, and the words from the script on."""
-    switches, valued = map(str.split, _DEEPSPEED if tool == "deepspeed" else _TORCHRUN)
+def _split(tool: str, argv: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the tool's options (full name to given spelling), and the script with its arguments."""
+    flags, with_value = map(str.split, _DEEPSPEED if tool == "deepspeed" else _TORCHRUN)
     options = {}
-    while words and words[0].startswith("-"):
-        given, has_value, _ = words.pop(0).partition("=")
+    while argv and argv[0].startswith("-"):
+        given, has_value, _ = argv.pop(0).partition("=")
         if given == "--":
             break
-        spelt = given.replace("_", "-")
-        # Both tools take the start of an option's name for the whole.
-        fitting = [option for option in (*switches, *valued) if option.startswith(spelt)]
-        if spelt not in fitting and len(fitting) != 1:
+        normalized = given.replace("_", "-")
+        # Both tools accept an unambiguous prefix of an option's name.
+        matches = [option for option in (*flags, *with_value) if option.startswith(normalized)]
+        if normalized not in matches and len(matches) != 1:
             raise CommandError(f"can't run {tool} with {given}. Leave it out, {_PER_WORKER}")
-        options[option := spelt if spelt in fitting else fitting[0]] = given
-        words = words[option in valued and not has_value :]
-    if not words:
+        option = normalized if normalized in matches else matches[0]
+        options[option] = given
+        if option in with_value and not has_value:
+            argv = argv[1:]
+    if not argv:
         raise CommandError(f"{tool} is given no script to run")
-    return options, words
+    return options, argv
 
 
 def _interpreter_of(tool: str) -> str:
-    """An image may have several Pythons, and the tool would use its own."""
+    """Return the Python in the tool's shebang line, since an image may have several."""
     with contextlib.suppress(OSError), open(shutil.which(tool) or "", "rb") as file:
         if found := re.fullmatch(rb"#!(/\S*/python[\d.]*)\s*", file.readline(4096)):
             return os.fsdecode(found[1])

@@ -1,63 +1,210 @@
-"""Why an attempt or a job failed."""
+"""Why an attempt or a job failed.
+
+Each reason is defined once, here. The retry policy, the CRD's list of reasons, `dsjob why` and the
+troubleshooting page all derive from these entries.
+"""
 
 import signal
 from dataclasses import dataclass
+from typing import Literal
 
-PROGRAM_ERROR = "ProgramError"
-LAUNCH_ERROR = "LaunchError"
-HOST_OUT_OF_MEMORY = "HostOutOfMemory"
-GPU_OUT_OF_MEMORY = "GpuOutOfMemory"
-SHARED_MEMORY_FULL = "SharedMemoryFull"
-HANG = "Hang"
-NODE_LOST = "NodeLost"
-CONNECTION_LOST = "ConnectionLost"  # only ever the reason of a restart
-DIVERGED = "Diverged"
-LOSS_SCALE_COLLAPSED = "LossScaleCollapsed"
-VALIDATION_LOSS_TOO_HIGH = "ValidationLossTooHigh"
-DOWNLOAD_FAILED = "DownloadFailed"
-ACCESS_DENIED = "AccessDenied"
-POD_FAILED = "PodFailed"
-EVICTED = "Evicted"
-INVALID_SPEC = "InvalidSpec"
-INVALID_DATA = "InvalidData"
-OUTPUT_CONFLICT = "OutputConflict"
-COMMAND_NOT_FOUND = "CommandNotFound"
-NESTED_LAUNCH = "NestedLaunch"
-UNUSABLE_IMAGE = "UnusableImage"
-STORAGE_FULL = "StorageFull"
-STORAGE_NOT_WRITABLE = "StorageNotWritable"
-STORAGE_NOT_SHARED = "StorageNotShared"
+Action = Literal["Fail", "Retry", "RetryUncounted"]
 
-# Trying again would end the same way.
-PERMANENT = (
-    ACCESS_DENIED,
-    COMMAND_NOT_FOUND,
-    DIVERGED,
-    INVALID_DATA,
-    INVALID_SPEC,
-    LOSS_SCALE_COLLAPSED,
-    NESTED_LAUNCH,
-    OUTPUT_CONFLICT,
-    STORAGE_FULL,
-    STORAGE_NOT_SHARED,
-    STORAGE_NOT_WRITABLE,
-    UNUSABLE_IMAGE,
-    VALIDATION_LOSS_TOO_HIGH,
+
+@dataclass(frozen=True)
+class Reason:
+    """A failure reason. `cause` and `advice` are Markdown.
+
+    `dsjob why` replaces `JOB` and `--rank N` in the advice with the job's name and the failed rank.
+    """
+
+    name: str
+    action: Action  # applies if no failure rule matches
+    cause: str
+    advice: str
+    # The job fails after this many in a row without progress. It is lower for lack of memory,
+    # which a retry rarely cures.
+    max_repeats: int
+
+
+REGISTRY: dict[str, Reason] = {}
+DEFAULT_MAX_REPEATS = 3
+
+
+def _register(
+    name: str, *, action: Action, cause: str, advice: str, max_repeats: int = DEFAULT_MAX_REPEATS
+) -> str:
+    REGISTRY[name] = Reason(name, action, cause, advice, max_repeats)
+    return name
+
+
+PROGRAM_ERROR = _register(
+    "ProgramError",
+    action="Retry",
+    cause="A rank exited with a non-zero code, or was killed.",
+    advice="Fix the error in the last log lines. `dsjob logs JOB --rank N` has the full log, and "
+    "`dsjob run` may reproduce it on your own machine.",
 )
-# The cluster's doing, not the job's.
-BLAMELESS = (EVICTED, NODE_LOST)
-REASONS = (
-    PROGRAM_ERROR,
-    LAUNCH_ERROR,
-    HOST_OUT_OF_MEMORY,
-    GPU_OUT_OF_MEMORY,
-    SHARED_MEMORY_FULL,
-    HANG,
-    DOWNLOAD_FAILED,
-    POD_FAILED,
-    *BLAMELESS,
-    *PERMANENT,
+LAUNCH_ERROR = _register(
+    "LaunchError",
+    action="Retry",
+    cause="mpiexec or its daemon failed.",
+    advice="Read mpiexec's output in `dsjob logs JOB`. The image's MPI must be MPICH or Open "
+    "MPI; with no mpiexec on its PATH, the ranks are started directly.",
 )
+HOST_OUT_OF_MEMORY = _register(
+    "HostOutOfMemory",
+    action="Retry",
+    cause="The kernel killed a rank or a container at its memory limit.",
+    advice="Raise `resources.limits.memory`, or use fewer ranks, fewer data loader workers or "
+    "less offload on each worker.",
+    max_repeats=2,
+)
+GPU_OUT_OF_MEMORY = _register(
+    "GpuOutOfMemory",
+    action="Retry",
+    cause="A rank ran out of GPU memory. The retry is not counted if `train` can reduce its "
+    "micro-batch size.",
+    advice="Use a smaller micro-batch, activation checkpointing or a higher ZeRO stage. For "
+    "`train`, `dsjob estimate` finds a setting that fits.",
+    max_repeats=2,
+)
+SHARED_MEMORY_FULL = _register(
+    "SharedMemoryFull",
+    action="Retry",
+    cause="`/dev/shm` is full. Any SIGBUS is reported as this.",
+    advice="Raise `resources.limits.memory`, half of which `/dev/shm` may use, or use fewer data "
+    "loader workers.",
+    max_repeats=2,
+)
+HANG = _register(
+    "Hang",
+    action="Retry",
+    cause="The ranks showed no activity for longer than the hang timeout.",
+    advice="`dsjob logs JOB --rank N` has that rank's stack. If all ranks wait in NCCL, set "
+    "`NCCL_DEBUG=INFO` and check the network. If the job was only slow, raise "
+    "`runPolicy.hangTimeoutSeconds`.",
+)
+DOWNLOAD_FAILED = _register(
+    "DownloadFailed",
+    action="Retry",
+    cause="The Hugging Face Hub or a data URL could not be reached.",
+    advice="Check that the pods can reach the Hub or the URL, or put the files on the volume and "
+    "give their path.",
+)
+POD_FAILED = _register(
+    "PodFailed",
+    action="Retry",
+    cause="A pod failed for another reason, for example by exceeding its disk limit.",
+    advice="Read the pod's Events. If it filled its disk, write under `/storage`, or raise "
+    "`ephemeral-storage` in `resources`.",
+)
+EVICTED = _register(
+    "Evicted",
+    action="RetryUncounted",
+    cause="A pod was drained, preempted or deleted, or its node rejected it.",
+    advice="Nothing, unless it is frequent. Then raise `scheduling.priorityClassName`, and check "
+    "that `runPolicy.gracePeriodSeconds` is long enough to save a checkpoint.",
+)
+NODE_LOST = _register(
+    "NodeLost",
+    action="RetryUncounted",
+    cause="A pod's node stopped responding.",
+    advice="Nothing, unless it is the same node each time. Then have it cordoned.",
+)
+ACCESS_DENIED = _register(
+    "AccessDenied",
+    action="Fail",
+    cause="The Hugging Face Hub rejected the token.",
+    advice="Set `HF_TOKEN` in `env`, from a Secret, and accept the model's terms.",
+)
+COMMAND_NOT_FOUND = _register(
+    "CommandNotFound",
+    action="Fail",
+    cause="The command can't be executed.",
+    advice="Check `command` and `workingDir` against the image, or upload the script with `dsjob "
+    "submit --code`.",
+)
+DIVERGED = _register(
+    "Diverged",
+    action="Fail",
+    cause="The loss or its gradient is not finite.",
+    advice="Lower the learning rate, lengthen the warm-up, or use bf16 instead of fp16.",
+)
+INVALID_DATA = _register(
+    "InvalidData",
+    action="Fail",
+    cause="A data file is missing or malformed. The message names the file and the line.",
+    advice="Fix the file or the path in the message. Relative paths start at `/storage`.",
+)
+INVALID_SPEC = _register(
+    "InvalidSpec",
+    action="Fail",
+    cause="A field of the spec is invalid, and the message names it. If this is found before "
+    "the pods start, no failure rule applies.",
+    advice="Fix the field in the message, check the file with `dsjob validate`, then delete the "
+    "job and submit it again.",
+)
+LOSS_SCALE_COLLAPSED = _register(
+    "LossScaleCollapsed",
+    action="Fail",
+    cause="fp16 gradients keep overflowing at the minimum loss scale.",
+    advice="Use bf16 if the GPU supports it, or lower the learning rate.",
+)
+NESTED_LAUNCH = _register(
+    "NestedLaunch",
+    action="Fail",
+    cause="Each rank tried to launch ranks itself, with torchrun or deepspeed.",
+    advice="Set `launch: perWorker`, or use the training script itself as the command.",
+)
+OUTPUT_CONFLICT = _register(
+    "OutputConflict",
+    action="Fail",
+    cause="The output directory holds another run.",
+    advice="Give the job another name or `output`. To start from the other run's weights with "
+    "new settings, set `train.initFrom` to its directory.",
+)
+STORAGE_FULL = _register(
+    "StorageFull",
+    action="Fail",
+    cause="A disk or quota is full. The last checkpoint is intact.",
+    advice="Free some space, or lower `train.checkpoint.keep`. Then delete the job and submit it "
+    "again: it resumes from its last checkpoint.",
+)
+STORAGE_NOT_SHARED = _register(
+    "StorageNotShared",
+    action="Fail",
+    cause="The workers do not all see the same output directory.",
+    advice="Use a ReadWriteMany claim that every node mounts, or one worker.",
+)
+STORAGE_NOT_WRITABLE = _register(
+    "StorageNotWritable",
+    action="Fail",
+    cause="A worker can't write to the output directory.",
+    advice="Make the directory writable for the pods' user, by default 1000, or set its owner as "
+    "`runAsUser` in `workerTemplate.spec.securityContext`.",
+)
+UNUSABLE_IMAGE = _register(
+    "UnusableImage",
+    action="Fail",
+    cause="The image lacks Python 3.10 or later, or for `train` a working MPI.",
+    advice="Use an image with Python 3.10 or later as `python3`, and for `train`, dsjob's "
+    "trainer image or one built on it.",
+)
+VALIDATION_LOSS_TOO_HIGH = _register(
+    "ValidationLossTooHigh",
+    action="Fail",
+    cause="The validation loss is above `train.earlyStop.validationLimit`.",
+    advice="Try other settings, or relax `train.earlyStop.validationLimit`.",
+)
+
+REASONS = tuple(REGISTRY)
+# A retry would fail in the same way.
+PERMANENT = tuple(name for name in REASONS if REGISTRY[name].action == "Fail")
+# Caused by the cluster, not by the job.
+BLAMELESS = tuple(name for name in REASONS if REGISTRY[name].action == "RetryUncounted")
+
+CONNECTION_LOST = "ConnectionLost"  # a reason for a restart, but never for a failure
 RESTART_REASONS = (*REASONS, CONNECTION_LOST)
 
 MORE_HOST_MEMORY = "Raise the workers' memory limit, or use fewer ranks or less offload on each."
@@ -66,18 +213,20 @@ MORE_GPU_MEMORY = "Use a smaller micro-batch, activation checkpointing or a high
 
 @dataclass(frozen=True)
 class Failure:
+    """One failure of a rank, a worker or a pod. Its field names are part of the wire format."""
+
     reason: str
     message: str
     worker: int | None = None
     rank: int | None = None
     exit_code: int | None = None
     log_tail: str = ""
-    secondary: bool = False  # it failed of another rank's end, which is the real cause
-    mended: bool = False  # the next attempt will do something else, and so may well succeed
+    secondary: bool = False  # caused by another rank's exit, which is the root cause
+    mended: bool = False  # the next attempt uses adjusted settings, so it may succeed
 
 
 class JobError(Exception):
-    """A failure with a known cause, to be shown as a sentence rather than as a traceback."""
+    """A failure with a known cause, shown to the user as a message and not as a traceback."""
 
     def __init__(
         self, reason: str, message: str, worker: int | None = None, mended: bool = False
@@ -87,11 +236,12 @@ class JobError(Exception):
 
 
 def exit_code(status: int) -> int:
-    """A process's status (negative for a signal) as a shell or a container would give it."""
+    """Convert a process status (negative for a signal) to the exit code that a shell reports."""
     return 128 - status if status < 0 else status
 
 
 def describe_exit(status: int) -> str:
+    """Describe a process status, for example as "was killed by SIGKILL"."""
     if status >= 0:
         return f"exited with code {status}"
     names = {int(known): known.name for known in signal.Signals}

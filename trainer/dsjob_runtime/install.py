@@ -1,4 +1,4 @@
-"""The init container's work: copy the runtime into the volume that the job's image will see."""
+"""The init container: copy the runtime into a volume that the job's containers mount."""
 
 import shutil
 from pathlib import Path
@@ -9,12 +9,12 @@ HOME = Path(__file__).parent
 
 
 def main(arguments: list[str]) -> int:
-    """After the target may come an archive of the job's code, and the folder for that."""
+    """Run `install TARGET [ARCHIVE DIRECTORY]`, which also unpacks the job's code if given."""
     target, *code = map(Path, arguments)
     if code:
         shutil.unpack_archive(code[0], code[1])
     _copy(HOME, target / HOME.name)
-    # Kept apart, so that it never takes the place of the image's own version in a rank.
+    # In a separate directory, so that it never shadows the image's own version in a rank.
     _copy(Path(prometheus_client.__file__).parent, target / "private" / "prometheus_client")
     return 0
 

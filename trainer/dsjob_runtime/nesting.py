@@ -1,4 +1,8 @@
-"""Stops a rank that is about to start ranks of its own. Each of the job's would, all on one GPU."""
+"""Stop a rank that is about to launch ranks itself, which every rank would do on the same GPUs.
+
+site/_dsjob_imports.py names this module and its guards, and may come from another release. Do not
+move or rename them.
+"""
 
 import functools
 import os
@@ -10,12 +14,13 @@ from dsjob_runtime import failures
 from dsjob_runtime.rank import records
 
 
-def refuse(tool: str) -> None:
+def _reject_nested_launch(tool: str) -> None:
+    """Fail the job as NestedLaunch if this process is one of several ranks."""
     ranks = int(os.environ["DSJOB_WORLD_SIZE"])
     if "RANK" in os.environ and os.environ["DSJOB_LAUNCH"] == "perRank" and ranks > 1:
         message = (
-            f"The command runs once for each of the job's {ranks} ranks, and it starts ranks of "
-            f"its own with {tool}. Set spec.launch to perWorker, or run the training script itself."
+            f"The command runs once for each of the job's {ranks} ranks, and it launches more "
+            f"ranks with {tool}. Set spec.launch to perWorker, or run the training script itself."
         )
         records.send(failures.Failure(failures.NESTED_LAUNCH, message))
         records.send(records.Exiting(1))
@@ -23,11 +28,12 @@ def refuse(tool: str) -> None:
 
 
 def guard_torchrun(api: ModuleType) -> None:
-    """accelerate and others call it as a library."""
+    """Guard torchrun's API, which accelerate and others call as a library."""
     _guard(api, "launch_agent", "torchrun")
 
 
 def guard_deepspeed(runner: ModuleType) -> None:
+    """Guard the `deepspeed` launcher."""
     _guard(runner, "main", "deepspeed")
 
 
@@ -35,8 +41,8 @@ def _guard(module: ModuleType, name: str, tool: str) -> None:
     launch = getattr(module, name)
 
     @functools.wraps(launch)
-    def guarded(*arguments: Any, **named: Any) -> Any:
-        refuse(tool)
-        return launch(*arguments, **named)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        _reject_nested_launch(tool)
+        return launch(*args, **kwargs)
 
     setattr(module, name, guarded)

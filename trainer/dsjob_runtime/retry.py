@@ -1,24 +1,14 @@
-"""Whether a failure is tried again. The launcher asks this for ranks, and the operator for pods."""
+"""The retry policy, shared by the launcher (for ranks) and the operator (for pods)."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
-from dsjob_runtime import failures
-from dsjob_runtime.failures import BLAMELESS, PERMANENT, Failure
-
-Action = Literal["Fail", "Retry", "RetryUncounted"]
-
-# How often in a row a fault may come with no progress between. Memory won't grow by itself.
-_MOST_REPEATS = 3
-_OUT_OF_ROOM = (
-    failures.GPU_OUT_OF_MEMORY,
-    failures.HOST_OUT_OF_MEMORY,
-    failures.SHARED_MEMORY_FULL,
-)
+from dsjob_runtime.failures import DEFAULT_MAX_REPEATS, REGISTRY, Action, Failure
 
 
 @dataclass(frozen=True)
 class Rule:
+    """An entry of `runPolicy.failureRules`. An empty list matches anything."""
+
     action: Action
     reasons: list[str] = field(default_factory=list)
     exit_codes: list[int] = field(default_factory=list)
@@ -30,7 +20,9 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RetryDecision:
+    """Whether to retry, with the updated retry count and the failure to report."""
+
     retry: bool
     retries_spent: int
     failure: Failure
@@ -38,29 +30,40 @@ class Verdict:
 
 @dataclass(frozen=True)
 class RetryPolicy:
+    """A job's `runPolicy.backoffLimit` and `runPolicy.failureRules`."""
+
     backoff_limit: int
     rules: list[Rule] = field(default_factory=list)
 
-    def judge(self, failure: Failure, retries_spent: int, repeats: int = 1) -> Verdict:
-        """`repeats` is how often in a row this fault has now come with no progress between."""
-        action = next((rule.action for rule in self.rules if rule.matches(failure)), None)
-        usual = action or _usual_action(failure)
-        if usual == "RetryUncounted":
-            return Verdict(True, retries_spent, failure)
-        if usual == "Fail" or retries_spent >= self.backoff_limit:
-            return Verdict(False, retries_spent, failure)
-        if not action and repeats >= (2 if failure.reason in _OUT_OF_ROOM else _MOST_REPEATS):
+    def judge(self, failure: Failure, retries_spent: int, repeats: int = 1) -> RetryDecision:
+        """Decide whether to retry after a failure.
+
+        `repeats` is how many times in a row this failure has occurred without progress.
+        """
+        rule = next((rule for rule in self.rules if rule.matches(failure)), None)
+        action = rule.action if rule else _default_action(failure)
+        if action == "RetryUncounted":
+            return RetryDecision(retry=True, retries_spent=retries_spent, failure=failure)
+        if action == "Fail" or retries_spent >= self.backoff_limit:
+            return RetryDecision(retry=False, retries_spent=retries_spent, failure=failure)
+        if not rule and repeats >= _max_repeats(failure):
             message = f"{failure.message} ({repeats} times in a row, with no progress between)"
-            return Verdict(False, retries_spent, replace(failure, message=message))
-        return Verdict(True, retries_spent + 1, failure)
+            failure = replace(failure, message=message)
+            return RetryDecision(retry=False, retries_spent=retries_spent, failure=failure)
+        return RetryDecision(retry=True, retries_spent=retries_spent + 1, failure=failure)
 
 
-def _usual_action(failure: Failure) -> Action:
-    if failure.reason in PERMANENT:
-        return "Fail"
-    return "RetryUncounted" if failure.reason in BLAMELESS or failure.mended else "Retry"
+def _default_action(failure: Failure) -> Action:
+    reason = REGISTRY.get(failure.reason)  # a workload may raise a reason that is not registered
+    action = reason.action if reason else "Retry"
+    return "RetryUncounted" if action == "Retry" and failure.mended else action
+
+
+def _max_repeats(failure: Failure) -> int:
+    reason = REGISTRY.get(failure.reason)
+    return reason.max_repeats if reason else DEFAULT_MAX_REPEATS
 
 
 def pause_after(failures_in_a_row: int) -> int:
-    """Seconds to wait before the next try: none after one failure, then 1, 2, 4 and up to 60."""
+    """Return the backoff in seconds: 0 after one failure, then 1, 2, 4 and so on up to 60."""
     return 0 if failures_in_a_row < 2 else min(1 << min(failures_in_a_row - 2, 6), 60)

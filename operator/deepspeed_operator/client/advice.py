@@ -1,108 +1,235 @@
-"""What to do about each reason. `dsjob why` says it, and `make generate` makes a page of it."""
+"""The cause of each reason and what to do about it, for `dsjob why` and the troubleshooting page.
 
-WAITING = {
-    "NoOperator": "If that lasts, see that dsjob's operator runs, and that the chart's "
-    "`namespaces` is empty or has this one.",
-    "Queued": "Wait for its turn. The queue's quota and `scheduling.priorityClassName` decide when "
-    "that is. With no `scheduling.provider`, whoever set the pods' gates must lift them.",
-    "Unschedulable": "It starts once there is room. If there never will be, ask for fewer workers, "
-    "GPUs or `resources`, or set `minWorkers`. For a taint, add a toleration to `workerTemplate`; "
-    "for a claim that is not found, create it.",
-    "QuotaExceeded": "End other work in the namespace, ask for less, or have the quota raised. "
-    "`kubectl describe quota` shows what is left.",
-    "CreateRefused": "Give the pods what the policy asks for, in `workerTemplate` and "
-    "`launcherTemplate`, or create the PriorityClass or service account that is missing.",
-    "ImageUnavailable": "Check the image's name and tag. A private one needs "
-    "`workerTemplate.spec.imagePullSecrets`, and the pods also pull the operator's image.",
-    "CreateContainerConfigError": "Create the Secret or ConfigMap that is named, or add its key.",
-    "FailedMount": "Create the Secret or ConfigMap that is named, or mend the volume's server.",
-    "FailedAttachVolume": "The volume is on another node. Use a ReadWriteMany claim, or keep all "
-    "workers on one node.",
-    "SchedulerMissing": "Install that scheduler, or leave out `scheduling.provider`.",
-    "Yielded": "Nothing: it tries again by itself. With `minWorkers` it could start on part.",
-    "Creating": "Wait. The first pull of a large image takes minutes.",
-    "Connecting": "If that lasts, see that the workers can resolve names, and that no "
-    "NetworkPolicy keeps them from the launcher's port 29410 or the operator from 29411.",
-    "Suspended": "`dsjob resume JOB` lets it go on.",
+The reasons that the retry policy handles are defined in `dsjob_runtime.failures`. This module adds
+those that only the operator or the client reports.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from dsjob_runtime import failures
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Like `failures.Reason`, for a reason that has no retry action."""
+
+    name: str
+    cause: str
+    advice: str
+
+
+WAITING = (
+    Explanation(
+        "NoOperator",
+        cause="No operator has written the job's status yet.",
+        advice="If this persists, check that dsjob's operator is running, and that the chart's "
+        "`namespaces` is empty or includes this namespace.",
+    ),
+    Explanation(
+        "Queued",
+        cause="A gang scheduler or a scheduling gate has not admitted the pods.",
+        advice="Wait for admission, which depends on the queue's quota and "
+        "`scheduling.priorityClassName`. With no `scheduling.provider`, whoever set the pods' "
+        "scheduling gates must remove them.",
+    ),
+    Explanation(
+        "Unschedulable",
+        cause="No node has the capacity, or the volume claim is missing.",
+        advice="The job starts once there is capacity. If there never will be, ask for fewer "
+        "workers, GPUs or `resources`, or set `minWorkers`. For a taint, add a toleration to "
+        "`workerTemplate`; for a claim that is not found, create it.",
+    ),
+    Explanation(
+        "QuotaExceeded",
+        cause="The pods would exceed the namespace's ResourceQuota.",
+        advice="Stop other workloads in the namespace, request less, or have the quota raised. "
+        "`kubectl describe quota` shows what is left.",
+    ),
+    Explanation(
+        "CreateRefused",
+        cause="Pod Security or an admission webhook rejected a pod, or its PriorityClass or service "
+        "account is missing.",
+        advice="Set what the policy requires in `workerTemplate` and `launcherTemplate`, or create "
+        "the missing PriorityClass or service account.",
+    ),
+    Explanation(
+        "ImageUnavailable",
+        cause="An image can't be pulled.",
+        advice="Check the image's name and tag. A private image needs "
+        "`workerTemplate.spec.imagePullSecrets`, and the pods also pull the operator's image.",
+    ),
+    Explanation(
+        "CreateContainerConfigError",
+        cause="A container refers to a missing Secret, ConfigMap or key.",
+        advice="Create the Secret or ConfigMap in the message, or add the key.",
+    ),
+    Explanation(
+        "FailedMount",
+        cause="A volume can't be mounted, often for a missing Secret or ConfigMap.",
+        advice="Create the Secret or ConfigMap in the message, or fix the volume's server.",
+    ),
+    Explanation(
+        "FailedAttachVolume",
+        cause="A volume is attached to another node.",
+        advice="The volume is on another node. Use a ReadWriteMany claim, or keep all workers on one "
+        "node.",
+    ),
+    Explanation(
+        "SchedulerMissing",
+        cause="The scheduler in `scheduling.provider` is not installed.",
+        advice="Install that scheduler, or remove `scheduling.provider`.",
+    ),
+    Explanation(
+        "Yielded",
+        cause="Only some of the pods were scheduled, so the job [released "
+        "them](../tasks/scheduling.md) for another job.",
+        advice="Nothing: the job retries automatically. With `minWorkers` it could start with fewer "
+        "workers.",
+    ),
+    Explanation(
+        "Creating",
+        cause="The pods are being created or started.",
+        advice="Wait. The first pull of a large image takes minutes.",
+    ),
+    Explanation(
+        "Connecting",
+        cause="The pods are running, and the workers are connecting to the launcher.",
+        advice="If this persists, check that the workers can resolve DNS names, and that no "
+        "NetworkPolicy blocks them from the launcher's port 29410 or the operator from 29411.",
+    ),
+    Explanation(
+        "Suspended",
+        cause="`runPolicy.suspend` is true.",
+        advice="Run `dsjob resume JOB` to continue.",
+    ),
+)
+
+DEADLINES = (
+    Explanation(
+        "DeadlineExceeded",
+        cause="The job ran for longer than `runPolicy.activeDeadlineSeconds`.",
+        advice="Submit the job again with a larger `runPolicy.activeDeadlineSeconds`. Under the same "
+        "name, `train` resumes from its last checkpoint.",
+    ),
+    Explanation(
+        "StartDeadlineExceeded",
+        cause="A start or restart took longer than `runPolicy.startDeadlineSeconds`.",
+        advice="Fix what the job was waiting for, or raise `runPolicy.startDeadlineSeconds`, and "
+        "submit it again.",
+    ),
+)
+
+SLOW = (
+    Explanation(
+        "SlowRank",
+        cause="One rank is consistently slower than its peers.",
+        advice="Check that rank's node for a hot or faulty GPU, a busy CPU or slow storage. Cordon "
+        "the node and delete the pod, and the job resumes elsewhere.",
+    ),
+    Explanation(
+        "SlowData",
+        cause="Much of the time is spent waiting for data.",
+        advice="Give the workers more CPU and more data loader workers (`train.loader.workers`), or "
+        "put the data on faster storage.",
+    ),
+    Explanation(
+        "SavesOften",
+        cause="Much of the time is spent saving checkpoints.",
+        advice="Save less often (`train.checkpoint.every`), or to faster storage.",
+    ),
+    Explanation(
+        "ValidatesOften",
+        cause="Much of the time is spent on validation.",
+        advice="Validate less often, or on fewer samples (`train.validation.limit`).",
+    ),
+    Explanation(
+        "SlowOptimizer",
+        cause="Much of the time is spent in the optimizer.",
+        advice="Use a larger global batch, or less offload.",
+    ),
+    Explanation(
+        "LowMfu",
+        cause="Model FLOPs utilization (MFU) is low.",
+        advice="Use a larger micro-batch and a lower ZeRO stage, if they fit. On several nodes, "
+        "check with `NCCL_DEBUG=INFO` that NCCL uses RDMA and not sockets.",
+    ),
+    Explanation(
+        "LowGoodput",
+        cause="Much of the time went to restarts and lost steps.",
+        advice="Save more often, so that a failure loses less work, and fix the cause of the "
+        "restarts.",
+    ),
+    Explanation(
+        "FewerWorkers",
+        cause="The job is running with fewer workers than `workers`.",
+        advice="Nothing: the job scales back up when there is capacity.",
+    ),
+    Explanation(
+        "NoProgress",
+        cause="The job has reported no step.",
+        advice="If the job is past its start-up, it has no DeepSpeed engine for the hook to "
+        "instrument. It can call `dsjob_runtime.job.report`.",
+    ),
+)
+
+ADVICE = {
+    **{reason.name: reason.advice for reason in failures.REGISTRY.values()},
+    **{reason.name: reason.advice for reason in (*WAITING, *DEADLINES, *SLOW)},
 }
 
-FAILING = {
-    "ProgramError": "Mend the error in the last lines. `dsjob logs JOB --rank N` has the rest, and "
-    "`dsjob run` may show it on your own machine.",
-    "LaunchError": "Read the lines of mpiexec in `dsjob logs JOB`. The image's MPI must be MPICH "
-    "or Open MPI; with no mpiexec on its PATH, the ranks are started directly.",
-    "HostOutOfMemory": "Raise `resources.limits.memory`, or use fewer ranks, loaders or less "
-    "offload on each worker.",
-    "GpuOutOfMemory": "Use a smaller micro-batch, activation checkpointing or a higher ZeRO stage. "
-    "For `train`, `dsjob estimate` finds a setting that fits.",
-    "SharedMemoryFull": "Raise `resources.limits.memory`, half of which `/dev/shm` may take, or "
-    "use fewer loader processes.",
-    "Hang": "`dsjob logs JOB --rank N` has that rank's stack. If all wait in NCCL, set "
-    "`NCCL_DEBUG=INFO` and check the network. If it was only slow, raise "
-    "`runPolicy.hangTimeoutSeconds`.",
-    "DownloadFailed": "See that the pods can reach the hub or the URL, or put the files on the "
-    "claim and name their folder.",
-    "PodFailed": "Read the pod's Events. If it filled its disk, write under `/storage`, or raise "
-    "`ephemeral-storage` in `resources`.",
-    "Evicted": "Nothing, unless it is frequent. Then raise `scheduling.priorityClassName`, and see "
-    "that `runPolicy.gracePeriodSeconds` is enough to save.",
-    "NodeLost": "Nothing, unless it is the same node each time. Then have it cordoned.",
-    "AccessDenied": "Give `HF_TOKEN` in `env`, from a Secret, and accept the model's terms.",
-    "CommandNotFound": "Check `command` and `workingDir` against the image, or ship the script "
-    "with `dsjob submit --code`.",
-    "Diverged": "Lower the learning rate, lengthen the warm-up, or use bf16 in place of fp16.",
-    "InvalidData": "Mend the file or the path that is named. A relative one starts at `/storage`.",
-    "InvalidSpec": "Mend the field that is named, check the file with `dsjob validate`, then "
-    "delete the job and submit it again.",
-    "LossScaleCollapsed": "Use bf16 where the GPU has it, or lower the learning rate.",
-    "NestedLaunch": "Set `launch: perWorker`, or give the script itself as the command.",
-    "OutputConflict": "Give the job another name or `output`. To go on from the other run's "
-    "weights with new settings, name its folder in `train.initFrom`.",
-    "StorageFull": "Free some room, or lower `train.checkpoint.keep`. Then delete the job and "
-    "submit it again: it goes on from its last checkpoint.",
-    "StorageNotShared": "Use a ReadWriteMany claim that every node mounts, or one worker.",
-    "StorageNotWritable": "Make the folder writable for the pods' user, by default 1000, or set "
-    "its owner as `runAsUser` in `workerTemplate.spec.securityContext`.",
-    "UnusableImage": "Use an image with Python 3.10 or later as `python3`, and for `train`, "
-    "dsjob's trainer image or one built on it.",
-    "ValidationLossTooHigh": "Try other settings, or relax `train.earlyStop.validationLimit`.",
-    "DeadlineExceeded": "Submit it again with a later `runPolicy.activeDeadlineSeconds`. Under the "
-    "same name, `train` goes on from its last checkpoint.",
-    "StartDeadlineExceeded": "Remove what it was waiting for, or raise "
-    "`runPolicy.startDeadlineSeconds`, and submit it again.",
-}
-
-SLOW = {
-    "SlowRank": "Look at that rank's node for a hot or faulty GPU, a busy CPU or slow storage. "
-    "Cordon it and delete the pod, and the job goes on elsewhere.",
-    "SlowData": "Give the workers more CPU and more loaders (`train.loader.workers`), or put "
-    "the data on faster storage.",
-    "SavesOften": "Save less often (`train.checkpoint.every`), or to faster storage.",
-    "ValidatesOften": "Validate less often, or on fewer samples (`train.validation.limit`).",
-    "SlowOptimizer": "Use a larger global batch, or less offload.",
-    "LowMfu": "Use a larger micro-batch and a lower ZeRO stage, if they fit. On several nodes, see "
-    "with `NCCL_DEBUG=INFO` that NCCL uses RDMA and not sockets.",
-    "LowGoodput": "Save more often, so that a fault undoes less, and remove the restarts' cause.",
-    "FewerWorkers": "Nothing: it grows back when there is room.",
-    "NoProgress": "If it is past its start, it has no DeepSpeed engine for the hook to watch. It "
-    "can call `dsjob_runtime.job.report`.",
-}
-
-ADVICE = WAITING | FAILING | SLOW
-
-_HEADER = """\
+_PAGE = """\
 # Troubleshooting
 
-<!-- Generated from deepspeed_operator.client.advice by `make generate`. Do not edit. -->
+<!-- Generated from dsjob_runtime.failures and deepspeed_operator.client.advice. Do not edit. -->
 
-`dsjob why JOB` finds the reason, shows the evidence and gives this advice. Without it, see
-`status.reason` and `status.lastFailure`. [Life cycle](life-cycle.md) says what each reason means.
+`dsjob why JOB` finds the reason, shows the evidence and gives the advice below. Without the CLI,
+read `status.reason` and `status.lastFailure`.
+
+## The job is waiting
+
+A waiting job starts automatically once the cause is gone. If its pods are blocked, `status.message`
+quotes the API server, the scheduler or the kubelet.
+
+{waiting}
+
+## The job failed
+
+The default action applies when none of the job's [failure rules](../concepts/life-cycle.md)
+matches. `Retry` counts against `runPolicy.backoffLimit`, `RetryUncounted` does not, and `Fail` ends
+the job. [Recovery](../concepts/recovery.md) describes how a retry resumes training.
+
+{failed}
+
+A missed deadline always ends the job, whatever its failure rules.
+
+{deadlines}
+
+## The job is slow
+
+{slow}
 """
 
 
 def markdown() -> str:
-    lines = []
-    for title, reasons in (("waits", WAITING), ("failed", FAILING), ("is slow", SLOW)):
-        lines += ["", f"## The job {title}", "", "| Reason | What to do |", "|---|---|"]
-        lines += [f"| `{reason}` | {advice} |" for reason, advice in reasons.items()]
-    return _HEADER + "\n".join(lines) + "\n"
+    """Return the troubleshooting page."""
+    failure_rows = [
+        (f"`{reason.name}`", reason.cause, reason.action, reason.advice)
+        for reason in failures.REGISTRY.values()
+    ]
+    return _PAGE.format(
+        waiting=_explanation_table(WAITING),
+        failed=_table(("Reason", "Cause", "Default action", "What to do"), failure_rows),
+        deadlines=_explanation_table(DEADLINES),
+        slow=_explanation_table(SLOW),
+    )
+
+
+def _explanation_table(reasons: Iterable[Explanation]) -> str:
+    rows = [(f"`{reason.name}`", reason.cause, reason.advice) for reason in reasons]
+    return _table(("Reason", "Cause", "What to do"), rows)
+
+
+def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    rule = ("---",) * len(header)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))

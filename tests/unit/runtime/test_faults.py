@@ -1,8 +1,8 @@
-"""Telling faults apart, and what a restart relies on."""
+"""Classifying failures, detecting hangs and stragglers, and what a restart relies on."""
 
 import signal
 import threading
-import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +13,9 @@ from deepspeed_trainer.checkpoint.shards import ShardReader
 from deepspeed_trainer.contracts import WEIGHT, TensorShard
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.metrics.history import History
-from dsjob_runtime.agent.causes import diagnose, oom_kills
+from dsjob_runtime.agent.activity import ActivityMonitor, Usage
+from dsjob_runtime.agent.diagnosis import diagnose, oom_kills
 from dsjob_runtime.agent.preloads import plan_preload
-from dsjob_runtime.agent.vitals import Usage, Vitals
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.launcher.hangs import Watchdog
 from dsjob_runtime.launcher.stragglers import Stragglers
@@ -27,7 +27,7 @@ GPU_FULL = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to alloca
 
 
 @pytest.mark.parametrize(
-    ("status", "tail", "reason", "words"),
+    ("status", "tail", "reason", "message"),
     [
         (1, [GPU_FULL], "GpuOutOfMemory", "smaller micro-batch"),
         (1, ["RuntimeError: CUDA error: out of memory", "a", "b", "c", "d"], "GpuOutOfMemory", ""),
@@ -39,13 +39,13 @@ GPU_FULL = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to alloca
         (-signal.SIGKILL, ["ValueError: logged and caught"], "ProgramError", "by SIGKILL"),
     ],
 )
-def test_a_cause_is_named(status, tail, reason, words):
+def test_a_cause_is_named(status, tail, reason, message):
     failure = diagnose("Rank 3", status, tail, oom_killed=False)
     assert (failure.reason, failure.secondary) == (reason, False)
-    assert words in failure.message
+    assert message in failure.message
 
 
-def test_a_rank_that_lost_its_peer_is_no_first_cause():
+def test_a_lost_peer_is_a_secondary_failure():
     tail = ["torch.distributed.DistBackendError: NCCL error", "ncclRemoteError: A call failed"]
     assert diagnose("Rank 3", 1, tail, oom_killed=False).secondary
 
@@ -111,7 +111,7 @@ def test_other_commands_start_cold(command):
 def seconds_to_a_hang(*pulses, floor=10):
     watchdog = Watchdog(floor, {0, 1})
     for pulse in pulses:
-        watchdog.hear(pulse)
+        watchdog.on_pulse(pulse)
     return next((second for second in range(1000) if watchdog.tick()), None)
 
 
@@ -124,29 +124,32 @@ def test_silence_is_a_hang_only_far_beyond_the_usual_time():
     assert seconds_to_a_hang(beating(0, 0.1), beating(1, 30)) == 300
     assert seconds_to_a_hang(beating(0, 0.1), beating(1, None)) == 150
     assert seconds_to_a_hang(beating(0, 0.1)) == 150  # the other is still starting
-    assert seconds_to_a_hang() is None  # a script that tells nothing
+    assert seconds_to_a_hang() is None  # a script that sends no heartbeats
     assert seconds_to_a_hang(Pulse(1, None, frozen=True)) == 10
     assert seconds_to_a_hang(Pulse(1, None, frozen=True), Pulse(1, None)) is None
     assert seconds_to_a_hang(beating(0, 0.1), beating(1, 0.1), floor=0) is None
 
 
-def test_compiling_does_not_make_a_step_look_short():
-    heart = heartbeat.Heart((beats := []).append)
+def test_compiling_does_not_make_a_step_look_short(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(heartbeat, "time", clock)
+    beats = []
+    heart = heartbeat.Heartbeat(beats.append)
     for step in (1, 2, 3):
         heart.beat("training", step)
         for _ in range(2):
-            time.sleep(0.01)
+            clock.now += 1
             with heart.during("compiling"):
-                pass
+                clock.now += 100
     known = [(beat.step, beat.usual_seconds) for beat in beats if beat.usual_seconds]
-    assert [(step, seconds >= 0.02) for step, seconds in known] == [(3, True)]
+    assert known == [(3, 2)]
 
 
-def test_moving_data_is_a_sign_of_life_and_spinning_is_none():
-    vitals = Vitals()
+def test_io_counts_as_activity_and_spinning_does_not():
+    activity = ActivityMonitor()
     looks = [(Usage(100, 0), False), (Usage(200, 3 << 20), False), (Usage(200, 6 << 20), False)]
     looks += [(Usage(300, 6 << 20), True), (Usage(302, 6 << 20), True)]
-    assert [vitals.is_working(*look) for look in looks] == [False, False, True, True, False]
+    assert [activity.is_active(*look) for look in looks] == [False, False, True, True, False]
 
 
 WAITS, WORKS, SYNCS = (
@@ -157,18 +160,18 @@ WAITS, WORKS, SYNCS = (
 
 
 @pytest.mark.parametrize(
-    ("places", "words"),
+    ("places", "message"),
     [
         ([WAITS, WORKS], "Rank 1 on worker 5 is stuck"),
         ([SYNCS, SYNCS, WORKS], "Rank 2 on worker 5 is stuck"),  # on GPUs ranks wait anywhere
         ([WAITS, None, WAITS], "Rank 1 on worker 5 does not answer"),
-        ([WAITS, WAITS], "All ranks are stuck alike"),
+        ([WAITS, WAITS], "All ranks are stuck in the same place"),
     ],
 )
-def test_the_rank_that_the_others_wait_for_is_named(places, words):
+def test_the_rank_that_the_others_wait_for_is_named(places, message):
     stacks = {rank: Stack(rank, [place]) for rank, place in enumerate(places) if place}
     ranks = range(len(places))
-    assert words in Watchdog(10, set(ranks)).blame(stacks, dict.fromkeys(ranks, 5)).message
+    assert message in Watchdog(10, set(ranks)).blame(stacks, dict.fromkeys(ranks, 5)).message
 
 
 @pytest.mark.parametrize(
@@ -185,8 +188,8 @@ def test_a_steadily_slow_rank_is_named(own, samples, slowest):
     stragglers = Stragglers()
     for number, seconds in enumerate(own):
         for rank in (0, 1):
-            stragglers.hear(rank, Step(number, 1, samples=4, own_seconds=0.2))
-        stragglers.hear(2, Step(number, 1, samples=samples, own_seconds=seconds))
+            stragglers.observe(rank, Step(number, 1, samples=4, own_seconds=0.2))
+        stragglers.observe(2, Step(number, 1, samples=samples, own_seconds=seconds))
     assert stragglers.slowest() == slowest
 
 

@@ -1,4 +1,4 @@
-"""Figures on their way from a rank to a worker's /metrics, the status and the operator's."""
+"""Metrics on their way from a rank to a worker's /metrics, the status and the operator."""
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -48,7 +48,7 @@ def test_metrics_by_rank():
         ("dsjob_mfu_ratio", "0"): 0.25,
         ("dsjob_memory_bytes", "0", "host_resident"): 9,
         ("dsjob_step_seconds", "0"): 0.5,
-        ("dsjob_step_seconds", "1"): 0.25,  # and nothing that rank 1 did not tell
+        ("dsjob_step_seconds", "1"): 0.25,  # and nothing that rank 1 did not report
         ("dsjob_step", "0"): 7,
         ("dsjob_loss", "0"): 2,
         ("dsjob_learning_rate", "0"): 0.1,
@@ -56,7 +56,7 @@ def test_metrics_by_rank():
     assert scrape(metrics) == everything
     metrics.forget(0), metrics.forget(1)
     assert scrape(metrics) == totals
-    metrics.recall()
+    metrics.restore_ended()
     assert scrape(metrics) == everything
 
 
@@ -75,7 +75,7 @@ def test_metrics_of_chunks():
     }
 
 
-def test_quick_steps_are_told_together_and_a_given_peak_wins():
+def test_merged_steps_add_up_and_a_configured_peak_wins():
     metrics = Metrics('odd "name"', worker=0, peak_flops=4e12)
     metrics.observe(0, merged([step(peak_flops=8e12, phases={"forward": 0.25})] * 3))
     expected = {
@@ -111,20 +111,22 @@ def test_a_script_keeps_the_time_of_the_steps_that_it_resumes_from(resumed_from,
     ],
 )
 def test_only_the_workers_own_gpus_are_read(environment, ours):
-    found = [n for n, uuid in enumerate(["GPU-a0", "GPU-b1"]) if gpus.is_ours(n, uuid, environment)]
+    found = [
+        n for n, uuid in enumerate(["GPU-a0", "GPU-b1"]) if gpus.is_assigned(n, uuid, environment)
+    ]
     assert found == ours
 
 
 def test_restarts_are_counted_by_reason_whoever_made_them():
-    told = facts.report(restarts=2, restart_reasons={"Hang": 1, "ProgramError": 1, "Made up": 7})
-    seen = Observed(pods=facts.running_crew(), report=parse_report(codec.dumps(told)))
+    report = facts.report(restarts=2, restart_reasons={"Hang": 1, "ProgramError": 1, "Made up": 7})
+    seen = Observed(pods=facts.running_crew(), report=parse_report(codec.dumps(report)))
     before = status("Running", restarts=1).but(restarts_by_reason={"Hang": 1})
     after = reconcile(make_job(before), seen, facts.SETTINGS, NOW).status
     after = reconcile(make_job(after), Observed(pods=(pod(None),)), facts.SETTINGS, NOW).status
     assert after.restarts_by_reason == {"Hang": 1, "ProgramError": 1, "Evicted": 1}
 
 
-def test_a_restart_just_before_a_lost_pod_is_counted_and_told_once():
+def test_a_restart_just_before_a_lost_pod_is_counted_and_reported_once():
     hang = Notice("Hang", "Attempt 1 failed", warning=True)
     last = facts.report("interrupted", restarts=1, restart_reasons={"Hang": 1}, notices=[hang])
     seen = Observed(pods=(facts.ended(None, 143, message=codec.dumps(last)), pod(0), pod(1)))
@@ -136,7 +138,7 @@ def test_a_restart_just_before_a_lost_pod_is_counted_and_told_once():
 
 
 @pytest.mark.parametrize(("unwatched", "progress"), [(False, StoredProgress(step=3)), (True, None)])
-def test_progress_goes_when_the_hook_has_stepped_aside(unwatched, progress):
+def test_progress_is_cleared_when_the_hook_is_disabled(unwatched, progress):
     job = make_job(status("Running").but(progress=StoredProgress(step=3)))
     seen = Observed(pods=facts.running_crew(), report=facts.report(unwatched=unwatched))
     assert reconcile(job, seen, facts.SETTINGS, NOW).status.progress == progress
@@ -146,7 +148,7 @@ def test_progress_goes_when_the_hook_has_stepped_aside(unwatched, progress):
     ("state", "pods", "held", "idle"),
     [
         (status("Running"), facts.running_crew(), 16, 0),
-        (status("Running", members=[1]), facts.running_crew(), 16, 8),
+        (status("Running", registry=[1]), facts.running_crew(), 16, 8),
         (status("Pending"), (pod(0), facts.unplaced(1)), 8, 8),
         (status("Restarting"), (pod(0), facts.ended(1, 1)), 8, 8),
         (status("Succeeded", completion_time=at(-60)), (facts.ended(0, 0),), 0, 0),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.local.environment import CannotRunHere, expand, share_gpus
 from dsjob_runtime.agent import cpus
-from dsjob_runtime.agent.secrecy import Mask
+from dsjob_runtime.agent.redaction import Redactor
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.retry import RetryPolicy, Rule, pause_after
@@ -26,7 +26,7 @@ RULES = [
 
 
 @pytest.mark.parametrize(
-    ("reason", "code", "spent", "verdict"),
+    ("reason", "code", "spent", "decision"),
     [
         ("ProgramError", 1, 0, (True, 1)),
         ("ProgramError", 1, 2, (False, 2)),
@@ -38,9 +38,9 @@ RULES = [
         ("InvalidData", 1, 0, (True, 1)),
     ],
 )
-def test_retry_policy(reason, code, spent, verdict):
+def test_retry_policy(reason, code, spent, decision):
     found = RetryPolicy(2, RULES).judge(Failure(reason, "", exit_code=code), spent)
-    assert (found.retry, found.retries_spent) == verdict
+    assert (found.retry, found.retries_spent) == decision
 
 
 @pytest.mark.parametrize(
@@ -50,11 +50,18 @@ def test_retry_policy(reason, code, spent, verdict):
 def test_a_fault_that_repeats_ends_the_job_unless_it_is_the_clusters_or_has_a_rule(
     reason, attempts
 ):
-    verdicts = {n: RetryPolicy(99, RULES).judge(Failure(reason, ""), 0, n) for n in range(1, 9)}
-    assert next((n for n, verdict in verdicts.items() if not verdict.retry), None) == attempts
+    decisions = {n: RetryPolicy(99, RULES).judge(Failure(reason, ""), 0, n) for n in range(1, 9)}
+    assert next((n for n, decision in decisions.items() if not decision.retry), None) == attempts
 
 
-def test_pauses_grow_to_a_minute():
+def test_an_unregistered_reason_is_retried_and_an_adjusted_retry_is_not_counted():
+    policy = RetryPolicy(2)
+    assert policy.judge(Failure("Custom", ""), 0).retries_spent == 1
+    assert policy.judge(Failure("GpuOutOfMemory", "", mended=True), 0).retries_spent == 0
+    assert not policy.judge(Failure("InvalidData", "", mended=True), 0).retry
+
+
+def test_backoff_grows_to_a_minute():
     assert [pause_after(n) for n in (1, 2, 3, 4, 8, 10**6)] == [0, 1, 2, 4, 60, 60]
 
 
@@ -77,8 +84,8 @@ def test_the_last_report_always_fits_and_keeps_its_cause(message, tail, notices)
 
 
 def test_secrets_are_masked_line_by_line():
-    mask = Mask(["hunter2hunter2", "true", "-----KEY-----\nabcdefghij\n"])
-    assert mask("true hunter2hunter2 abcdefghij") == "true *** ***"
+    redact = Redactor(["hunter2hunter2", "true", "-----KEY-----\nabcdefghij\n"])
+    assert redact("true hunter2hunter2 abcdefghij") == "true *** ***"
 
 
 @pytest.mark.parametrize(

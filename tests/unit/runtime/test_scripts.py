@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dsjob_runtime import job
 from dsjob_runtime.commands import CommandError, for_each_rank
-from dsjob_runtime.hook.counting import FlopCounts
+from dsjob_runtime.hook.flop_counter import FlopCounts
 from dsjob_runtime.measuring.language_models import training_flops
 
 
@@ -31,23 +31,23 @@ from dsjob_runtime.measuring.language_models import training_flops
 def test_a_pasted_command_runs_as_one_rank(monkeypatch, given, for_rank_1, unused):
     monkeypatch.setenv("PATH", "")
     command = for_each_rank(given.split())
-    assert (command.words(1), command.unused) == (for_rank_1.split(), unused.split())
+    assert (command.argv(1), command.unused) == (for_rank_1.split(), unused.split())
 
 
 @pytest.mark.parametrize(
-    ("given", "words"),
+    ("given", "message"),
     [
         ("mpirun -n 2 python t.py", "runs mpirun itself"),
         ("deepspeed --autotuning run t.py", "--autotuning. Leave it out, or set spec.launch"),
         ("torchrun --nnodes 2", "no script"),
     ],
 )
-def test_a_command_that_cannot_is_refused(given, words):
-    with pytest.raises(CommandError, match=words):
+def test_an_unsupported_command_is_rejected(given, message):
+    with pytest.raises(CommandError, match=message):
         for_each_rank(given.split())
 
 
-def test_the_optional_calls_refuse_what_is_no_figure():
+def test_the_job_api_rejects_invalid_metrics():
     with pytest.raises(TypeError, match="loss must be one number"):
         job.report(loss=torch.ones(2))
     with pytest.raises(ValueError, match="at most 64 names"):
@@ -117,7 +117,7 @@ def test_recomputation_is_no_part_of_the_models_flops(reentrant):
     assert hooks_count(recomputing, x) == pytorchs_count(mlp(), x)
 
 
-def test_a_mixture_whose_choice_of_experts_is_not_known_has_no_formula():
+def test_an_moe_model_with_unknown_routing_has_no_formula():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 9}
     with torch.device("meta"):
         model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))

@@ -1,1 +1,1 @@
-"""The agent, PID 1 of a worker: starts, watches and reaps its ranks, and serves /metrics."""
+"""The agent, PID 1 of a worker pod: starts, monitors and reaps its ranks, and serves /metrics."""

@@ -1,4 +1,4 @@
-"""The environment of a rank."""
+"""The environment variables of ranks, per-worker commands and MPI's daemon."""
 
 import os
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from dsjob_runtime.wire.plan import AgentPlan
 from dsjob_runtime.wire.protocol import Start
 
 _SITE = Path(__file__).parents[1] / "site"
-# True of the shim only. Hydra fills the first two with our made-up host name.
-_NOT_FOR_RANKS = ("MPIR_CVAR_CH3_INTERFACE_HOSTNAME", "MPICH_INTERFACE_HOSTNAME", "PWD")
+# These apply only to the shim. Hydra sets the first two to the placeholder host name.
+_SHIM_ONLY = ("MPIR_CVAR_CH3_INTERFACE_HOSTNAME", "MPICH_INTERFACE_HOSTNAME", "PWD")
 
 
 def records_socket(plan: AgentPlan) -> str:
@@ -24,17 +24,17 @@ def stacks_folder(plan: AgentPlan) -> Path:
 
 
 def worker_environment(plan: AgentPlan) -> dict[str, str]:
-    """What is the same for all ranks and attempts, and so is known to the spare."""
+    """Return the variables shared by all ranks and attempts, which the warm spare also gets."""
     defaults = {
         **thread_defaults(plan.ranks_per_worker, plan.workers_on_machine),
-        "PYTHONFAULTHANDLER": "1",  # or a crash outside Python would leave no trace
+        "PYTHONFAULTHANDLER": "1",  # otherwise a native crash would leave no traceback
         "PYTHONUNBUFFERED": "1",
         # A container may not read another process's memory, and MPICH aborts when it tries.
         "MPIR_CVAR_CH4_CMA_ENABLE": "0",
         "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
         "OMPI_MCA_smsc": "^cma",
     }
-    ours = {
+    variables = {
         **({} if plan.per_worker else {"LOCAL_WORLD_SIZE": plan.ranks_per_worker}),
         "DSJOB_AGENT_PID": os.getpid(),
         "DSJOB_GPUS": plan.gpus,
@@ -47,50 +47,68 @@ def worker_environment(plan: AgentPlan) -> dict[str, str]:
         STACKS_VARIABLE: stacks_folder(plan),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
     }
-    return {**defaults, **os.environ, **{name: str(value) for name, value in ours.items()}}
+    return {**defaults, **os.environ, **{name: str(value) for name, value in variables.items()}}
 
 
 def rank_environment(
     plan: AgentPlan, start: Start, rank: int, from_mpi: Mapping[str, str], tool: str | None
 ) -> dict[str, str]:
-    """`tool` is the launcher that the command names, whose variables a script may look for."""
-    each, ranks = plan.ranks_per_worker, start.workers * plan.ranks_per_worker
-    ours: dict[str, object] = {"RANK": rank, "LOCAL_RANK": rank % each, "WORLD_SIZE": ranks}
+    """Return the environment of one rank.
+
+    `tool` is the launcher that the command names. Its variables are set too, since a script may
+    read them.
+    """
+    local_size = plan.ranks_per_worker
+    world_size = start.workers * local_size
+    variables: dict[str, object] = {
+        "RANK": rank,
+        "LOCAL_RANK": rank % local_size,
+        "WORLD_SIZE": world_size,
+    }
     if tool == "deepspeed":
-        ours |= {"CROSS_RANK": start.position, "CROSS_SIZE": start.workers, "LOCAL_SIZE": each}
+        variables |= {
+            "CROSS_RANK": start.position,
+            "CROSS_SIZE": start.workers,
+            "LOCAL_SIZE": local_size,
+        }
     elif tool:
-        ours |= {"GROUP_RANK": start.position, "GROUP_WORLD_SIZE": start.workers}
-        ours |= {"ROLE_RANK": rank, "ROLE_WORLD_SIZE": ranks, "TORCHELASTIC_RUN_ID": plan.job_id}
-        ours["TORCHELASTIC_RESTART_COUNT"] = start.attempt - 1
+        variables |= {"GROUP_RANK": start.position, "GROUP_WORLD_SIZE": start.workers}
+        variables |= {
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": world_size,
+            "TORCHELASTIC_RUN_ID": plan.job_id,
+        }
+        variables["TORCHELASTIC_RESTART_COUNT"] = start.attempt - 1
     return {
-        **{name: value for name, value in from_mpi.items() if name not in _NOT_FOR_RANKS},
+        **{name: value for name, value in from_mpi.items() if name not in _SHIM_ONLY},
         **_attempt_environment(plan, start),
-        **{name: str(value) for name, value in ours.items()},
+        **{name: str(value) for name, value in variables.items()},
     }
 
 
 def node_variables(plan: AgentPlan, start: Start) -> dict[str, str]:
-    """For a command that starts the ranks itself."""
-    ours = {
+    """Return the rendezvous variables for a command that launches the ranks itself."""
+    variables = {
         "NNODES": start.workers,
         "NODE_RANK": start.position,
         "NPROC_PER_NODE": plan.ranks_per_worker,
         "MASTER_ADDR": start.master_address,
         "MASTER_PORT": start.master_port,
     }
-    ours |= {f"PET_{name}": value for name, value in ours.items()}  # torchrun's defaults
-    ours["DSJOB_WORLD_SIZE"] = start.workers * plan.ranks_per_worker
-    return {name: str(value) for name, value in ours.items()}
+    variables |= {f"PET_{name}": value for name, value in variables.items()}  # torchrun's defaults
+    variables["DSJOB_WORLD_SIZE"] = start.workers * plan.ranks_per_worker
+    return {name: str(value) for name, value in variables.items()}
 
 
 def node_environment(plan: AgentPlan, start: Start) -> dict[str, str]:
-    # Or torchrun would kill ranks that are still saving after 30 seconds.
-    patience = {"PET_SHUTDOWN_TIMEOUT": str(plan.grace_seconds)}
-    return patience | _attempt_environment(plan, start) | node_variables(plan, start)
+    """Return the environment of a command that launches the ranks itself."""
+    # Otherwise torchrun would kill ranks that are still saving after 30 seconds.
+    shutdown_timeout = {"PET_SHUTDOWN_TIMEOUT": str(plan.grace_seconds)}
+    return shutdown_timeout | _attempt_environment(plan, start) | node_variables(plan, start)
 
 
 def _attempt_environment(plan: AgentPlan, start: Start) -> dict[str, str]:
-    ours = {
+    variables = {
         "MASTER_ADDR": start.master_address,
         "MASTER_PORT": start.master_port,
         "DSJOB_ATTEMPT": start.attempt,
@@ -99,10 +117,24 @@ def _attempt_environment(plan: AgentPlan, start: Start) -> dict[str, str]:
         "DSJOB_OUTPUT_SHARED": int(start.shared_output),
         "DSJOB_WORLD_SIZE": start.workers * plan.ranks_per_worker,
     }
-    return worker_environment(plan) | {name: str(value) for name, value in ours.items()}
+    return worker_environment(plan) | {name: str(value) for name, value in variables.items()}
 
 
 def daemon_environment() -> dict[str, str]:
-    """For MPI's daemon, and so the shim: what finds and tunes MPI, and nothing large or secret."""
-    wanted = ("PATH", "LD_", "HOME", "TMPDIR", "USER", "OMPI_", "OPAL_", "PMIX_", "PRTE_", "HYDRA_")
-    return {name: value for name, value in os.environ.items() if name.startswith(wanted)}
+    """Return the environment of MPI's daemon and the shim.
+
+    It has the variables that locate and configure MPI, and nothing large or secret.
+    """
+    prefixes = (
+        "PATH",
+        "LD_",
+        "HOME",
+        "TMPDIR",
+        "USER",
+        "OMPI_",
+        "OPAL_",
+        "PMIX_",
+        "PRTE_",
+        "HYDRA_",
+    )
+    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}

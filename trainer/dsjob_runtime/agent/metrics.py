@@ -1,4 +1,4 @@
-"""A worker's /metrics: what its ranks report, its container's memory and its GPUs."""
+"""A worker's /metrics endpoint: its ranks' metrics, its container's memory and its GPUs."""
 
 import collections
 import dataclasses
@@ -9,53 +9,56 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dsjob_runtime.agent.gpus import Gpus
+from dsjob_runtime.agent.gpus import GpuMonitor
 from dsjob_runtime.host.memory import limited_memory
 from dsjob_runtime.rank.records import PHASES, Step
 
-Reading = Callable[[Step], float | None]
-Series = Iterable[tuple[tuple[object, ...], float | None]]  # by the labels after `dsjob`
+Getter = Callable[[Step], float | None]
+Series = Iterable[tuple[tuple[object, ...], float | None]]  # (label values after `dsjob`, value)
 
 
-def _over(amount: float | None, base: float | None) -> float | None:
+def _ratio(amount: float | None, base: float | None) -> float | None:
     return amount / base if amount is not None and base else None
 
 
-_EVERY_RANK: dict[str, tuple[str, Reading]] = {
+_EVERY_RANK: dict[str, tuple[str, Getter]] = {
     "dsjob_tflops": (
         "Model TFLOPS in the last step, without recomputation.",
-        lambda step: _over(step.flops, step.seconds * 1e12),
+        lambda step: _ratio(step.flops, step.seconds * 1e12),
     ),
     "dsjob_hardware_tflops": (
         "TFLOPS in the last step, with padding and recomputation.",
-        lambda step: _over(step.hardware_flops, step.seconds * 1e12),
+        lambda step: _ratio(step.hardware_flops, step.seconds * 1e12),
     ),
     "dsjob_samples_per_second": (
-        "Samples a second in the last step.",
-        lambda step: _over(step.samples, step.seconds),
+        "Samples per second in the last step.",
+        lambda step: _ratio(step.samples, step.seconds),
     ),
     "dsjob_mfu_ratio": (
-        "Model FLOPs over the device's dense peak.",
-        lambda step: _over(_over(step.flops, step.seconds), step.peak_flops),
+        "Model FLOPs utilization: model FLOPS divided by the device's dense peak.",
+        lambda step: _ratio(_ratio(step.flops, step.seconds), step.peak_flops),
     ),
     "dsjob_step_seconds": (
-        "How long the last step took.",
-        lambda step: _over(step.seconds, step.steps),
+        "The duration of the last step.",
+        lambda step: _ratio(step.seconds, step.steps),
     ),
     "dsjob_device_capacity_bytes": ("The memory of the rank's GPU.", lambda s: s.device_bytes),
 }
-_RANK_ZERO: dict[str, tuple[str, Reading]] = {
+_RANK_ZERO: dict[str, tuple[str, Getter]] = {
     "dsjob_step": ("The last finished step.", lambda step: step.step),
     "dsjob_last_step": ("The step at which training will end.", lambda step: step.total_steps),
     "dsjob_loss": ("The last step's loss.", lambda step: step.loss),
     "dsjob_validation_loss": ("The last validation's loss.", lambda step: step.validation_loss),
     "dsjob_learning_rate": ("The last step's learning rate.", lambda step: step.learning_rate),
-    "dsjob_gradient_norm": ("The last gradient's norm, unclipped.", lambda s: s.gradient_norm),
-    "dsjob_loss_scale": ("What fp16 multiplies the loss by.", lambda step: step.loss_scale),
+    "dsjob_gradient_norm": ("The last gradient norm, before clipping.", lambda s: s.gradient_norm),
+    "dsjob_loss_scale": ("The fp16 loss scale.", lambda step: step.loss_scale),
 }
-_TOTALS: dict[str, tuple[str, Reading]] = {
-    "dsjob_flops_total": ("Model FLOPs done.", lambda step: step.flops),
-    "dsjob_hardware_flops_total": ("All FLOPs done.", lambda step: step.hardware_flops),
+_COUNTERS: dict[str, tuple[str, Getter]] = {
+    "dsjob_flops_total": ("Model FLOPs computed.", lambda step: step.flops),
+    "dsjob_hardware_flops_total": (
+        "FLOPs computed, including padding and recomputation.",
+        lambda step: step.hardware_flops,
+    ),
     "dsjob_samples_total": ("Samples trained on.", lambda step: step.samples),
     "dsjob_tokens_total": ("Tokens trained on.", lambda step: step.tokens),
     "dsjob_chunk_wait_seconds_total": (
@@ -64,15 +67,15 @@ _TOTALS: dict[str, tuple[str, Reading]] = {
     ),
 }
 _GPUS = {
-    "dsjob_gpu_utilization_ratio": "The part of the time in which the GPU ran any kernel.",
-    "dsjob_gpu_power_watts": "The GPU's draw.",
+    "dsjob_gpu_utilization_ratio": "The fraction of time in which the GPU ran any kernel.",
+    "dsjob_gpu_power_watts": "The GPU's power draw.",
     "dsjob_gpu_temperature_celsius": "The GPU's temperature.",
 }
 
 
 @dataclasses.dataclass
 class Gauges:
-    """What a rank last said."""
+    """The latest values that a rank reported."""
 
     step: Step | None = None
     own_seconds: float | None = None  # not every step is timed
@@ -81,104 +84,113 @@ class Gauges:
 
 
 class Metrics(Collector):
-    """Totals last as long as the worker. Gauges go with the rank that gave them."""
+    """The Prometheus collector. Counters last as long as the worker; gauges end with their rank."""
 
     def __init__(self, job: str, worker: int, peak_flops: float | None = None) -> None:
         self.ranks: dict[int, Gauges] = collections.defaultdict(Gauges)
-        self._job, self._worker, self._peak = job, worker, peak_flops
+        self._job = job
+        self._worker = worker
+        self._peak_flops = peak_flops
         self._ended: dict[int, Gauges] = {}
-        self._totals = {name: collections.Counter[int]() for name in _TOTALS}
+        self._totals = {name: collections.Counter[int]() for name in _COUNTERS}
         self._phases = collections.Counter[tuple[int, str]]()
         self._moved = collections.Counter[tuple[object, ...]]()
-        self._gpus = Gpus()
+        self._gpus = GpuMonitor()
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
     def observe(self, rank: int, step: Step) -> None:
+        """Record a step that a rank reported."""
         gauges = self.ranks[rank]
         gauges.step = step
-        gauges.own_seconds = _over(step.own_seconds, step.steps) or gauges.own_seconds
-        for name, (_, read) in _TOTALS.items():
+        gauges.own_seconds = _ratio(step.own_seconds, step.steps) or gauges.own_seconds
+        for name, (_, read) in _COUNTERS.items():
             if (amount := read(step)) is not None:
                 self._totals[name].update({rank: amount})
-        if step.phases:  # all from the start, or a rate would miss the first save
+        if step.phases:  # export every phase from the start, or rate() would miss the first save
             self._phases.update({(rank, phase): step.phases.get(phase, 0) for phase in PHASES})
-        for way, size in step.chunks.moved.items() if step.chunks else ():
-            self._moved[(rank, *way.split("-"))] += size
+        for route, size in step.chunks.moved.items() if step.chunks else ():
+            self._moved[(rank, *route.split("-"))] += size
 
     def forget(self, rank: int) -> None:
+        """Stop exporting the gauges of a rank that has exited."""
         if gauges := self.ranks.pop(rank, None):
             self._ended[rank] = gauges
 
-    def recall(self) -> None:
-        """The job is over, and its last values are to be scraped."""
+    def restore_ended(self) -> None:
+        """Export the gauges of exited ranks again, for the final scrape after the job ends."""
         self.ranks.update(self._ended)
 
     def page(self) -> tuple[str, bytes]:
+        """Return the content type and body of /metrics."""
         return "text/plain; version=0.0.4; charset=utf-8", generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_steps()
-        yield from self._of_chunks()
-        yield from self._of_ranks()
-        yield from self._of_the_worker()
+        yield from self._step_metrics()
+        yield from self._chunk_metrics()
+        yield from self._rank_metrics()
+        yield from self._worker_metrics()
 
-    def _of_steps(self) -> Iterator[Metric]:
+    def _step_metrics(self) -> Iterator[Metric]:
         steps = {
-            rank: dataclasses.replace(step, peak_flops=self._peak or step.peak_flops)
+            rank: dataclasses.replace(step, peak_flops=self._peak_flops or step.peak_flops)
             for rank, gauges in self.ranks.items()
             if (step := gauges.step)
         }
-        for name, (meaning, read) in (_EVERY_RANK | _RANK_ZERO).items():
+        for name, (help_text, read) in (_EVERY_RANK | _RANK_ZERO).items():
             ranks = [rank for rank in steps if rank == 0 or name in _EVERY_RANK]
-            yield self._family(name, meaning, "rank", (((r,), read(steps[r])) for r in ranks))
+            yield self._family(name, help_text, "rank", (((r,), read(steps[r])) for r in ranks))
         sizes = (((r, kind), size) for r, s in steps.items() for kind, size in s.memory.items())
-        yield self._family("dsjob_memory_bytes", "Memory held.", "rank kind", sizes)
-        for name, (meaning, _) in _TOTALS.items():
+        yield self._family("dsjob_memory_bytes", "Memory in use.", "rank kind", sizes)
+        for name, (help_text, _) in _COUNTERS.items():
             totals = (((rank,), total) for rank, total in self._totals[name].items())
-            yield self._family(name, meaning, "rank", totals)
-        meaning = "What the rank's time has gone to."
-        yield self._family("dsjob_phase_seconds_total", meaning, "rank phase", self._phases.items())
+            yield self._family(name, help_text, "rank", totals)
+        help_text = "The time that the rank has spent in each phase."
+        yield self._family(
+            "dsjob_phase_seconds_total", help_text, "rank phase", self._phases.items()
+        )
 
-    def _of_chunks(self) -> Iterator[Metric]:
+    def _chunk_metrics(self) -> Iterator[Metric]:
         ranks = [(r, g.step.chunks) for r, g in self.ranks.items() if g.step and g.step.chunks]
         held = (((r, tier), size) for r, c in ranks for tier, size in c.held.items())
-        yield self._family("dsjob_chunk_bytes", "Chunks held.", "rank tier", held)
-        most = (((r, tier), size) for r, c in ranks for tier, size in c.budgets.items())
-        yield self._family("dsjob_chunk_budget_bytes", "The room for chunks.", "rank tier", most)
+        yield self._family("dsjob_chunk_bytes", "Chunks resident in a tier.", "rank tier", held)
+        budgets = (((r, tier), size) for r, c in ranks for tier, size in c.budgets.items())
+        yield self._family(
+            "dsjob_chunk_budget_bytes", "A tier's chunk capacity.", "rank tier", budgets
+        )
         moved = self._moved.items()
         yield self._family("dsjob_chunk_moved_bytes_total", "Chunks moved.", "rank from to", moved)
 
-    def _of_ranks(self) -> Iterator[Metric]:
+    def _rank_metrics(self) -> Iterator[Metric]:
         ranks = self.ranks.items()
-        meaning = (
-            "The part of the last step in which the rank loaded data or ran forward by itself."
+        help_text = (
+            "Time in the last step spent on data and forward passes, without waiting for peers."
         )
         yield self._family(
-            "dsjob_own_seconds", meaning, "rank", (((r,), g.own_seconds) for r, g in ranks)
+            "dsjob_own_seconds", help_text, "rank", (((r,), g.own_seconds) for r, g in ranks)
         )
-        own = (((r, name), value) for r, g in ranks for name, value in g.custom.items())
-        yield self._family("dsjob_custom", "A script's own figure.", "rank name", own)
+        custom = (((r, name), value) for r, g in ranks for name, value in g.custom.items())
+        yield self._family("dsjob_custom", "A metric reported by the script.", "rank name", custom)
         saved_at = self.ranks[0].saved_at if 0 in self.ranks else None
         age = [((0,), saved_at and time.monotonic() - saved_at)]
-        meaning = "The time since a checkpoint was saved or loaded, which a fault would lose."
-        yield self._family("dsjob_checkpoint_age_seconds", meaning, "rank", age)
+        help_text = "The time since a checkpoint was saved or loaded, which a failure would lose."
+        yield self._family("dsjob_checkpoint_age_seconds", help_text, "rank", age)
 
-    def _of_the_worker(self) -> Iterator[Metric]:
+    def _worker_metrics(self) -> Iterator[Metric]:
         used, limit = limited_memory() or (None, None)
-        for name, meaning, size in (
-            ("dsjob_worker_memory_bytes", "Its container's memory, without cached files.", used),
-            ("dsjob_worker_memory_limit_bytes", "Its container's memory limit.", limit),
+        for name, help_text, size in (
+            ("dsjob_worker_memory_bytes", "The container's memory, without page cache.", used),
+            ("dsjob_worker_memory_limit_bytes", "The container's memory limit.", limit),
         ):
-            yield self._family(name, meaning, "worker", [((self._worker,), size)])
-        for place, (name, meaning) in enumerate(_GPUS.items()):
+            yield self._family(name, help_text, "worker", [((self._worker,), size)])
+        for index, (name, help_text) in enumerate(_GPUS.items()):
             gpus = self._gpus.readings.items()
-            series = (((self._worker, uuid), reading[place]) for uuid, reading in gpus)
-            yield self._family(name, meaning, "worker gpu", series)
+            series = (((self._worker, uuid), reading[index]) for uuid, reading in gpus)
+            yield self._family(name, help_text, "worker gpu", series)
 
-    def _family(self, name: str, meaning: str, labels: str, series: Series) -> Metric:
+    def _family(self, name: str, help_text: str, labels: str, series: Series) -> Metric:
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(name, meaning, labels=["dsjob", *labels.split()])
+        family = kind(name, help_text, labels=["dsjob", *labels.split()])
         for values, number in series:
             if number is not None:
                 family.add_metric([self._job, *map(str, values)], number)

@@ -1,7 +1,7 @@
-"""What a spare can import ahead for a command, without changing what the command does.
+"""Find the imports that a warm spare can do in advance without changing a command's behavior.
 
-That is the heavy packages which it imports before it runs any code of its own: such code might set
-a variable that they read.
+These are the heavy packages that the command imports before it runs any other code, since such code
+might set an environment variable that they read.
 """
 
 import ast
@@ -15,9 +15,9 @@ from pathlib import Path
 
 from dsjob_runtime.commands import PYTHON
 
-# None of these reads a rank's variables, starts a thread or takes a GPU when it is imported.
+# None of these reads a rank's variables, starts a thread or initializes CUDA on import.
 HEAVY = ("accelerate", "deepspeed", "numpy", "pandas", "peft", "scipy", "torch", "transformers")
-HOOK = "__warm__"  # a module of a package that is run by -m, imported in place of our guesses
+WARM_MODULE = "__warm__"  # if a package run with -m has this module, it is the only preload
 
 _HARMLESS_FLAGS = ("-u", "-B", "-O", "-OO")
 _SETS_VARIABLES = re.compile(rb"environ(\[[^]]*\] *=[^=]|\.setdefault|\.update)|putenv")
@@ -25,6 +25,8 @@ _SETS_VARIABLES = re.compile(rb"environ(\[[^]]*\] *=[^=]|\.setdefault|\.update)|
 
 @dataclass(frozen=True)
 class Preload:
+    """What a warm spare imports and later runs. spare/serve.py reads it as JSON."""
+
     interpreter: list[str]
     arguments: list[str]  # from the script, -m or -c on
     first_path: str  # what a cold start puts first on sys.path
@@ -32,41 +34,52 @@ class Preload:
 
 
 def plan_preload(command: Sequence[str], environment: Mapping[str, str]) -> Preload | None:
-    """None if the command is no plain Python one, or has nothing to gain."""
+    """Return what to preload, or None if the command is not plain Python or has nothing to gain."""
     if not PYTHON.fullmatch(os.path.basename(command[0])) or environment.get("PYTHONSAFEPATH"):
         return None
-    count = next((n for n, word in enumerate(command) if n and word not in _HARMLESS_FLAGS), 0)
-    arguments = list(command[count:]) if count else [""]
-    first = {"-c": "", "-m": os.getcwd()}.get(arguments[0])
-    first = os.path.dirname(os.path.realpath(arguments[0])) if first is None else first
-    reader = _Reader([first or ".", *filter(None, environment.get("PYTHONPATH", "").split(":"))])
+    # Where the interpreter's flags end and the script, -m or -c begins.
+    split = next(
+        (n for n, argument in enumerate(command) if n and argument not in _HARMLESS_FLAGS), 0
+    )
+    arguments = list(command[split:]) if split else [""]
+    if arguments[0] == "-c":
+        first_path = ""
+    elif arguments[0] == "-m":
+        first_path = os.getcwd()
+    else:
+        first_path = os.path.dirname(os.path.realpath(arguments[0]))
+    scanner = _ImportScanner(
+        [first_path or ".", *filter(None, environment.get("PYTHONPATH", "").split(":"))]
+    )
     try:
         match arguments:
             case ["-c", code, *_]:
-                reader.read(code, "")
-            case ["-m", module, *_] if reader.file(f"{module}.{HOOK}"):
-                reader.imports.append(f"{module}.{HOOK}")
+                scanner.scan(code, "")
+            case ["-m", module, *_] if scanner.file(f"{module}.{WARM_MODULE}"):
+                scanner.imports.append(f"{module}.{WARM_MODULE}")
             case ["-m", module, *_]:
-                reader.follow(f"{module}.__main__", own=True)
+                scanner.follow(f"{module}.__main__", is_user_code=True)
             case [script, *_] if not script.startswith("-"):
-                reader.read(Path(script).read_bytes(), "")
+                scanner.scan(Path(script).read_bytes(), "")
     except (_RunsCode, OSError, SyntaxError, ValueError, RecursionError):
-        pass  # what was found up to there still holds
-    imports = list(dict.fromkeys(reader.imports))
-    return Preload(list(command[:count]), arguments, first, imports) if imports else None
+        pass  # the imports found so far are still safe to preload
+    imports = list(dict.fromkeys(scanner.imports))
+    return Preload(list(command[:split]), arguments, first_path, imports) if imports else None
 
 
 class _RunsCode(Exception):
-    pass
+    """The scan reached code that might affect later imports."""
 
 
-class _Reader:
-    def __init__(self, own_folders: list[str]) -> None:
+class _ImportScanner:
+    """Collects heavy imports statically, following the user's own modules."""
+
+    def __init__(self, user_paths: list[str]) -> None:
         self.imports: list[str] = []
-        self._own_folders = own_folders
+        self._user_paths = user_paths
         self._seen: set[str] = set()
 
-    def read(self, source: str | bytes, package: str) -> None:
+    def scan(self, source: str | bytes, package: str) -> None:
         for statement in ast.parse(source).body:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 for module, name in _imported(statement, package):
@@ -74,20 +87,21 @@ class _Reader:
             elif not _is_inert(statement):
                 raise _RunsCode
 
-    def follow(self, module: str, own: bool) -> None:
-        """Through its packages to the module itself, as an import would."""
+    def follow(self, module: str, is_user_code: bool) -> None:
+        """Scan a module's parent packages and then the module, in import order."""
         parts = module.split(".")
         for name in (".".join(parts[:n]) for n in range(1, len(parts) + 1)):
             if name not in self._seen and (file := self.file(name)):
                 self._seen.add(name)
-                if own:
+                if is_user_code:
                     is_package = file.name == "__init__.py"
-                    self.read(file.read_bytes(), name if is_package else name.rpartition(".")[0])
+                    self.scan(file.read_bytes(), name if is_package else name.rpartition(".")[0])
                 elif _SETS_VARIABLES.search(file.read_bytes()):
                     raise _RunsCode
 
     def file(self, module: str) -> Path | None:
-        folders, origin = [*self._own_folders, *sys.path], None
+        """Return a module's source file without importing it."""
+        folders, origin = [*self._user_paths, *sys.path], None
         for part in module.split("."):
             if not (spec := PathFinder.find_spec(part, folders)):
                 return None
@@ -97,11 +111,11 @@ class _Reader:
 
     def _import(self, module: str, name: str | None, relative: bool) -> None:
         top = module.partition(".")[0]
-        own = relative or PathFinder.find_spec(top, self._own_folders)
-        if top in HEAVY and not own:
+        is_user_code = relative or PathFinder.find_spec(top, self._user_paths)
+        if top in HEAVY and not is_user_code:
             self.imports.append(f"{module}:{name}" if name else module)
-        elif own or top not in sys.stdlib_module_names:
-            self.follow(f"{module}.{name}" if name else module, bool(own))
+        elif is_user_code or top not in sys.stdlib_module_names:
+            self.follow(f"{module}.{name}" if name else module, bool(is_user_code))
 
 
 def _imported(
@@ -117,8 +131,9 @@ def _imported(
 
 
 def _is_inert(statement: ast.stmt) -> bool:
+    """Return whether the statement is assumed to have no side effect."""
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return True
     simple = isinstance(statement, ast.Expr | ast.Assign | ast.AnnAssign)
-    acts = (ast.Call, ast.Subscript, ast.Attribute)
-    return simple and not any(isinstance(node, acts) for node in ast.walk(statement))
+    effectful = (ast.Call, ast.Subscript, ast.Attribute)
+    return simple and not any(isinstance(node, effectful) for node in ast.walk(statement))

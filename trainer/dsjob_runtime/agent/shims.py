@@ -1,4 +1,4 @@
-"""The agent's end of the shims that mpiexec starts."""
+"""The agent's side of the connections from the shims that mpiexec starts."""
 
 import asyncio
 import contextlib
@@ -9,15 +9,18 @@ from collections.abc import Callable
 
 
 class Shim:
+    """A connected shim, with the environment and PMI descriptor that MPI gave it."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         message, self.fds, _, _ = socket.recv_fds(connection, 1 << 20, 1)
         self.environment: dict[str, str] = json.loads(message)
         self.rank = int(self.environment.get("PMI_RANK") or self.environment["PMIX_RANK"])
-        if self.fds:  # the rank inherits it under the number that it has here
+        if self.fds:  # the rank inherits the descriptor under the same number
             self.environment["PMI_FD"] = str(self.fds[0])
 
     def exit_with(self, code: int) -> None:
+        """Make the shim exit with `code`, which mpiexec takes for the rank's."""
         with contextlib.suppress(OSError):
             self._connection.send(str(code).encode())
         self.close()
@@ -29,22 +32,23 @@ class Shim:
 
 
 def listen_for_shims(path: str, on_shim: Callable[[Shim], None]) -> None:
+    """Listen on the Unix socket `path`, and call `on_shim` for each shim that connects."""
     loop = asyncio.get_running_loop()
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(path)
     listener.listen(1024)
 
-    def greet(connection: socket.socket) -> None:
+    def read_request(connection: socket.socket) -> None:
         loop.remove_reader(connection)
         try:
             shim = Shim(connection)
-        except (OSError, ValueError):  # killed before it spoke
+        except (OSError, ValueError):  # killed before it sent its request
             connection.close()
         else:
             on_shim(shim)
 
     def accept() -> None:
         connection, _ = listener.accept()
-        loop.add_reader(connection, greet, connection)
+        loop.add_reader(connection, read_request, connection)
 
     loop.add_reader(listener, accept)

@@ -1,4 +1,4 @@
-"""Every rank's stacks, for the log and for the launcher."""
+"""Collect the ranks' stack traces after a hang."""
 
 import asyncio
 import contextlib
@@ -12,26 +12,27 @@ from dsjob_runtime.rank.heartbeat import STACKS_SIGNAL
 from dsjob_runtime.wire import protocol as p
 from dsjob_runtime.wire.plan import AgentPlan
 
-_WRITING_SECONDS = 0.5
-_FRAMES_TOLD = 12
+_DUMP_SECONDS = 0.5
+_MAX_FRAMES = 12
 
 
 async def dump_stacks(
-    plan: AgentPlan, ranks: list[Rank], mask: Callable[[str], str]
+    plan: AgentPlan, ranks: list[Rank], redact: Callable[[str], str]
 ) -> list[p.Stack]:
+    """Log all threads of each rank, and return the innermost frames of each main thread."""
     files = {r.number: stacks_folder(plan) / str(r.number % plan.ranks_per_worker) for r in ranks}
     for rank in ranks:
         with contextlib.suppress(OSError):
             files[rank.number].write_bytes(b"")
-            if rank.beat and not rank.ended:  # so it has a handler
+            if rank.beat and not rank.ended:  # the first heartbeat installs the signal handler
                 os.kill(rank.beat.pid, STACKS_SIGNAL)
-    await asyncio.sleep(_WRITING_SECONDS)
+    await asyncio.sleep(_DUMP_SECONDS)
     stacks = []
     for rank in ranks:
         text = ""
         with contextlib.suppress(OSError):
-            text = mask(files[rank.number].read_text(errors="replace")).strip()
+            text = redact(files[rank.number].read_text(errors="replace")).strip()
         say(*(f"[rank {rank.number}] {line}" for line in text.splitlines() if line))
         main_thread = text.rpartition("\n\n")[2].splitlines()  # Python lists it last
-        stacks.append(p.Stack(rank.number, main_thread[1 : _FRAMES_TOLD + 1]))
+        stacks.append(p.Stack(rank.number, main_thread[1 : _MAX_FRAMES + 1]))
     return stacks

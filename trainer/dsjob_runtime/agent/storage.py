@@ -1,4 +1,4 @@
-"""The check that all workers can write to one and the same output folder."""
+"""Check that all workers can write to the same output directory."""
 
 import contextlib
 import os
@@ -11,13 +11,14 @@ _PREFIX = ".dsjob-check-"
 
 
 class Marker:
-    """A file that this worker leaves for another to find."""
+    """A file that this worker writes for another worker to find."""
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
         self._written: Path | None = None
 
     def write(self, name: str) -> Failure | None:
+        """Write the marker, or return the failure if the directory is not writable."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._written = self._folder / (_PREFIX + name)
@@ -25,12 +26,13 @@ class Marker:
         except OSError as error:
             return Failure(
                 STORAGE_NOT_WRITABLE,
-                f"User {os.getuid()} can't write to the output folder {self._folder}: "
-                f"{error.strerror}. Change the folder's owner or mode, or the job's user.",
+                f"User {os.getuid()} can't write to the output directory {self._folder}: "
+                f"{error.strerror}. Change the directory's owner or mode, or the job's user.",
             )
         return None
 
     def look_for(self, name: str, seconds: float) -> bool:
+        """Return whether another worker's marker appears within `seconds`."""
         deadline = time.monotonic() + seconds
         while not os.path.exists(self._folder / (_PREFIX + name)):
             if time.monotonic() >= deadline:

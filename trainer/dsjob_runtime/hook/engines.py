@@ -9,9 +9,9 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from dsjob_runtime.hook.patching import (
-    CannotWatch,
     Observation,
     Observer,
+    UnsupportedScript,
     claim_thread,
     observe,
     observed,
@@ -21,7 +21,7 @@ from dsjob_runtime.rank import heartbeat, records
 from dsjob_runtime.rank.outbox import outbox
 
 _PIPELINE_PHASES = {
-    "LoadMicroBatch": (records.DATA, heartbeat.OWN_CODE),
+    "LoadMicroBatch": (records.DATA, heartbeat.USER_CODE),
     "ForwardPass": (records.FORWARD, heartbeat.TRAINING),
     "BackwardPass": (records.BACKWARD, heartbeat.TRAINING),
     "ReduceTiedGrads": (records.BACKWARD, heartbeat.UPDATING),
@@ -40,13 +40,13 @@ def install(deepspeed: ModuleType) -> None:
     observe(plain, "step", _step)
     observe(plain, "save_checkpoint", _save)
     observe(plain, "load_checkpoint", _load)
-    observe(plain, "save_16bit_model", timed(records.CHECKPOINT, heartbeat.OWN_CODE))
+    observe(plain, "save_16bit_model", timed(records.CHECKPOINT, heartbeat.USER_CODE))
     observe(pipeline, "train_batch", _train_batch)
     observe(pipeline, "eval_batch", timed(records.VALIDATION, heartbeat.VALIDATING))
     for instruction, method in pipeline._INSTRUCTION_MAP.items():
         if phases := _PIPELINE_PHASES.get(instruction.__name__):
             pipeline._INSTRUCTION_MAP[instruction] = observed(method, timed(*phases))
-    observe(_BaseDataLoaderIter, "__next__", timed(records.DATA, heartbeat.OWN_CODE))
+    observe(_BaseDataLoaderIter, "__next__", timed(records.DATA, heartbeat.USER_CODE))
 
 
 def timed(phase: str, activity: str) -> Observer:
@@ -74,7 +74,7 @@ def _watching(engine: Any, is_training: bool = True) -> Watcher | None:
 def _check_ranks() -> None:
     ranks, wanted = torch.distributed.get_world_size(), int(os.environ["DSJOB_WORLD_SIZE"])
     if ranks != wanted:
-        raise CannotWatch(
+        raise UnsupportedScript(
             f"it trains on {ranks} rank(s), and the job has {wanted}. A command that starts ranks "
             "must follow NNODES, NODE_RANK and NPROC_PER_NODE, or each worker trains by itself."
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsjob_runtime.hook.counting import FlopCounts
+from dsjob_runtime.hook.flop_counter import FlopCounts
 from dsjob_runtime.measuring.language_models import Formula, training_flops
 
 # With any other input a language model may do work that its formula does not have.

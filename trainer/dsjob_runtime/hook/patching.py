@@ -20,7 +20,7 @@ Observer = Callable[..., Observation]
 _thread: int | None = None  # the one that trains, once that is known. 0: we have stepped aside.
 
 
-class CannotWatch(Exception):
+class UnsupportedScript(Exception):
     """The script is fine, but its figures would be wrong."""
 
 
@@ -29,11 +29,11 @@ def claim_thread() -> None:
     _thread = threading.get_ident()
 
 
-def step_aside(error: BaseException) -> None:
+def disable_hook(error: BaseException) -> None:
     global _thread
     if _thread != 0:
         _thread, outbox.is_hooked = 0, False
-        cause = str(error) if isinstance(error, CannotWatch) else repr(error)
+        cause = str(error) if isinstance(error, UnsupportedScript) else repr(error)
         message = f"The script goes on without metrics or hang detection: {cause}"
         with contextlib.suppress(Exception):
             outbox.heart.rest()
@@ -55,7 +55,7 @@ def observed(method: Callable[..., Any], observer: Observer) -> Callable[..., An
             observation = observer(*arguments, **named)
             _resume(observation.send, None)
         except Exception as error:
-            step_aside(error)
+            disable_hook(error)
         try:
             result = method(*arguments, **named)
         except BaseException:
@@ -77,7 +77,7 @@ def _finish(observation: Observation | None, how: Callable[[Observation], object
         if observation:
             _resume(how, observation)
     except Exception as error:
-        step_aside(error)
+        disable_hook(error)
 
 
 def _stay_out_of_forks() -> None:

@@ -12,8 +12,8 @@ from dsjob_runtime.rank.outbox import outbox
 def install(trainer: ModuleType) -> None:
     observe(trainer.CallbackHandler, "on_train_begin", _begin)
     observe(trainer.CallbackHandler, "on_evaluate", _evaluated)
-    observe(trainer.Trainer, "evaluate", timed(records.VALIDATION, heartbeat.OWN_CODE))
-    observe(trainer.Trainer, "_save_checkpoint", timed(records.CHECKPOINT, heartbeat.OWN_CODE))
+    observe(trainer.Trainer, "evaluate", timed(records.VALIDATION, heartbeat.USER_CODE))
+    observe(trainer.Trainer, "_save_checkpoint", timed(records.CHECKPOINT, heartbeat.USER_CODE))
 
 
 def _begin(_: Any, args: Any, state: Any, control: Any, **__: Any) -> Observation:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from dsjob_runtime.hook.passes import Pass, Passes, snapshot
-from dsjob_runtime.hook.patching import CannotWatch
+from dsjob_runtime.hook.patching import UnsupportedScript
 from dsjob_runtime.measuring.compiling import tell_of_compiling
 from dsjob_runtime.measuring.device import device_bytes, device_name, memory_bytes, peak_flops
 from dsjob_runtime.measuring.stopwatch import Lap, Stopwatch
@@ -43,11 +43,11 @@ class Watcher:
         self.shares_steps = False  # with another engine, whose FLOPs we do not count
         self._device = torch.device(engine.device)
         if self._device.type not in ("cpu", "cuda"):
-            raise CannotWatch(f"it can't time a device of the type {self._device.type}")
+            raise UnsupportedScript(f"it can't time a device of the type {self._device.type}")
         self._passes = Passes(engine, self.is_pipeline)
         self._waits_in_forward = self._passes.copies > 1 or engine.zero_optimization_stage() == 3
         self._stopwatch = Stopwatch(self._device)
-        self._within = [(records.OTHER, heartbeat.OWN_CODE)]
+        self._within = [(records.OTHER, heartbeat.USER_CODE)]
         self._notes, self._micro_batch = _Notes(), list[Pass]()
         self._laps: collections.deque[tuple[Lap, _Notes | None]] = collections.deque()
         self._phases: collections.Counter[str] = collections.Counter()
@@ -55,10 +55,10 @@ class Watcher:
         self._scales_loss = engine.fp16_enabled()
         halves = self._scales_loss or engine.bfloat16_enabled() or engine.torch_autocast_enabled()
         self._peak = peak_flops(device_name(self._device), "16 bits" if halves else "fp32")
-        outbox.heart.beat(heartbeat.OWN_CODE, engine.global_steps)
+        outbox.heart.beat(heartbeat.USER_CODE, engine.global_steps)
         outbox.is_hooked = True
         _tell_of_compiling_once()
-        atexit.register(self._part)
+        atexit.register(self._flush_at_exit)
 
     @contextlib.contextmanager
     def during(self, phase: str, activity: str) -> Iterator[None]:
@@ -109,14 +109,14 @@ class Watcher:
         }
         self.shares_steps = False
         self._laps.append((self._stopwatch.lap(), notes))
-        outbox.heart.beat(heartbeat.OWN_CODE, engine.global_steps)
+        outbox.heart.beat(heartbeat.USER_CODE, engine.global_steps)
         self._read_laps()
 
     def _enter(self) -> None:
         phase, activity = self._within[-1]
         outbox.heart.beat(activity)
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise CannotWatch("it captures its steps in a CUDA graph")
+            raise UnsupportedScript("it captures its steps in a CUDA graph")
         is_validation = self.is_validating and phase in (records.OTHER, records.DATA)
         self._stopwatch.enter(records.VALIDATION if is_validation else phase)
         if len(self._stopwatch) > _MOST_MARKS:
@@ -157,7 +157,7 @@ class Watcher:
             **figures,
         )
 
-    def _part(self) -> None:
+    def _flush_at_exit(self) -> None:
         """A GPU may still be at the last step when the script ends."""
         deadline = time.monotonic() + _PARTING_SECONDS
         with contextlib.suppress(Exception):

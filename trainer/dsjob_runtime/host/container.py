@@ -1,4 +1,4 @@
-"""Make a container livable under any user id, and read the plan that it was given."""
+"""Set up the container for an arbitrary user ID, read its plan, and write to its log."""
 
 import contextlib
 import os
@@ -13,10 +13,11 @@ from dsjob_runtime.wire.plan import ADDRESSES_VARIABLE, PLAN_VARIABLE, Plan
 P = TypeVar("P", bound=Plan)
 
 
-def settle_in(kind: type[P]) -> P:
-    plan = codec.loads(kind, os.environ.pop(PLAN_VARIABLE))
-    for variable, usual in (("HOME", "/"), ("TMPDIR", "/tmp")):
-        folder = os.environ.get(variable, usual)
+def init_container(plan_type: type[P]) -> P:
+    """Return this process's plan, after making HOME, TMPDIR and USER usable for any user ID."""
+    plan = codec.loads(plan_type, os.environ.pop(PLAN_VARIABLE))
+    for variable, default in (("HOME", "/"), ("TMPDIR", "/tmp")):
+        folder = os.environ.get(variable, default)
         if not os.access(folder, os.W_OK):
             os.environ[variable] = os.path.join(plan.scratch, variable.lower())
             Path(os.environ[variable]).mkdir(exist_ok=True)
@@ -27,19 +28,23 @@ def settle_in(kind: type[P]) -> P:
     return plan
 
 
-def own_address(otherwise: str) -> str:
-    """The pod's, and IPv4 if it has both, which every MPI can use. A connection's own end is only
-    second best: on the host's network under IPVS it is the address of the Service dialled."""
-    addresses = (os.environ.get(ADDRESSES_VARIABLE) or otherwise).split(",")
+def own_address(fallback: str) -> str:
+    """Return the pod's IP address. IPv4 is preferred, since every MPI supports it.
+
+    `fallback`, a connection's local address, is only a fallback: on the host network under IPVS it
+    is the address of the Service that was dialed.
+    """
+    addresses = (os.environ.get(ADDRESSES_VARIABLE) or fallback).split(",")
     return min(addresses, key=lambda address: ":" in address)
 
 
 def say(*lines: str) -> None:
-    """Write to this process's log. A reader that has gone must not stop a checkpoint."""
+    """Write lines to stdout. A closed pipe is ignored, so that it can't interrupt a checkpoint."""
     with contextlib.suppress(BrokenPipeError):
         sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode(errors="replace"))
         sys.stdout.buffer.flush()
 
 
-def say_event(message: str) -> None:
+def log_event(message: str) -> None:
+    """Log a message from dsjob itself, as opposed to a rank's output."""
     say(f"[dsjob] {message}")

@@ -1,14 +1,16 @@
-"""A few read-only pages over HTTP, served from the event loop so that they need no locks."""
+"""A minimal read-only HTTP server. It runs in the event loop, so its handlers need no locks."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 
-Page = Callable[[], tuple[str, bytes]]  # gives the content type and the body
+Page = Callable[[], tuple[str, bytes]]  # returns the content type and the body
 
 
 async def serve_pages(host: str | None, port: int, pages: dict[str, Page]) -> asyncio.Server:
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Serve GET requests for `pages`, which maps a URL path to its handler."""
+
+    async def respond(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         method, target, *_ = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").split(" ", 2)
         page = pages.get(target.partition("?")[0]) if method == "GET" else None
         status = "200 OK" if page else "404 Not Found"
@@ -21,8 +23,14 @@ async def serve_pages(host: str | None, port: int, pages: dict[str, Page]) -> as
         await writer.drain()
 
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        rude = (OSError, EOFError, ValueError, asyncio.LimitOverrunError, asyncio.TimeoutError)
-        with contextlib.closing(writer), contextlib.suppress(*rude):
-            await asyncio.wait_for(answer(reader, writer), 10)
+        client_errors = (
+            OSError,
+            EOFError,
+            ValueError,
+            asyncio.LimitOverrunError,
+            asyncio.TimeoutError,
+        )
+        with contextlib.closing(writer), contextlib.suppress(*client_errors):
+            await asyncio.wait_for(respond(reader, writer), 10)
 
     return await asyncio.start_server(handle, host, port)

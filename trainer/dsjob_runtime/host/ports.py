@@ -1,19 +1,21 @@
-"""Choosing ports that are still free when their servers come to listen."""
+"""Choose ports that will still be free when their servers start to listen."""
 
 import contextlib
 import random
 import socket
 from collections.abc import Iterator
 
-# Below PyTorch's defaults, Kubernetes' node ports, and those that Linux gives out by itself.
+# Below PyTorch's default ports, Kubernetes' node ports and Linux's ephemeral range.
 _QUIET_PORTS = range(20000, 29400)
 _TRIES = 100
 
 
 @contextlib.contextmanager
 def reserved_port(host: str) -> Iterator[int]:
-    """Linux gives it to nobody who asks for any free port. A server that names it and sets
-    SO_REUSEADDR, as asyncio's do, may listen on it."""
+    """Hold a port, so that Linux does not assign it to a bind to port 0.
+
+    A server that binds it explicitly with SO_REUSEADDR, as asyncio's do, can still listen on it.
+    """
     with _socket_for(host) as holder:
         holder.bind((host, 0))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -21,7 +23,10 @@ def reserved_port(host: str) -> Iterator[int]:
 
 
 def free_port(host: str) -> int:
-    """For a server that listens seconds from now, and might not share a reserved port."""
+    """Return an unused port outside the ephemeral range, if there is one.
+
+    This is for a server that starts seconds later and might not be able to share a reserved port.
+    """
     for port in random.sample(_QUIET_PORTS, _TRIES):
         with _socket_for(host) as probe, contextlib.suppress(OSError):
             probe.bind(("", port))  # PyTorch listens on every address

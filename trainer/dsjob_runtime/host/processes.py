@@ -13,7 +13,7 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_LONGEST_LINE = 1 << 16
+_MAX_LINE_BYTES = 1 << 16
 # A carriage return ends a line too, or a progress bar would show nothing until it finished.
 _LINE_END = re.compile(rb"\r\n|[\r\n]")
 
@@ -23,7 +23,7 @@ OnLines = Callable[[list[str]], None]
 
 
 class Child:
-    """A process whose standard output and error arrive together, as lines."""
+    """A child process whose stdout and stderr are merged and delivered line by line."""
 
     def __init__(self, pid: int, output: int, on_lines: OnLines) -> None:
         self.pid = pid
@@ -39,12 +39,12 @@ class Child:
             os.kill(self.pid, number)
 
     def drain(self) -> None:
-        """Pass on all that it has written so far."""
+        """Deliver all output written so far, including an unfinished line."""
         self._read()
         self._finish_line()
 
     def _reaped(self, status: int) -> None:
-        self.drain()  # its last words come before the news of its end
+        self.drain()  # deliver its last output before its exit
         self.ended.set_result(status)
 
     def _read(self) -> None:
@@ -60,7 +60,7 @@ class Child:
             self._output = None
         *lines, self._unfinished = _LINE_END.split(self._unfinished + data)
         self._emit(lines)
-        if not data or len(self._unfinished) > _LONGEST_LINE:
+        if not data or len(self._unfinished) > _MAX_LINE_BYTES:
             self._finish_line()
 
     def _finish_line(self) -> None:
@@ -73,11 +73,11 @@ class Child:
 
 
 class Children:
-    """All descendants of this process. Make one only: it reaps every child, as PID 1 must."""
+    """All descendants of this process. Create only one: it reaps every child, as PID 1 must."""
 
     def __init__(self) -> None:
         self._started: dict[int, Child] = {}
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become ours, whatever our PID
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # adopt orphans, even when not PID 1
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def start(
@@ -90,34 +90,36 @@ class Children:
         directory: str | None = None,
         when_we_die: int = signal.SIGKILL,
     ) -> Child:
-        output, their_end = os.pipe()
+        """Start a child in a new session. It gets the signal `when_we_die` if this process dies."""
+        output, write_end = os.pipe()
         try:
             process = subprocess.Popen(
                 command,
                 env=environment,
                 cwd=directory,
                 stdin=subprocess.DEVNULL,
-                stdout=their_end,
-                stderr=their_end,
+                stdout=write_end,
+                stderr=write_end,
                 pass_fds=pass_fds,
-                start_new_session=True,  # a terminal's Ctrl-C must reach only us
+                start_new_session=True,  # a terminal's Ctrl-C must reach only the parent
                 preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(when_we_die), 0, 0, 0),
             )
         except OSError:
             os.close(output)
             raise
         finally:
-            os.close(their_end)
-        process.returncode = 0  # or Popen would reap it before we do
+            os.close(write_end)
+        process.returncode = 0  # otherwise Popen would reap it first
         return self.adopt(process.pid, output, on_lines)
 
     def adopt(self, pid: int, output: int, on_lines: OnLines) -> Child:
+        """Track a child that was started elsewhere. `output` is the read end of its pipe."""
         child = self._started[pid] = Child(pid, output, on_lines)
         return child
 
-    async def kill_all(self, but: Sequence[int] = ()) -> None:
-        """Return when no descendant is left, even one that left its session or process group."""
-        while pids := set(_own_children()).difference(but):
+    async def kill_all(self, keep: Sequence[int] = ()) -> None:
+        """Kill all descendants and wait for them, even those that left their session or group."""
+        while pids := set(_child_pids()).difference(keep):
             for pid in pids:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGKILL)
@@ -125,18 +127,20 @@ class Children:
             self._reap()
 
     async def terminate(self, children: Sequence[Child], seconds: float) -> None:
-        """Send SIGTERM, and wait for their ends. One that dies of it, as a shell does, leaves us
-        its own children, and they get the signal in their turn."""
+        """Send SIGTERM to `children`, and wait up to `seconds` for them to exit.
+
+        If one dies of the signal, as a shell does, its orphans are adopted and get SIGTERM too.
+        """
         deadline = time.monotonic() + seconds
-        others = set(_own_children()).difference(child.pid for child in children)
-        told: set[int] = set()
-        while pids := set(_own_children()) - others:
-            for pid in pids - told:
+        others = set(_child_pids()).difference(child.pid for child in children)
+        signaled: set[int] = set()
+        while pids := set(_child_pids()) - others:
+            for pid in pids - signaled:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGTERM)
             if time.monotonic() >= deadline:
                 return
-            told |= pids
+            signaled |= pids
             await asyncio.sleep(0.05)
 
     def _reap(self) -> None:
@@ -146,7 +150,7 @@ class Children:
                     child._reaped(os.waitstatus_to_exitcode(found[1]))
 
 
-def _own_children() -> list[int]:
+def _child_pids() -> list[int]:
     pids = []
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError):

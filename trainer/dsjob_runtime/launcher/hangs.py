@@ -1,4 +1,4 @@
-"""When silence is a hang, and which rank the others are waiting for."""
+"""Detect a hang, and find the rank that the others are waiting for."""
 
 import collections
 import re
@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.rank.heartbeat import OWN_CODE
+from dsjob_runtime.rank.heartbeat import USER_CODE
 from dsjob_runtime.rank.records import Beat
 from dsjob_runtime.wire.protocol import Pulse, Stack
 
-_TIMES_USUAL = 10
-_TIMES_FLOOR = 15  # in a phase that has no usual time yet
-# It may be waiting for a server. By default this ends just before a collective's own ten minutes.
-_TIMES_FLOOR_IN_OWN_CODE = 4
-# Where the innermost frame of a rank is while it waits for the others.
-# NCCL's calls return at once, so on a GPU that is wherever an engine next reads a number.
-_WAITING = re.compile(
+_DURATION_FACTOR = 10  # times the phase's recent duration
+_UNKNOWN_PHASE_FACTOR = 15  # times the timeout, in a phase with no known duration
+# Outside its engine a script may be waiting for a server. With the default timeout, this expires
+# just before the ten-minute timeout of a collective.
+_USER_CODE_FACTOR = 4
+# The innermost frame of a rank that waits for its peers. NCCL's calls return at once, so on a GPU
+# it is wherever an engine next reads a value. Older trainer images have the communicator in
+# training/world.
+_WAITING_FRAME = re.compile(
     r"torch/(distributed|autograd|nn/parallel)/|deepspeed/(comm|runtime)/"
     r"|deepspeed_trainer/(engines/|communicator|training/world)"
 )
@@ -24,77 +26,95 @@ _WAITING = re.compile(
 
 @dataclass
 class Watchdog:
-    """It counts ticks, not time, so that a launcher which was itself held up blames no one."""
+    """Detects a hang from the ranks' heartbeats.
 
-    floor: int  # seconds; 0 turns it off
+    It counts ticks and not elapsed time, so that a launcher that was itself stalled reports no
+    false hang.
+    """
+
+    timeout: int  # the minimum silence, in seconds; 0 disables detection
     running: set[int]
     beats: dict[int, Beat] = field(default_factory=dict)
-    silence: int = 0
-    _frozen: dict[int, int] = field(default_factory=dict)
+    silence: int = 0  # seconds since any rank was active
+    frozen: dict[int, int] = field(default_factory=dict)  # seconds stopped by a signal, by rank
 
-    def hear(self, pulse: Pulse) -> None:
+    def on_pulse(self, pulse: Pulse) -> None:
         if pulse.beat:
             self.beats[pulse.rank] = pulse.beat
         else:
             self.beats.pop(pulse.rank, None)
         if pulse.frozen:
-            self._frozen.setdefault(pulse.rank, 0)
+            self.frozen.setdefault(pulse.rank, 0)
         else:
-            self._frozen.pop(pulse.rank, None)
+            self.frozen.pop(pulse.rank, None)
             self.silence = 0
 
     def forget(self, rank: int) -> None:
+        """Stop watching a rank that has exited."""
         self.running.discard(rank)
-        self._frozen.pop(rank, None)
+        self.frozen.pop(rank, None)
         self.silence = 0
 
     def tick(self) -> bool:
-        """A second has passed. Whether the job hangs."""
+        """Advance by one second, and return whether the job hangs."""
         self.silence += 1
-        self._frozen = {rank: seconds + 1 for rank, seconds in self._frozen.items()}
-        if not self.floor:
+        self.frozen = {rank: seconds + 1 for rank, seconds in self.frozen.items()}
+        if not self.timeout:
             return False
-        frozen = any(seconds > self.floor for seconds in self._frozen.values())
+        if any(seconds > self.timeout for seconds in self.frozen.values()):
+            return True
         phases = {self.beats[rank].phase for rank in self.running if rank in self.beats}
+        if not phases:
+            return False
         # With no rank waiting in its engine, a script may be waiting for anything.
-        least = self.floor * _TIMES_FLOOR * (phases == {OWN_CODE})
-        return frozen or bool(
-            phases and self.silence > max(least, *map(self._allowance, self.running))
-        )
+        minimum = self.timeout * _UNKNOWN_PHASE_FACTOR if phases == {USER_CODE} else 0
+        return self.silence > max(minimum, *map(self._allowed_silence, self.running))
 
     def blame(self, stacks: dict[int, Stack], workers: dict[int, int]) -> Failure:
-        """`stacks` lacks the ranks whose agent did not answer. `workers` is by rank."""
-        places = collections.Counter(_place(stack) for stack in stacks.values())
+        """Return a Hang failure that names the likeliest culprit.
 
-        def innocence(rank: int) -> tuple[bool, int, bool, int]:
+        `stacks` lacks the ranks whose agent did not reply. `workers` maps a rank to its worker.
+        """
+        locations = collections.Counter(_location(stack) for stack in stacks.values())
+
+        def culprit_order(rank: int) -> tuple[bool, int, bool, int]:
+            """Sort first: frozen or silent, at a rare location, outside a collective, behind."""
             stack, beat = stacks.get(rank), self.beats.get(rank)
-            if rank in self._frozen or not stack:
+            if rank in self.frozen or not stack:
                 return False, 0, False, 0
-            waits = bool(_WAITING.search("".join(stack.frames[:1])))
-            return True, places[_place(stack)], waits, beat.step if beat else 0
+            waits = bool(_WAITING_FRAME.search("".join(stack.frames[:1])))
+            return True, locations[_location(stack)], waits, beat.step if beat else 0
 
-        rank, *others = sorted(self.running, key=lambda rank: (innocence(rank), rank))
+        rank, *others = sorted(self.running, key=lambda rank: (culprit_order(rank), rank))
         beat, stack = self.beats.get(rank), stacks.get(rank)
-        state = "is frozen" if rank in self._frozen else "is stuck" if stack else "does not answer"
-        doing = f" at step {beat.step}, {beat.phase}" if beat else ""
-        who = f"Rank {rank} on worker {workers[rank]}"
-        if others and innocence(rank) == innocence(others[-1]):
-            what = f"All ranks are stuck alike{doing}, which suggests the network"
+        if rank in self.frozen:
+            state = "is frozen"
         else:
-            what = f"{who} {state}{doing}" + ", and the others wait for it" * bool(others)
-        seconds = max([self.silence, *self._frozen.values()])
+            state = "is stuck" if stack else "does not answer"
+        position = f" at step {beat.step}, {beat.phase}" if beat else ""
+        who = f"Rank {rank} on worker {workers[rank]}"
+        if others and culprit_order(rank) == culprit_order(others[-1]):
+            summary = (
+                f"All ranks are stuck in the same place{position}, which suggests a network fault"
+            )
+        elif others:
+            summary = f"{who} {state}{position}, and the others wait for it"
+        else:
+            summary = f"{who} {state}{position}"
+        seconds = max([self.silence, *self.frozen.values()])
         advice = "The workers' logs have the stacks. If it was only slow, raise hangTimeoutSeconds."
-        message = f"{what}: no sign of life for {seconds} s. {advice}"
+        message = f"{summary}: no activity for {seconds} s. {advice}"
         tail = "\n".join(stack.frames) if stack else ""
         return Failure(failures.HANG, message, workers[rank], rank, log_tail=tail)
 
-    def _allowance(self, rank: int) -> float:
+    def _allowed_silence(self, rank: int) -> float:
+        """Return how many seconds this rank may be silent in its current phase."""
         beat = self.beats.get(rank)
         if beat is None or beat.usual_seconds is None:
-            return self.floor * _TIMES_FLOOR
-        least = self.floor * (_TIMES_FLOOR_IN_OWN_CODE if beat.phase == OWN_CODE else 1)
-        return max(least, beat.usual_seconds * _TIMES_USUAL)
+            return self.timeout * _UNKNOWN_PHASE_FACTOR
+        minimum = self.timeout * (_USER_CODE_FACTOR if beat.phase == USER_CODE else 1)
+        return max(minimum, beat.usual_seconds * _DURATION_FACTOR)
 
 
-def _place(stack: Stack) -> str:
+def _location(stack: Stack) -> str:
     return "\n".join(stack.frames[:2])

@@ -1,4 +1,4 @@
-"""The job's progress, from the latest step of each rank."""
+"""Compute the job's progress from the latest step of each rank."""
 
 from collections.abc import Callable
 
@@ -12,12 +12,15 @@ def combine(
     slow: tuple[int, float] | None = None,
     earlier: Progress | None = None,
 ) -> Progress | None:
-    """`earlier` is where the attempts before this one got to."""
-    if not (first := latest.get(0)):
+    """Return the job's progress, or None until rank 0 has reported a step.
+
+    `slow` is a straggler's rank and slowdown. `earlier` is the progress of earlier attempts.
+    """
+    if not (rank_zero := latest.get(0)):
         return None
 
     def rate(work: Callable[[Step], float | None], unit: float = 1) -> float | None:
-        """Absent until every rank has told: a part of the sum would be a wrong figure."""
+        """Sum over all ranks. None until each has reported, since a partial sum would mislead."""
         rates = [
             amount / step.seconds / unit
             for step in latest.values()
@@ -25,16 +28,16 @@ def combine(
         ]
         return sum(rates) if len(rates) == ranks else None
 
-    held = [s.memory.get("device_peak") or s.memory.get("host_resident") for s in latest.values()]
-    kept_seconds, first_step = _kept(first, earlier)
+    memory = [s.memory.get("device_peak") or s.memory.get("host_resident") for s in latest.values()]
+    kept_seconds, first_step = _retained_time(rank_zero, earlier)
     return Progress(
-        step=first.step,
-        total_steps=first.total_steps,
-        loss=first.loss,
-        validation_loss=first.validation_loss,
+        step=rank_zero.step,
+        total_steps=rank_zero.total_steps,
+        loss=rank_zero.loss,
+        validation_loss=rank_zero.validation_loss,
         tflops=rate(lambda step: step.flops, 1e12),
         samples_per_second=rate(lambda step: step.samples),
-        memory_bytes=max(filter(None, held), default=None),
+        memory_bytes=max(filter(None, memory), default=None),
         kept_seconds=kept_seconds,
         first_step=first_step,
         slow_rank=slow[0] if slow else None,
@@ -42,11 +45,14 @@ def combine(
     )
 
 
-def _kept(now: Step, earlier: Progress | None) -> tuple[float | None, int | None]:
-    """A script knows only this attempt's time. Of the earlier time, the share of the steps up to
-    the one that it resumed from was kept."""
-    if now.first_step is None or not earlier or earlier.first_step is None:
-        return now.kept_seconds, now.first_step
-    share = (now.first_step - earlier.first_step) / max(1, earlier.step - earlier.first_step)
-    before = (earlier.kept_seconds or 0) * min(1, max(0, share))
-    return before + (now.kept_seconds or 0), min(now.first_step, earlier.first_step)
+def _retained_time(current: Step, earlier: Progress | None) -> tuple[float | None, int | None]:
+    """Return the time spent on steps that were not lost, and the step from which it counts.
+
+    A script knows only this attempt's time. Of the earlier time, the fraction for the steps up to
+    the one that it resumed from is added.
+    """
+    if current.first_step is None or not earlier or earlier.first_step is None:
+        return current.kept_seconds, current.first_step
+    fraction = (current.first_step - earlier.first_step) / max(1, earlier.step - earlier.first_step)
+    before = (earlier.kept_seconds or 0) * min(1, max(0, fraction))
+    return before + (current.kept_seconds or 0), min(current.first_step, earlier.first_step)

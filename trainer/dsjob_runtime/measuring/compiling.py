@@ -2,10 +2,10 @@
 
 import contextlib
 
-from dsjob_runtime.rank.heartbeat import COMPILING, Heart
+from dsjob_runtime.rank.heartbeat import COMPILING, Heartbeat
 
 
-def tell_of_compiling(heart: Heart) -> None:
+def tell_of_compiling(heart: Heartbeat) -> None:
     from torch._dynamo import callback
 
     phases = contextlib.ExitStack()

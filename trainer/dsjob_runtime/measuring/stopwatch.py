@@ -2,8 +2,8 @@
 work: they are read later, and nothing waits for them."""
 
 import itertools
-import time
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Stopwatch:
 
     def _now(self) -> Any:
         if not self._gpu:
-            return time.perf_counter()
+            return perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._gpu))
         return event

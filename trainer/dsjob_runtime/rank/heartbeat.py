@@ -17,15 +17,15 @@ STARTING, LOADING, TRAINING, UPDATING = "starting", "loading data", "training", 
 VALIDATING, SAVING = "validating", "saving"
 # These wait for no other rank and may take any time, so using the CPU is a sign of life in them.
 # It is none in the others, where a rank may spin while it waits.
-PREPARING, COMPILING, EXPORTING = SOLITARY = ("preparing", "compiling", "exporting")
+PREPARING, COMPILING, EXPORTING = LOCAL_PHASES = ("preparing", "compiling", "exporting")
 # A script is outside its engine. It may be doing anything, so the CPU counts here too.
-OWN_CODE = "in the script's own code"
-ANY_WORK = (*SOLITARY, OWN_CODE)
+USER_CODE = "in the script's own code"
+CPU_ACTIVE_PHASES = (*LOCAL_PHASES, USER_CODE)
 
 _REMEMBERED = 50
 
 
-class Heart:
+class Heartbeat:
     def __init__(self, send: Callable[[records.Beat], None]) -> None:
         self._send = send
         self._phase, self._step, self._since = "", 0, 0.0
@@ -69,7 +69,7 @@ class Heart:
 
     def _enter(self, phase: str, is_usual: bool = True) -> None:
         self._phase, self._since = phase, time.monotonic()
-        repeats = is_usual and phase not in (STARTING, *SOLITARY)
+        repeats = is_usual and phase not in (STARTING, *LOCAL_PHASES)
         self._usual = max(self._durations.get(phase, ()), default=None) if repeats else None
         self.pulse()
 
@@ -81,5 +81,5 @@ def _allow_stack_dumps() -> None:
         faulthandler.register(STACKS_SIGNAL, file)
 
 
-heart = Heart(lambda beat: records.send(beat))
+heart = Heartbeat(lambda beat: records.send(beat))
 beat, during = heart.beat, heart.during

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dsjob_runtime.rank import records
-from dsjob_runtime.rank.heartbeat import Heart
+from dsjob_runtime.rank.heartbeat import Heartbeat
 from dsjob_runtime.rank.records import Beat, Figures, Record, Step
 
 _PAUSE_SECONDS = 0.25
@@ -23,7 +23,7 @@ class Outbox:
     _is_sending: bool
 
     def __init__(self) -> None:
-        self.heart = Heart(self.put)
+        self.heart = Heartbeat(self.put)
         self.declared: dict[str, Any] = {}  # what the script says of each step, by Step's field
         self.is_hooked = False  # the hook sees the steps, so the script need not tell them
         self._first_step: int | None = None

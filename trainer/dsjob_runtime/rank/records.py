@@ -11,7 +11,7 @@ from dsjob_runtime.wire import codec
 SOCKET_VARIABLE = "DSJOB_RECORDS_SOCKET"
 BUDGET_SPENT, NO_IMPROVEMENT = "BudgetSpent", "NoImprovement"  # a result's reasons
 HOOK_OFF = "HookOff"  # a notice's reason: what the rank has told will no longer be kept true
-MOST_FIGURES, LONGEST_NAME = 64, 100  # of a script's own
+MAX_METRICS, MAX_NAME_LENGTH = 64, 100  # of a script's own
 
 # What a rank's time goes to. A step's own time has all but the last two.
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = "data", "forward", "backward", "optimizer", "other"
@@ -113,9 +113,11 @@ def send(record: Record) -> None:
     if path := os.environ.get(SOCKET_VARIABLE):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
             out.settimeout(1)
-            out.sendto(os.environ.get("RANK", "0").encode() + b" " + codec.tagged(record), path)
+            out.sendto(
+                os.environ.get("RANK", "0").encode() + b" " + codec.dumps_tagged(record), path
+            )
 
 
 def parse(datagram: bytes) -> tuple[int, Record]:
     rank, _, line = datagram.partition(b" ")
-    return int(rank), codec.untagged(Record, line)
+    return int(rank), codec.loads_tagged(Record, line)

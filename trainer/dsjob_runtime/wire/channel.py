@@ -48,12 +48,12 @@ class Channel:
 
     def send(self, message: ToAgent | ToLauncher) -> None:
         if not self._writer.is_closing():
-            self._writer.write(codec.tagged(message))
+            self._writer.write(codec.dumps_tagged(message))
 
     async def receive(self, expected: Any) -> Any:
         """The next message of the union `expected`, or None once the peer is gone or garbled."""
         try:
-            return codec.untagged(expected, await self._reader.readuntil())
+            return codec.loads_tagged(expected, await self._reader.readuntil())
         except (OSError, EOFError, ValueError, asyncio.LimitOverrunError):
             return None
 

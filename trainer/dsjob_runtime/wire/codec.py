@@ -20,12 +20,12 @@ def loads(kind: type[T], text: str | bytes) -> T:
     return typing.cast(T, _build(kind, json.loads(text)))
 
 
-def tagged(value: Any) -> bytes:
+def dumps_tagged(value: Any) -> bytes:
     """One line that also names the value's class."""
     return f"{type(value).__name__} {dumps(value)}\n".encode()
 
 
-def untagged(union: Any, line: bytes) -> Any:
+def loads_tagged(union: Any, line: bytes) -> Any:
     """Read what `tagged` wrote. Raises ValueError unless it is a member of the union."""
     name, _, text = line.partition(b" ")
     for kind in typing.get_args(union):

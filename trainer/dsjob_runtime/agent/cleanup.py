@@ -1,4 +1,4 @@
-"""What killed ranks leave behind, and would trip the next attempt."""
+"""Remove files that killed ranks leave behind and that would break the next attempt."""
 
 import contextlib
 import glob
@@ -8,8 +8,9 @@ from pathlib import Path
 _SEGMENTS = ("mpich_*", "nccl-*", "torch_*", "sm_segment.*", "vader_segment.*")
 
 
-def clear_leftovers() -> None:
-    # A build waits for ever on the lock of one that was killed. A live one holds its lock open.
+def remove_stale_files() -> None:
+    """Remove stale build locks of PyTorch extensions, and orphaned shared memory segments."""
+    # A build waits forever on the lock of a killed build. A live build keeps its lock file open.
     cache = Path(
         os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_extensions"
     )
@@ -18,7 +19,7 @@ def clear_leftovers() -> None:
     for link in glob.glob("/proc/[0-9]*/fd/*") if stale else ():
         with contextlib.suppress(OSError):
             stale.discard(Path(os.readlink(link)))
-    if os.getpid() == 1:  # so /dev/shm is our pod's, and no process that we can see still uses it
+    if os.getpid() == 1:  # /dev/shm is this pod's, and no process in it still uses it
         stale |= {path for pattern in _SEGMENTS for path in Path("/dev/shm").glob(pattern)}
     for path in stale:
         with contextlib.suppress(OSError):

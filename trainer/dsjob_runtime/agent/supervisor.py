@@ -1,4 +1,4 @@
-"""This worker's part in an attempt: MPI's daemon and the ranks."""
+"""Start and stop this worker's processes in an attempt: MPI's daemon and the ranks."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,8 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from dsjob_runtime import failures, shim
+from dsjob_runtime import failures
+from dsjob_runtime.agent.cleanup import remove_stale_files
 from dsjob_runtime.agent.environment import (
     daemon_environment,
     node_environment,
@@ -15,7 +16,6 @@ from dsjob_runtime.agent.environment import (
     rank_environment,
     stacks_folder,
 )
-from dsjob_runtime.agent.leftovers import clear_leftovers
 from dsjob_runtime.agent.rank import Rank, Tail
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.shims import Shim, listen_for_shims
@@ -23,8 +23,9 @@ from dsjob_runtime.agent.stacks import dump_stacks
 from dsjob_runtime.agent.starter import Starter
 from dsjob_runtime.commands import CommandError, RankCommand, for_each_rank
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.host.container import say, say_event
+from dsjob_runtime.host.container import log_event, say
 from dsjob_runtime.host.processes import Children
+from dsjob_runtime.mpi import shim
 from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.wire import protocol as p
 from dsjob_runtime.wire.plan import AgentPlan
@@ -33,15 +34,20 @@ _LAUNCH_SECONDS = 180
 _REFERENCE = re.compile(r"\$\((\w+)\)")
 
 
-class Ranks:
+class Supervisor:
+    """Supervises the worker's ranks and MPI daemon across attempts."""
+
     def __init__(self, plan: AgentPlan, command: list[str], relay: Relay) -> None:
         self._plan = plan
         self._command = RankCommand(command)
-        with contextlib.suppress(CommandError):  # only if a variable made it so: then it will fail
-            self._command = self._command if plan.per_worker else for_each_rank(command)
+        if not plan.per_worker:
+            # The spec was validated, so only an expanded variable can make the command invalid.
+            # It is then run as it is, and fails.
+            with contextlib.suppress(CommandError):
+                self._command = for_each_rank(command)
         self._relay = relay
         self._children = Children()
-        self._starter = Starter(plan, self._command.words(0), self._children, relay)
+        self._starter = Starter(plan, self._command.argv(0), self._children, relay)
         self._starting: set[asyncio.Task[None]] = set()
         self._start: p.Start | None = None  # None once the attempt is being stopped
         self._shims: list[Shim] = []
@@ -50,27 +56,30 @@ class Ranks:
         stacks_folder(plan).mkdir(exist_ok=True)
 
     def start(self, start: p.Start) -> None:
+        """Begin an attempt. Under MPI, each rank starts only when its shim connects."""
         self._start = start
-        clear_leftovers()
+        remove_stale_files()
         self._starter.refresh()
         if unused := self._command.unused:
             message = (
-                f"dsjob starts the ranks in place of {self._command.tool}, as spec.workers and "
-                f"spec.gpusPerWorker say, so these have no effect: {', '.join(unused)}"
+                f"dsjob starts the ranks instead of {self._command.tool}, from spec.workers and "
+                f"spec.gpusPerWorker, so these have no effect: {', '.join(unused)}"
             )
-            self._relay.send(p.Noted(Notice("UnusedOptions", self._relay.mask(message))))
+            self._relay.send(p.Noted(Notice("UnusedOptions", self._relay.redact(message))))
         if start.by_mpi:
             asyncio.get_running_loop().call_later(_LAUNCH_SECONDS, self._check_launched, start)
             return
-        for number in self._own_numbers(start)[: 1 if self._plan.per_worker else None]:
-            self._start_rank(start, number, {}, (), lambda code: None)
+        numbers = self._assigned_ranks(start)
+        for number in numbers[:1] if self._plan.per_worker else numbers:
+            self._start_rank(start, number, from_mpi={}, fds=(), notify_mpi=lambda code: None)
 
     def run_daemon(self, command: str) -> None:
+        """Run the command that mpiexec passed to its remote shell."""
         if not (start := self._start):
             return
         tail = Tail()
 
-        def hear(lines: list[str]) -> None:
+        def on_output(lines: list[str]) -> None:
             tail.extend(lines)
             say(*(f"[mpi] {line}" for line in lines))
 
@@ -82,21 +91,22 @@ class Ranks:
                 self._relay.send(p.DaemonEnded(failure if status else None))
 
         environment = {**daemon_environment(), shim.SOCKET_VARIABLE: self._shim_socket}
-        daemon = self._children.start(["/bin/sh", "-c", command], environment, hear)
+        daemon = self._children.start(["/bin/sh", "-c", command], environment, on_output)
         daemon.ended.add_done_callback(ended)
 
     async def stop(self, seconds: float) -> None:
-        """Ask the ranks to save and end. Not their children: a save may need the data loader."""
+        """Send SIGTERM to the ranks and wait. Their children are spared: a save may need them."""
         self._start = None
         children = [rank.child for rank in self._relay.ranks.values() if rank.child]
         await self._children.terminate(children, seconds)
 
     async def stacks(self) -> list[p.Stack]:
-        return await dump_stacks(self._plan, list(self._relay.ranks.values()), self._relay.mask)
+        return await dump_stacks(self._plan, list(self._relay.ranks.values()), self._relay.redact)
 
     async def reap(self) -> None:
+        """Kill every process of the attempt. Only the warm spare survives."""
         self._start = None
-        await self._children.kill_all(but=self._starter.lasting)
+        await self._children.kill_all(keep=self._starter.persistent_pids)
         self._relay.forget_ranks()
         while self._shims:
             self._shims.pop().close()
@@ -107,21 +117,23 @@ class Ranks:
             message = f"mpiexec did not start the ranks of worker {worker} in {_LAUNCH_SECONDS} s"
             self._relay.send(p.DaemonEnded(Failure(failures.LAUNCH_ERROR, message, worker)))
 
-    def _own_numbers(self, start: p.Start) -> range:
+    def _assigned_ranks(self, start: p.Start) -> range:
         first = start.position * self._plan.ranks_per_worker
         return range(first, first + self._plan.ranks_per_worker)
 
-    def _start_for_shim(self, caller: Shim) -> None:
+    def _start_for_shim(self, connection: Shim) -> None:
         if not (start := self._start):
-            caller.close()
-        elif caller.rank not in self._own_numbers(start):
-            message = f"mpiexec put rank {caller.rank} on worker {self._plan.worker}"
+            connection.close()
+        elif connection.rank not in self._assigned_ranks(start):
+            message = f"mpiexec put rank {connection.rank} on worker {self._plan.worker}"
             self._relay.send(p.DaemonEnded(Failure(failures.LAUNCH_ERROR, message)))
-            caller.close()
+            connection.close()
         else:
-            # Should the shim be killed, mpiexec has given up, and the launcher will say Reap.
-            self._shims.append(caller)
-            self._start_rank(start, caller.rank, caller.environment, caller.fds, caller.exit_with)
+            # If the shim is killed, mpiexec has aborted, and the launcher will send Reap.
+            self._shims.append(connection)
+            self._start_rank(
+                start, connection.rank, connection.environment, connection.fds, connection.exit_with
+            )
 
     def _start_rank(
         self,
@@ -129,56 +141,65 @@ class Ranks:
         number: int,
         from_mpi: Mapping[str, str],
         fds: Sequence[int],
-        tell_mpi: Callable[[int], None],
+        notify_mpi: Callable[[int], None],
     ) -> None:
         plan = self._plan
-        numbers = self._own_numbers(start) if plan.per_worker else [number]
+        numbers = self._assigned_ranks(start) if plan.per_worker else [number]
 
         def ended(rank: Rank, status: int) -> None:
             for each in numbers:
                 self._relay.rank_ended(each)
-            # Once we are stopping the ranks, their ends are our doing. Telling mpiexec of one
-            # would make it abort those that are still saving.
+            # Exits during a stop are expected. Reporting one to mpiexec would make it abort the
+            # ranks that are still saving.
             if self._start is start:
                 if failure := rank.failure(status):
-                    say_event(failure.message)
+                    log_event(failure.message)
                 for each in numbers:
                     self._relay.send(p.RankEnded(each, failure))
-                # MPICH signs off in an exit handler, which `os._exit` skips. Told of that rank's
-                # end, mpiexec would abort a job whose other ranks are only slower to go.
+                # MPICH disconnects in an exit handler, which `os._exit` skips. If mpiexec saw that
+                # rank exit, it would abort the ranks that are merely slower to finish.
                 if status:
-                    tell_mpi(failures.exit_code(status))
+                    notify_mpi(failures.exit_code(status))
 
-        async def begin() -> None:
-            await self._starter.warmed()
+        async def launch() -> None:
+            await self._starter.wait_until_warm()
             if self._start is not start:
                 return
-            rank, *others = ranks = [Rank(n, plan.worker, ended, plan.per_worker) for n in numbers]
+            ranks = [
+                Rank(n, plan.worker, on_end=ended, is_per_worker=plan.per_worker) for n in numbers
+            ]
+            rank, *others = ranks
             self._relay.ranks.update(zip(numbers, ranks, strict=True))
-            command, environment = self._process_of(start, number, from_mpi)
+            command, environment = self._command_for(start, number, from_mpi)
             try:
-                hear = functools.partial(self._relay.output, rank)
-                rank.child = self._starter.start(command, environment, hear, fds)
+                on_output = functools.partial(self._relay.output, rank)
+                rank.child = self._starter.start(command, environment, on_output, fds)
             except OSError as error:
-                message = f"Can't run {self._relay.mask(command[0])!r}: {error.strerror}"
-                rank.own_account = Failure(failures.COMMAND_NOT_FOUND, message)
+                message = f"Can't run {self._relay.redact(command[0])!r}: {error.strerror}"
+                rank.reported_failure = Failure(failures.COMMAND_NOT_FOUND, message)
                 rank.end(127)
             else:
                 for other in others:
                     other.child = rank.child
                 rank.child.ended.add_done_callback(lambda done: rank.end(done.result()))
 
-        self._starting.add(task := asyncio.create_task(begin()))
+        task = asyncio.create_task(launch())
+        self._starting.add(task)  # the event loop keeps only a weak reference
         task.add_done_callback(self._starting.discard)
 
-    def _process_of(
+    def _command_for(
         self, start: p.Start, number: int, from_mpi: Mapping[str, str]
     ) -> tuple[list[str], dict[str, str]]:
-        plan, command = self._plan, self._command
+        """Return the argument vector and the environment of a rank."""
+        plan = self._plan
+        command = self._command
         if not plan.per_worker:
             environment = rank_environment(plan, start, number, from_mpi, command.tool)
-            return command.words(number % plan.ranks_per_worker), environment
-        # The kubelet has left these as they were, as they change while the pod lives.
-        known = node_variables(plan, start)
-        words = [_REFERENCE.sub(lambda m: known.get(m[1], m[0]), word) for word in command.program]
-        return words, node_environment(plan, start)
+            return command.argv(number % plan.ranks_per_worker), environment
+        # The kubelet could not expand these $(NAME) references: they change during the pod's life.
+        variables = node_variables(plan, start)
+        argv = [
+            _REFERENCE.sub(lambda m: variables.get(m[1], m[0]), argument)
+            for argument in command.program
+        ]
+        return argv, node_environment(plan, start)

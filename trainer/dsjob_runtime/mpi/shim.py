@@ -1,5 +1,8 @@
-"""What mpiexec starts in place of a rank. It asks the agent to start the rank with the environment
-and the connection that MPI gave it, and ends if the rank fails, with its code."""
+"""The process that mpiexec starts in place of a rank.
+
+It asks the agent to start the real rank with the environment and PMI connection that MPI provided.
+If the rank fails, the shim exits with the rank's code.
+"""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Masks the values of a job's Secrets in what its ranks say."""
+"""Redact the values of a job's Secrets from its ranks' output."""
 
 import contextlib
 import os
@@ -7,16 +7,21 @@ from pathlib import Path
 
 from dsjob_runtime.wire.plan import AgentPlan
 
-_SHORTEST = 8  # "true" or "admin" would mask ordinary words
+_MIN_SECRET_LENGTH = 8  # redacting "true" or "admin" would hide ordinary words
 
 
-class Mask:
+class Redactor:
+    """A callable that replaces each line of each secret with `***`."""
+
     def __init__(self, secrets: Iterable[str]) -> None:
         lines = {line.strip() for secret in secrets for line in secret.splitlines()}
-        self._secrets = sorted((s for s in lines if len(s) >= _SHORTEST), key=len, reverse=True)
+        self._secrets = sorted(
+            (s for s in lines if len(s) >= _MIN_SECRET_LENGTH), key=len, reverse=True
+        )
 
     @classmethod
-    def of(cls, plan: AgentPlan) -> "Mask":
+    def from_plan(cls, plan: AgentPlan) -> "Redactor":
+        """Read the secrets from the plan's environment variables and mounted files."""
         secrets = [os.environ.get(name, "") for name in plan.secret_variables]
         for path in map(Path, plan.secret_folders):
             for file in path.glob("*") if path.is_dir() else [path]:

@@ -1,0 +1,36 @@
+"""Helpers that make a test of a running job depend on events, and not on timing."""
+
+import json
+import sys
+
+from tests.helpers import SCRIPTS
+
+# A prelude for a rank's code. Ranks signal each other through files in the output directory.
+RANK_PRELUDE = """
+import os, signal, sys, time
+from pathlib import Path
+
+RANK, OUTPUT = int(os.environ["RANK"]), Path(os.environ["DSJOB_OUTPUT_DIR"])
+
+def publish_pid(name, pid=None):
+    (OUTPUT / "pid.tmp").write_text(str(pid or os.getpid()))
+    (OUTPUT / "pid.tmp").rename(OUTPUT / name)
+
+def wait_for_file(name):
+    while not (OUTPUT / name).exists():
+        time.sleep(0.01)
+
+def wait_until_reaped(name):
+    wait_for_file(name)
+    while Path("/proc", (OUTPUT / name).read_text()).exists():
+        time.sleep(0.01)
+"""
+
+
+def with_test_clock(*stalls):
+    """Return the `under` option that gives a job's launcher a test clock. See the script."""
+    return [sys.executable, str(SCRIPTS / "with_test_clock.py"), json.dumps(stalls)]
+
+
+def wait_for_output(process, text):
+    assert any(text in line for line in process.stdout), f"the job ended without printing {text!r}"
