@@ -138,5 +138,5 @@ def test_an_internal_error_is_logged_once_and_disables_the_hook(hooked):
         assert notes["faulty hook"]["steps"] == []
         (message,) = re.findall(rf"\[rank {rank}\] dsjob: (.*)", hooked["output"])
         assert message.startswith(
-            "The script goes on without metrics or hang detection: ZeroDivision"
+            "The script continues without metrics or hang detection: ZeroDivision"
         )

@@ -73,7 +73,7 @@ def is_blocked(pid):
 def run_launcher(stalls):
     clock = StallClock(json.loads(stalls))
     attempt.Watchdog = clock.new_watchdog
-    return launcher.main([], clock)
+    return launcher.main(clock)
 
 
 def run_agent(command):

@@ -19,12 +19,16 @@ def main() -> int:
 
     subcommand, *arguments = sys.argv[1:]
     if subcommand == "launcher":
-        from dsjob_runtime.launcher.main import main as run
-    elif subcommand == "agent":
-        from dsjob_runtime.agent.main import main as run
-    else:
-        from dsjob_runtime.install import main as run
-    return run(arguments)
+        from dsjob_runtime.launcher import main as launcher
+
+        return launcher.main()
+    if subcommand == "agent":
+        from dsjob_runtime.agent import main as agent
+
+        return agent.main(arguments)
+    from dsjob_runtime import install
+
+    return install.main(arguments)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def for_each_rank(command: Sequence[str]) -> RankCommand:
 
 
 def _split(tool: str, argv: list[str]) -> tuple[dict[str, str], list[str]]:
-    """Return the tool's options (full name to given spelling), and the script with its arguments."""
+    """Return the tool's options (full name to given spelling), and the remaining arguments."""
     flags, with_value = map(str.split, _DEEPSPEED if tool == "deepspeed" else _TORCHRUN)
     options = {}
     while argv and argv[0].startswith("-"):

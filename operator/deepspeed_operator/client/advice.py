@@ -48,8 +48,8 @@ WAITING = (
     ),
     Explanation(
         "CreateRefused",
-        cause="Pod Security or an admission webhook rejected a pod, or its PriorityClass or service "
-        "account is missing.",
+        cause="Pod Security or an admission webhook rejected a pod, or its PriorityClass or "
+        "service account is missing.",
         advice="Set what the policy requires in `workerTemplate` and `launcherTemplate`, or create "
         "the missing PriorityClass or service account.",
     ),
@@ -72,8 +72,8 @@ WAITING = (
     Explanation(
         "FailedAttachVolume",
         cause="A volume is attached to another node.",
-        advice="The volume is on another node. Use a ReadWriteMany claim, or keep all workers on one "
-        "node.",
+        advice="The volume is on another node. Use a ReadWriteMany claim, or keep all workers on "
+        "one node.",
     ),
     Explanation(
         "SchedulerMissing",
@@ -84,8 +84,8 @@ WAITING = (
         "Yielded",
         cause="Only some of the pods were scheduled, so the job [released "
         "them](../tasks/scheduling.md) for another job.",
-        advice="Nothing: the job retries automatically. With `minWorkers` it could start with fewer "
-        "workers.",
+        advice="Nothing: the job retries automatically. With `minWorkers` it could start with "
+        "fewer workers.",
     ),
     Explanation(
         "Creating",
@@ -109,8 +109,8 @@ DEADLINES = (
     Explanation(
         "DeadlineExceeded",
         cause="The job ran for longer than `runPolicy.activeDeadlineSeconds`.",
-        advice="Submit the job again with a larger `runPolicy.activeDeadlineSeconds`. Under the same "
-        "name, `train` resumes from its last checkpoint.",
+        advice="Submit the job again with a larger `runPolicy.activeDeadlineSeconds`. Under the "
+        "same name, `train` resumes from its last checkpoint.",
     ),
     Explanation(
         "StartDeadlineExceeded",
@@ -130,8 +130,8 @@ SLOW = (
     Explanation(
         "SlowData",
         cause="Much of the time is spent waiting for data.",
-        advice="Give the workers more CPU and more data loader workers (`train.loader.workers`), or "
-        "put the data on faster storage.",
+        advice="Give the workers more CPU and more data loader workers (`train.loader.workers`), "
+        "or put the data on faster storage.",
     ),
     Explanation(
         "SavesOften",

@@ -148,7 +148,7 @@ def test_progress_is_cleared_when_the_hook_is_disabled(unwatched, progress):
     ("state", "pods", "held", "idle"),
     [
         (status("Running"), facts.running_crew(), 16, 0),
-        (status("Running", registry=[1]), facts.running_crew(), 16, 8),
+        (status("Running", members=[1]), facts.running_crew(), 16, 8),
         (status("Pending"), (pod(0), facts.unplaced(1)), 8, 8),
         (status("Restarting"), (pod(0), facts.ended(1, 1)), 8, 8),
         (status("Succeeded", completion_time=at(-60)), (facts.ended(0, 0),), 0, 0),

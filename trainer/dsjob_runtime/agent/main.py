@@ -50,7 +50,7 @@ class Agent:
         return self._relay.metrics.page()
 
     async def _linger(self) -> None:
-        """Wait until the final metrics are scraped. SIGTERM ends the wait, but keeps the exit code."""
+        """Wait for the final metrics to be scraped. SIGTERM ends the wait, with the same code."""
         self._relay.metrics.restore_ended()
         self._scraped.clear()
         with contextlib.suppress(asyncio.TimeoutError, asyncio.CancelledError):
@@ -58,7 +58,7 @@ class Agent:
             await asyncio.sleep(0.5)  # for the page to be sent
 
     def _on_sigterm(self, serving: "asyncio.Future[int]") -> None:
-        """Handle SIGTERM: wait for the launcher to stop all ranks together, so that they can save."""
+        """Wait for the launcher to stop all ranks together, so that they can save."""
         self._terminating = True
         self._relay.send(p.Leaving())
         timeout = self._plan.grace_seconds + 2 if self._in_attempt else 0
@@ -98,7 +98,7 @@ class Agent:
                 await asyncio.sleep(min(0.05 + (now - started) / 20, 1))
 
     async def _handle_commands(self, channel: Channel) -> p.Dismiss | None:
-        """Run the launcher's commands until it dismisses this agent, disconnects or proves stale."""
+        """Run the launcher's commands until it sends Dismiss, disconnects or proves stale."""
         while command := await channel.receive(p.ToAgent):
             match command:
                 case p.Prepare():

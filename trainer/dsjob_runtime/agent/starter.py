@@ -118,7 +118,7 @@ class Starter:
         return [spare.process.pid] if spare and not spare.process.ended.done() else []
 
     def refresh(self) -> None:
-        """Replace the spare if the script has changed or the spare has died. Call it per attempt."""
+        """Replace the spare if the script has changed or the spare has died."""
         environment = worker_environment(self._plan)
         is_wanted = self._plan.warm_spare and not self._plan.per_worker
         preload = plan_preload(self._command, environment) if is_wanted else None

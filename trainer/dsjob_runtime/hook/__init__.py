@@ -1,5 +1,5 @@
-"""Figures and heartbeats from the DeepSpeed engine of a script that knows nothing of dsjob.
+"""Metrics and heartbeats from the DeepSpeed engine of an unmodified script.
 
-It only reads: it runs no pass and no collective, draws no random number, and never waits for a GPU.
+The hook only reads: it runs no pass or collective, uses no RNG, and never synchronizes with a GPU.
 site/sitecustomize.py installs it when the script imports DeepSpeed.
 """

@@ -1,4 +1,4 @@
-"""What we watch in DeepSpeed: an engine's three calls, a pipeline's instructions, and saves."""
+"""Instrument DeepSpeed: forward, backward and step, pipeline instructions, and checkpoints."""
 
 import os
 import weakref
@@ -30,10 +30,11 @@ _PIPELINE_PHASES = {
 }
 
 _trained: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_watcher: Watcher | None = None  # of the engine that was the last to begin training
+_watcher: Watcher | None = None  # for the engine that most recently began training
 
 
 def install(deepspeed: ModuleType) -> None:
+    """Wrap the engines' methods. site/_dsjob_imports.py calls this after DeepSpeed's import."""
     plain, pipeline = deepspeed.DeepSpeedEngine, deepspeed.PipelineEngine
     observe(plain, "forward", _forward)
     observe(plain, "backward", _backward)
@@ -50,6 +51,8 @@ def install(deepspeed: ModuleType) -> None:
 
 
 def timed(phase: str, activity: str) -> Observer:
+    """Return an observer that times a call as `phase`, with the heartbeat phase `activity`."""
+
     def observer(*_: Any, **__: Any) -> Observation:
         if _watcher:
             with _watcher.during(phase, activity):
@@ -58,10 +61,11 @@ def timed(phase: str, activity: str) -> Observer:
     return observer
 
 
-def _watching(engine: Any, is_training: bool = True) -> Watcher | None:
+def _watcher_for(engine: Any, is_training: bool = True) -> Watcher | None:
+    """Return the watcher if it is this engine's. The first training call creates it."""
     global _watcher
     if is_training and engine not in _trained and engine.basic_optimizer is not None:
-        _check_ranks()
+        _check_world_size()
         _trained.add(engine)
         claim_thread()
         _watcher = Watcher(engine)
@@ -71,21 +75,22 @@ def _watching(engine: Any, is_training: bool = True) -> Watcher | None:
     return _watcher
 
 
-def _check_ranks() -> None:
-    ranks, wanted = torch.distributed.get_world_size(), int(os.environ["DSJOB_WORLD_SIZE"])
-    if ranks != wanted:
+def _check_world_size() -> None:
+    ranks = torch.distributed.get_world_size()
+    expected = int(os.environ["DSJOB_WORLD_SIZE"])
+    if ranks != expected:
         raise UnsupportedScript(
-            f"it trains on {ranks} rank(s), and the job has {wanted}. A command that starts ranks "
+            f"it trains on {ranks} rank(s), and the job has {expected}. A command that starts ranks "
             "must follow NNODES, NODE_RANK and NPROC_PER_NODE, or each worker trains by itself."
         )
 
 
-def _forward(engine: Any, /, *arguments: Any, **named: Any) -> Observation:
-    learns = torch.is_grad_enabled()
-    if not (watcher := _watching(engine, learns and engine.module.training)):
+def _forward(engine: Any, /, *args: Any, **kwargs: Any) -> Observation:
+    grad_enabled = torch.is_grad_enabled()
+    if not (watcher := _watcher_for(engine, grad_enabled and engine.module.training)):
         return
-    if learns:
-        with watcher.forward(arguments, named):
+    if grad_enabled:
+        with watcher.forward(args, kwargs):
             yield
     else:  # in training mode it may be part of a step, as a teacher's or a reward's pass is
         watcher.is_validating |= not engine.module.training
@@ -94,7 +99,7 @@ def _forward(engine: Any, /, *arguments: Any, **named: Any) -> Observation:
 
 
 def _backward(engine: Any, /, *_: Any, **__: Any) -> Observation:
-    if (watcher := _watching(engine)) and not watcher.is_pipeline:
+    if (watcher := _watcher_for(engine)) and not watcher.is_pipeline:
         watcher.is_validating = False
         with watcher.during(records.BACKWARD, heartbeat.TRAINING):
             loss = yield  # divided by the number of micro-batches
@@ -102,10 +107,12 @@ def _backward(engine: Any, /, *_: Any, **__: Any) -> Observation:
 
 
 def _step(engine: Any, /, *_: Any, **__: Any) -> Observation:
-    if watcher := _watching(engine):
-        before, rates = engine.global_steps, engine.get_lr()
+    if watcher := _watcher_for(engine):
+        before = engine.global_steps
+        rates = engine.get_lr()
         watcher.end_micro_batch(None)
-        # The calls between updates do nothing, and would make an update look like a hang.
+        # Calls during gradient accumulation do nothing, and would make a real update look like a
+        # hang.
         activity = heartbeat.UPDATING if _will_update(engine) else heartbeat.TRAINING
         with watcher.during(records.OPTIMIZER, activity):
             yield
@@ -119,7 +126,7 @@ def _will_update(engine: Any) -> bool:
 
 
 def _train_batch(engine: Any, /, *_: Any, **__: Any) -> Observation:
-    if watcher := _watching(engine):
+    if watcher := _watcher_for(engine):
         rates = engine.get_lr()
         with watcher.during(records.OTHER, heartbeat.TRAINING):
             loss = yield

@@ -1,8 +1,8 @@
-"""The FLOPs of any model, counted from the calls that a real forward pass makes to PyTorch.
+"""Count any model's FLOPs from the PyTorch calls that a real forward pass makes.
 
-A TorchFunctionMode sees each call and passes it on as it is. (PyTorch's own counter works a level
-lower, where its presence changes which kernels run.) The backward pass follows from which operands
-need a gradient, so recomputation is not counted.
+A TorchFunctionMode sees each call and forwards it unchanged. (PyTorch's FlopCounterMode works at
+the dispatcher, where its presence changes which kernels run.) The backward cost is derived from
+which operands require a gradient, so recomputation is not counted.
 """
 
 import contextlib
@@ -14,92 +14,103 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dsjob_runtime.hook import products
+from dsjob_runtime.hook import flop_formulas
 
 _RECOUNT_EVERY = 200  # passes, in case the work depends on more than the inputs' shapes
 _TOLERANCE = 0.02
-_MOST_SHAPES = 512  # each costs one slow pass
-# Inside other autograd functions a product may be part of the backward pass, done early.
-_PLAIN_FUNCTIONS = ("deepspeed.", "torch.")
+_MAX_SHAPES = 512  # each costs one slow pass
+# In other autograd functions, a matmul may be part of the backward pass, computed early.
+_TRUSTED_MODULES = ("deepspeed.", "torch.")
 
 
 class FlopCounts:
-    """Counting is slow, so it is done once for each shape of the inputs."""
+    """Caches FLOP counts by input shape, since counting is slow."""
 
     def __init__(self) -> None:
         self._by_shape: dict[Hashable, float] = {}
-        self._passes, self._is_hopeless = 0, False
+        self._passes = 0
+        self._is_unreliable = False
 
     def get(self, shapes: Hashable) -> float | None:
-        return None if self._is_hopeless else self._by_shape.get(shapes)
+        """Return the FLOPs for these shapes, or None if they are unknown or unreliable."""
+        return None if self._is_unreliable else self._by_shape.get(shapes)
 
     @contextlib.contextmanager
     def counting(self, shapes: Hashable) -> Iterator[None]:
+        """Count the forward pass that runs in this context, if a count is due."""
         self._passes += 1
         known = self._by_shape.get(shapes)
-        # The first pass shows whether anything is compiled: our mode would be compiled into it.
+        # Skip the first pass, which reveals torch.compile: it would compile this mode into the
+        # graph.
         is_due = self._passes > 1 and (known is None or self._passes % _RECOUNT_EVERY == 4)
-        if not is_due or self._is_hopeless or _has_compiled():
+        if not is_due or self._is_unreliable or _has_compiled():
             yield
             return
         with _Counter() as counter:
             yield
         varies = known is not None and abs(counter.flops - known) > known * _TOLERANCE
         self._by_shape[shapes] = counter.flops
-        is_blind = counter.is_blind or _has_compiled()
-        self._is_hopeless = is_blind or varies or len(self._by_shape) > _MOST_SHAPES
+        is_incomplete = counter.is_incomplete or _has_compiled()
+        self._is_unreliable = is_incomplete or varies or len(self._by_shape) > _MAX_SHAPES
 
 
 class _Counter(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.flops, self.is_blind = 0.0, False
-        self._learning = WeakIdKeyDictionary()  # inside an autograd function, where none says so
+        self.flops = 0.0
+        self.is_incomplete = False
+        # Tensors that need a gradient inside an autograd function, where requires_grad is unset.
+        self._needing_grad = WeakIdKeyDictionary()
 
     def __torch_function__(
-        self, function: Callable[..., Any], types: Any, arguments: Any = (), named: Any = None
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = function(*arguments, **(named or {}))
-        if not (torch.compiler.is_compiling() or self.is_blind):
+        result = function(*args, **(kwargs or {}))
+        if not (torch.compiler.is_compiling() or self.is_incomplete):
             try:
-                self._count(function, arguments, named or {}, result)
-            except Exception:  # a form of call that we do not know
-                self.is_blind = True
+                self._count(function, args, kwargs or {}, result)
+            except Exception:  # an unsupported call signature
+                self.is_incomplete = True
         return result
 
     def _count(
-        self, function: Any, arguments: tuple[Any, ...], named: dict[str, Any], result: Any
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> None:
-        # An autograd function's forward turns off both kinds of gradient, and no_grad only one.
-        is_inside = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        # An autograd function's forward disables both forward- and backward-mode AD; no_grad
+        # disables only the latter.
+        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
-        def learns(tensor: Any) -> bool:
-            if not (isinstance(tensor, torch.Tensor) and (is_inside or torch.is_grad_enabled())):
+        def needs_grad(tensor: Any) -> bool:
+            if not (isinstance(tensor, torch.Tensor) and (in_function or torch.is_grad_enabled())):
                 return False
-            return tensor.requires_grad or tensor in self._learning
+            return tensor.requires_grad or tensor in self._needing_grad
 
         name = getattr(function, "__name__", "")
-        if formula := products.FORMULAS.get(name):
-            self.flops += formula(learns, result, *arguments, **named)
-            self.is_blind |= is_inside and not _is_in_plain_function()
-        self.is_blind |= products.hides_products(function, name)
-        if name == "data_ptr" and is_inside and arguments[0].ndim > 1:  # for a kernel of its own
-            self.is_blind |= not _is_in_plain_function()
-        if is_inside and name != "detach" and any(map(learns, _flat(*arguments, *named.values()))):
+        if formula := flop_formulas.FORMULAS.get(name):
+            self.flops += formula(needs_grad, result, *args, **kwargs)
+            self.is_incomplete |= in_function and not _in_trusted_function()
+        self.is_incomplete |= flop_formulas.has_unknown_flops(function, name)
+        if name == "data_ptr" and in_function and args[0].ndim > 1:  # a custom kernel
+            self.is_incomplete |= not _in_trusted_function()
+        if (
+            in_function
+            and name != "detach"
+            and any(map(needs_grad, _flat(*args, *kwargs.values())))
+        ):
             for tensor in _flat(result):
                 if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-                    self._learning[tensor] = True
+                    self._needing_grad[tensor] = True
 
 
 def _flat(*values: Any) -> list[Any]:
     return [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
 
 
-def _is_in_plain_function() -> bool:
+def _in_trusted_function() -> bool:
     frame: Any = sys._getframe()
     while frame and frame.f_code is not torch.autograd.Function.apply.__code__:
         frame = frame.f_back
-    return bool(frame and frame.f_locals["cls"].__module__.startswith(_PLAIN_FUNCTIONS))
+    return bool(frame and frame.f_locals["cls"].__module__.startswith(_TRUSTED_MODULES))
 
 
 def _has_compiled() -> bool:

@@ -1,4 +1,4 @@
-"""Wrapping a library's method so that no mistake of ours can reach the script."""
+"""Wrap a library's methods so that no error in the hook can reach the script."""
 
 import contextlib
 import functools
@@ -13,51 +13,57 @@ from torch.compiler import is_compiling  # before PyTorch 2.3 this fails, and no
 from dsjob_runtime.rank.outbox import outbox
 from dsjob_runtime.rank.records import HOOK_OFF, Notice
 
-# It is called with the method's arguments, and yields once: there it is sent the method's result.
+# An observer is called with the method's arguments. It yields once, and is sent the result.
 Observation = Generator[None, Any, None]
 Observer = Callable[..., Observation]
 
-_thread: int | None = None  # the one that trains, once that is known. 0: we have stepped aside.
+_thread: int | None = None  # the training thread, once known; 0 if the hook is disabled
 
 
 class UnsupportedScript(Exception):
-    """The script is fine, but its figures would be wrong."""
+    """The script is valid, but the hook's metrics for it would be wrong."""
 
 
 def claim_thread() -> None:
+    """Observe only calls from the current thread from now on."""
     global _thread
     _thread = threading.get_ident()
 
 
 def disable_hook(error: BaseException) -> None:
+    """Turn the hook off for the rest of the process, and warn once."""
     global _thread
     if _thread != 0:
-        _thread, outbox.is_hooked = 0, False
+        _thread = 0
+        outbox.is_hooked = False
         cause = str(error) if isinstance(error, UnsupportedScript) else repr(error)
-        message = f"The script goes on without metrics or hang detection: {cause}"
+        message = f"The script continues without metrics or hang detection: {cause}"
         with contextlib.suppress(Exception):
-            outbox.heart.rest()
+            outbox.heart.stop()
             outbox.put(Notice(HOOK_OFF, message, warning=True))
             print(f"dsjob: {message}", file=sys.stderr)
 
 
 def observe(owner: Any, name: str, observer: Observer) -> None:
+    """Replace `owner.name` with its observed version."""
     setattr(owner, name, observed(getattr(owner, name), observer))
 
 
 def observed(method: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
+    """Return `method` wrapped in `observer`. An error in the observer disables the hook."""
+
     @functools.wraps(method)
-    def wrapper(*arguments: Any, **named: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or _thread not in (None, threading.get_ident()):
-            return method(*arguments, **named)
+            return method(*args, **kwargs)
         observation = None
         try:
-            observation = observer(*arguments, **named)
+            observation = observer(*args, **kwargs)
             _resume(observation.send, None)
         except Exception as error:
             disable_hook(error)
         try:
-            result = method(*arguments, **named)
+            result = method(*args, **kwargs)
         except BaseException:
             _finish(observation, lambda unfinished: unfinished.close())
             raise
@@ -67,23 +73,24 @@ def observed(method: Callable[..., Any], observer: Observer) -> Callable[..., An
     return wrapper
 
 
-def _resume(how: Callable[[Any], object], value: Any) -> None:
-    with contextlib.suppress(StopIteration):  # it has seen enough
-        how(value)
+def _resume(advance: Callable[[Any], object], value: Any) -> None:
+    with contextlib.suppress(StopIteration):  # the observer has finished
+        advance(value)
 
 
-def _finish(observation: Observation | None, how: Callable[[Observation], object]) -> None:
+def _finish(observation: Observation | None, advance: Callable[[Observation], object]) -> None:
     try:
         if observation:
-            _resume(how, observation)
+            _resume(advance, observation)
     except Exception as error:
         disable_hook(error)
 
 
-def _stay_out_of_forks() -> None:
-    """A data loader's worker has copies of our marks, and may not touch CUDA."""
+def _disable_after_fork() -> None:
+    """Disable the hook in a fork: a DataLoader worker has copies of CUDA events it can't use."""
     global _thread
-    _thread = _thread and 0
+    if _thread is not None:
+        _thread = 0
 
 
-os.register_at_fork(after_in_child=_stay_out_of_forks)
+os.register_at_fork(after_in_child=_disable_after_fork)

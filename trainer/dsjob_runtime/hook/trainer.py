@@ -1,4 +1,4 @@
-"""What transformers' Trainer knows and its engine does not: the last step, and validation."""
+"""Instrument transformers' Trainer for what its engine lacks: total steps and validation."""
 
 from types import ModuleType
 from typing import Any
@@ -10,6 +10,7 @@ from dsjob_runtime.rank.outbox import outbox
 
 
 def install(trainer: ModuleType) -> None:
+    """Wrap the Trainer's methods. site/_dsjob_imports.py calls this after its import."""
     observe(trainer.CallbackHandler, "on_train_begin", _begin)
     observe(trainer.CallbackHandler, "on_evaluate", _evaluated)
     observe(trainer.Trainer, "evaluate", timed(records.VALIDATION, heartbeat.USER_CODE))

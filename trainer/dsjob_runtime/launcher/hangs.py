@@ -89,8 +89,10 @@ class Watchdog:
         beat, stack = self.beats.get(rank), stacks.get(rank)
         if rank in self.frozen:
             state = "is frozen"
+        elif stack:
+            state = "is stuck"
         else:
-            state = "is stuck" if stack else "does not answer"
+            state = "does not answer"
         position = f" at step {beat.step}, {beat.phase}" if beat else ""
         who = f"Rank {rank} on worker {workers[rank]}"
         if others and culprit_order(rank) == culprit_order(others[-1]):

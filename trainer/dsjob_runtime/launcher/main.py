@@ -142,7 +142,7 @@ def _signature(failure: Failure) -> tuple[str, int | None, bool]:
     return failure.reason, failure.exit_code, failure.mended
 
 
-def main(arguments: list[str], clock: Clock | None = None) -> int:
+def main(clock: Clock | None = None) -> int:
     async def run() -> int:
         return await Launcher(init_container(LauncherPlan), clock or Clock()).run()
 

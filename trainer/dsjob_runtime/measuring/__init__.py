@@ -1,1 +1,1 @@
-"""Measuring inside a rank, for the trainer and for the hook. It uses the rank's own PyTorch."""
+"""Performance measurement inside a rank, for the trainer and the hook. It imports PyTorch."""

@@ -1,4 +1,4 @@
-"""A new shape can make torch.compile work for minutes at any step, and that is no hang."""
+"""Report torch.compile's work, which can take minutes at any step and is not a hang."""
 
 import contextlib
 
@@ -6,6 +6,7 @@ from dsjob_runtime.rank.heartbeat import COMPILING, Heartbeat
 
 
 def tell_of_compiling(heart: Heartbeat) -> None:
+    """Switch the heartbeat to the compiling phase during each compilation."""
     from torch._dynamo import callback
 
     phases = contextlib.ExitStack()

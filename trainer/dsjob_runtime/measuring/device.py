@@ -35,13 +35,14 @@ def device_bytes(device: torch.device) -> int | None:
 
 
 def peak_flops(name: str, precision: str) -> float | None:
-    """None where it is not known: for fp32, a slice of a GPU, or a device not in the table."""
+    """Return the device's peak FLOPS, or None for fp32, a MIG slice or an unlisted device."""
     if precision == "fp32" or "MIG" in name:
         return None
     return next((peak * 1e12 for key, peak in _PEAK_TFLOPS.items() if re.search(key, name)), None)
 
 
 def memory_bytes(device: torch.device) -> dict[str, int]:
+    """Return the rank's resident host memory and its CUDA allocator's statistics."""
     with open("/proc/self/statm", "rb", buffering=0) as pages:
         memory = {"host_resident": int(pages.read(256).split()[1]) * os.sysconf("SC_PAGE_SIZE")}
     # In one call: memory_allocated and its like each flatten and sort all of the statistics.

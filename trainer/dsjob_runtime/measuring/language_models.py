@@ -1,8 +1,8 @@
-"""The FLOPs of training a causal language model of transformers, by PaLM's count.
+"""Training FLOPs of a transformers causal language model, counted as in the PaLM paper.
 
-A weight in a matrix product costs 2 for each token going forward, 2 for its input's gradient and 2
-for its own. Attention costs 4 going forward, and 8 going back, for each pair of tokens and each
-unit of its width, with no discount for the causal mask. A gradient that nothing needs is free.
+Per token, a weight in a matmul costs 2 in the forward pass, 2 for the input's gradient and 2 for
+the weight's. Attention costs 4 forward and 8 backward for each pair of tokens and each unit of its
+width, with no discount for the causal mask. A gradient that nothing needs is not counted.
 """
 
 import math
@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 
-_BLOCK = re.compile(r".*?\.\d+\.")  # the start of the name of anything inside one
+_BLOCK = re.compile(r".*?\.\d+\.")  # the name prefix of a transformer block
 
 
 @dataclass(frozen=True)
 class Formula:
+    """The FLOPs of one sequence as a function of its length."""
+
     per_token: float
-    per_pair: dict[int | None, float]  # by the window of attention, if it has one
+    per_pair: dict[int | None, float]  # by attention window; None for full attention
 
     def __call__(self, length: int) -> float:
         pairs = sum(cost * min(length, window or length) for window, cost in self.per_pair.items())
@@ -27,49 +29,52 @@ class Formula:
 
 
 def text_parts(model: Any) -> list[torch.nn.Module]:
-    """All of it, unless it also has a tower for images or sound."""
+    """Return the model's text modules: the whole model, unless it has a vision or audio tower."""
     if model.config.get_text_config() is model.config:
         return [model]
     return [model.get_decoder(), model.get_output_embeddings()]
 
 
-def training_flops(model: Any, learning: bool = False) -> Formula | None:
-    """None for a mixture of which we can't tell how many experts a token meets. `learning` says
-    that something before the model is trained."""
+def training_flops(model: Any, input_needs_grad: bool = False) -> Formula | None:
+    """Return the model's formula, or None for an MoE model whose top-k is unknown.
+
+    `input_needs_grad` is true if a module before the model is trained.
+    """
     config = model.config.get_text_config()
     experts = [_shape(weight) for name, weight in model.named_parameters() if ".experts." in name]
-    if experts and not (_chosen_experts(config) and any(len(shape) == 3 for shape in experts)):
+    if experts and not (_experts_per_token(config) and any(len(shape) == 3 for shape in experts)):
         return None
     per_token = 0.0
-    idle_blocks: set[str] = set()
+    needs_grad = input_needs_grad  # whether the current module's input does
+    frozen_blocks: set[str] = set()
     for name, module in (named for part in text_parts(model) for named in part.named_modules()):
         for weight, used in products(module, config):
-            per_token += used * 2 * (1 + learning + weight.requires_grad)
-        if not learning:
-            learning = any(weight.requires_grad for weight in module.parameters(recurse=False))
+            per_token += used * 2 * (1 + needs_grad + weight.requires_grad)
+        if not needs_grad:
+            needs_grad = any(weight.requires_grad for weight in module.parameters(recurse=False))
             block = set(_BLOCK.findall(f".{name}.")[:1])
-            idle_blocks = idle_blocks - block if learning else idle_blocks | block
-    return Formula(per_token, attention_flops(config, forward_only=len(idle_blocks)))
+            frozen_blocks = frozen_blocks - block if needs_grad else frozen_blocks | block
+    return Formula(per_token, attention_flops(config, forward_only=len(frozen_blocks)))
 
 
 def products(module: torch.nn.Module, config: Any) -> Iterator[tuple[torch.Tensor, float]]:
-    """A module's own matrices, and how many weights of each a token meets."""
+    """Yield a module's own weight matrices, each with the number of weights used per token."""
     if isinstance(module, torch.nn.Embedding):  # a tied head is another module
         return
-    chosen = _chosen_experts(config)
+    top_k = _experts_per_token(config)
     for weight in module.parameters(recurse=False):
         if len(shape := _shape(weight)) > 1:
-            is_experts = chosen and len(shape) == 3 and not isinstance(module, torch.nn.Conv1d)
-            yield weight, math.prod(shape) * (chosen / shape[0] if is_experts else 1)
+            is_experts = top_k and len(shape) == 3 and not isinstance(module, torch.nn.Conv1d)
+            yield weight, math.prod(shape) * (top_k / shape[0] if is_experts else 1)
 
 
 def attention_flops(config: Any, forward_only: int) -> dict[int | None, float]:
-    """`forward_only` is the number of first layers that no gradient reaches."""
+    """Return `Formula.per_pair`. No gradient reaches the first `forward_only` layers."""
     heads = getattr(config, "num_attention_heads", 0)
     width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     window = getattr(config, "sliding_window", None)
-    usual = "sliding_attention" if window else "full_attention"
-    kinds = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
+    default = "sliding_attention" if window else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [default] * config.num_hidden_layers
     windows = {"full_attention": None, "sliding_attention": window}
     per_pair: dict[int | None, float] = dict.fromkeys(windows.values(), 0)
     for layer, kind in enumerate(kinds):
@@ -82,6 +87,6 @@ def _shape(weight: torch.Tensor) -> torch.Size:
     return getattr(weight, "ds_shape", weight.shape)  # ZeRO-3 empties it
 
 
-def _chosen_experts(config: Any) -> int:
+def _experts_per_token(config: Any) -> int:
     names = ("num_experts_per_tok", "top_k_experts", "moe_topk")
     return next(filter(None, (getattr(config, name, 0) for name in names)), 0)

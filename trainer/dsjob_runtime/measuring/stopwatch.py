@@ -1,5 +1,7 @@
-"""Time by phase. A GPU runs behind its program, so there the marks are events in its own queue of
-work: they are read later, and nothing waits for them."""
+"""Time a rank's phases without synchronizing with its GPU.
+
+On a GPU the marks are CUDA events in the current stream, which are read later.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -15,15 +17,17 @@ _Mark = tuple[str, Any]  # the phase that begins, and a time or a CUDA event
 
 @dataclass(frozen=True)
 class Lap:
+    """The marks between two calls of `Stopwatch.lap`."""
+
     marks: list[_Mark]
 
     def is_over(self) -> bool:
-        """Whether the device has got to its end."""
+        """Return whether the device has reached the lap's last mark."""
         end = self.marks[-1][1]
         return isinstance(end, float) or end.query()
 
     def seconds(self) -> dict[str, float]:
-        """Only for a lap that is over."""
+        """Return the seconds spent in each phase. The lap must be over."""
         phases: dict[str, float] = {}
         for (phase, start), (_, end) in itertools.pairwise(self.marks):
             span = end - start if isinstance(end, float) else start.elapsed_time(end) / 1000
@@ -32,6 +36,8 @@ class Lap:
 
 
 class Stopwatch:
+    """Records a mark at each change of phase."""
+
     def __init__(self, device: torch.device) -> None:
         self._gpu = device if device.type == "cuda" else None
         self._marks: list[_Mark] = [(OTHER, self._now())]
@@ -44,7 +50,7 @@ class Stopwatch:
             self._marks.append((phase, self._now()))
 
     def lap(self) -> Lap:
-        """All since the last lap. The phase goes on."""
+        """Return the marks since the last lap. The current phase continues."""
         end = self._marks[-1][0], self._now()
         marks, self._marks = [*self._marks, end], [end]
         return Lap(marks)

@@ -1,1 +1,1 @@
-"""What a rank calls to report to its agent."""
+"""The code that runs in a rank to report to its agent."""

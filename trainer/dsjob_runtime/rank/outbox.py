@@ -1,5 +1,8 @@
-"""How a user's script tells its agent. A thread does the sending, a few times a second, so that the
-script never waits for the agent and quick steps cost next to nothing."""
+"""Buffer a user script's records, and send them to the agent from a background thread.
+
+The thread sends a few times per second, so the script never waits for the agent and fast steps cost
+almost nothing.
+"""
 
 import atexit
 import collections
@@ -15,76 +18,85 @@ from dsjob_runtime.rank import records
 from dsjob_runtime.rank.heartbeat import Heartbeat
 from dsjob_runtime.rank.records import Beat, Figures, Record, Step
 
-_PAUSE_SECONDS = 0.25
-_AMOUNTS = ("steps", "seconds", "samples", "tokens", "flops", "own_seconds")
+_FLUSH_SECONDS = 0.25
+_ADDITIVE_FIELDS = ("steps", "seconds", "samples", "tokens", "flops", "own_seconds")
 
 
 class Outbox:
+    """The records waiting to be sent. Steps are merged, and only the latest heartbeat is kept."""
+
     _is_sending: bool
 
     def __init__(self) -> None:
         self.heart = Heartbeat(self.put)
-        self.declared: dict[str, Any] = {}  # what the script says of each step, by Step's field
-        self.is_hooked = False  # the hook sees the steps, so the script need not tell them
+        self.declared: dict[str, Any] = {}  # values from the script, by Step's field
+        self.is_hooked = False  # whether the hook reports the steps, and not the script
         self._first_step: int | None = None
         self._kept_seconds = 0.0
-        self._begin_afresh()
-        os.register_at_fork(after_in_child=self._begin_afresh)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
 
     def put(self, record: Record) -> None:
+        """Queue a record. Outside a job this does nothing."""
         if not self._is_sending:
             if records.SOCKET_VARIABLE not in os.environ:
                 return
             self._is_sending = True
-            threading.Thread(target=self._keep_sending, name="dsjob", daemon=True).start()
+            threading.Thread(target=self._send_loop, name="dsjob", daemon=True).start()
             atexit.register(self.flush)
-        (self._beat if isinstance(record, Beat) else self._waiting).append(record)
+        (self._beat if isinstance(record, Beat) else self._pending).append(record)
 
-    def put_step(self, step: int, steps: int, seconds: float, **figures: Any) -> None:
+    def put_step(self, step: int, steps: int, seconds: float, **metrics: Any) -> None:
+        """Queue a Step that covers `steps` steps. The script's declared values take precedence."""
         if self._first_step is None:
             self._first_step = step - steps
         self._kept_seconds += seconds
-        figures |= {name: v * steps if name in _AMOUNTS else v for name, v in self.declared.items()}
-        figures |= {"first_step": self._first_step, "kept_seconds": self._kept_seconds}
-        self.put(Step(step, seconds, steps=steps, **figures))
+        metrics |= {
+            name: v * steps if name in _ADDITIVE_FIELDS else v for name, v in self.declared.items()
+        }
+        metrics |= {"first_step": self._first_step, "kept_seconds": self._kept_seconds}
+        self.put(Step(step, seconds, steps=steps, **metrics))
 
     def flush(self) -> None:
         with self._flushing:
-            waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
-            steps = (record for record in waiting if isinstance(record, Step))
-            told = [record.values for record in waiting if isinstance(record, Figures)]
-            for record in (
-                *(merged(list(alike)) for _, alike in itertools.groupby(steps, _known_amounts)),
-                *([Figures(dict(collections.ChainMap(*reversed(told))))] if told else ()),
-                *(record for record in waiting if not isinstance(record, Step | Figures)),
-                *([self._beat.pop()] if self._beat else ()),
-            ):
-                records.send(record)
+            pending = [self._pending.popleft() for _ in range(len(self._pending))]
+            beat = self._beat.pop() if self._beat else None
+            steps = (record for record in pending if isinstance(record, Step))
+            for _, group in itertools.groupby(steps, _additive_fields_set):
+                records.send(merged(list(group)))
+            reported = [record.values for record in pending if isinstance(record, Figures)]
+            if reported:
+                records.send(Figures(dict(collections.ChainMap(*reversed(reported)))))
+            for record in pending:
+                if not isinstance(record, Step | Figures):
+                    records.send(record)
+            if beat:
+                records.send(beat)
 
-    def _begin_afresh(self) -> None:
-        self._waiting: collections.deque[Record] = collections.deque()
+    def _reset(self) -> None:
+        self._pending: collections.deque[Record] = collections.deque()
         self._beat: collections.deque[Record] = collections.deque(maxlen=1)
         self._flushing = threading.Lock()
         self._is_sending = False
 
-    def _keep_sending(self) -> None:
+    def _send_loop(self) -> None:
         while True:
             self.flush()
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(_FLUSH_SECONDS)
 
 
 def merged(steps: Sequence[Step]) -> Step:
-    """One record for several steps that know the same amounts."""
+    """Merge steps that have the same additive fields set into one record."""
     phases: collections.Counter[str] = collections.Counter()
     for step in steps:
         phases.update(step.phases)
-    known = _known_amounts(steps[0])
+    known = _additive_fields_set(steps[0])
     sums: dict[str, Any] = {name: sum(getattr(step, name) for step in steps) for name in known}
     return dataclasses.replace(steps[-1], phases=dict(phases), **sums)
 
 
-def _known_amounts(step: Step) -> list[str]:
-    return [name for name in _AMOUNTS if getattr(step, name) is not None]
+def _additive_fields_set(step: Step) -> list[str]:
+    return [name for name in _ADDITIVE_FIELDS if getattr(step, name) is not None]
 
 
 outbox = Outbox()

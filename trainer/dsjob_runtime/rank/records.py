@@ -1,4 +1,8 @@
-"""What a rank tells its agent, and the call that sends it."""
+"""The records that a rank sends to its agent.
+
+The rank and the agent may be of different releases, so the names of these classes and of their
+fields must not change.
+"""
 
 import contextlib
 import os
@@ -10,18 +14,21 @@ from dsjob_runtime.wire import codec
 
 SOCKET_VARIABLE = "DSJOB_RECORDS_SOCKET"
 BUDGET_SPENT, NO_IMPROVEMENT = "BudgetSpent", "NoImprovement"  # a result's reasons
-HOOK_OFF = "HookOff"  # a notice's reason: what the rank has told will no longer be kept true
-MAX_METRICS, MAX_NAME_LENGTH = 64, 100  # of a script's own
+HOOK_OFF = "HookOff"  # a notice's reason: the rank's earlier metrics are now stale
+# Limits on the metrics that a script reports.
+MAX_METRICS = 64
+MAX_NAME_LENGTH = 100
 
-# What a rank's time goes to. A step's own time has all but the last two.
+# The phases that a rank's time is divided into. A step's duration excludes the last two.
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = "data", "forward", "backward", "optimizer", "other"
-VALIDATION, CHECKPOINT = BETWEEN_STEPS = ("validation", "checkpoint")
+VALIDATION, CHECKPOINT = "validation", "checkpoint"
+BETWEEN_STEPS = (VALIDATION, CHECKPOINT)
 PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER, *BETWEEN_STEPS)
 
 
 @dataclass(frozen=True)
 class Chunks:
-    """Of the chunked engine, in bytes."""
+    """The chunked engine's memory use and transfers, in bytes."""
 
     held: dict[str, int]  # by tier
     budgets: dict[str, int]
@@ -35,7 +42,7 @@ class Step:
 
     step: int
     seconds: float  # 0 if that is not known
-    steps: int = 1  # quick ones are told together, with their seconds and their work summed
+    steps: int = 1  # fast steps are merged, with their seconds and work summed
     total_steps: int | None = None
     loss: float | None = None
     validation_loss: float | None = None  # the latest
@@ -46,41 +53,41 @@ class Step:
     tokens: float | None = None
     flops: float | None = None
     hardware_flops: float | None = None  # with padding and recomputation
-    peak_flops: float | None = None  # a second, of this rank's device
+    peak_flops: float | None = None  # per second, of this rank's device
     memory: dict[str, int] = field(default_factory=dict)  # bytes by kind
     device_bytes: int | None = None
     phases: dict[str, float] = field(default_factory=dict)  # seconds since the last step's end
-    own_seconds: float | None = None  # of work in which it waited for no other rank
-    kept_seconds: float | None = None  # in all of this job's steps that led here
-    first_step: int | None = None  # a script's kept_seconds count only from here, where it began
+    own_seconds: float | None = None  # time in which it waited for no other rank
+    kept_seconds: float | None = None  # total time of the job's steps that were not lost
+    first_step: int | None = None  # the step from which a script's kept_seconds count
     chunks: Chunks | None = None
 
 
 @dataclass(frozen=True)
 class Figures:
-    """The latest values that a script gives, by name."""
+    """The latest metrics that a script reported, by name."""
 
     values: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Saved:
-    """No work is at risk now: a checkpoint was committed or loaded."""
+    """A checkpoint was committed or loaded, so a failure now would lose no work."""
 
 
 @dataclass(frozen=True)
 class Beat:
-    """A rank enters a phase: see heartbeat.py."""
+    """A heartbeat with the rank's current phase. See heartbeat.py."""
 
     pid: int
     step: int
-    phase: str  # empty: it will say no more
-    usual_seconds: float | None = None  # the longest that it has lately taken
+    phase: str  # empty if the rank has stopped sending heartbeats
+    usual_seconds: float | None = None  # the phase's longest recent duration
 
 
 @dataclass(frozen=True)
 class Notice:
-    """Something that the job's owner should know. It becomes an Event."""
+    """A message for the job's owner. The operator turns it into a Kubernetes Event."""
 
     reason: str
     message: str
@@ -89,6 +96,8 @@ class Notice:
 
 @dataclass(frozen=True)
 class Result:
+    """The summary of a finished run, for `status.result`."""
+
     steps: int
     loss: float | None = None
     tflops: float | None = None
@@ -99,17 +108,17 @@ class Result:
 
 @dataclass(frozen=True)
 class Exiting:
-    """The rank is about to fail, which its peers can't know yet. site/sitecustomize.py sends it."""
+    """The rank is about to fail. site/sitecustomize.py sends it before any peer can notice."""
 
     code: int
-    is_inner: bool = False  # a shell or another launcher started it, and may yet go on
+    is_inner: bool = False  # its parent is a shell or another launcher, which may continue
 
 
 Record = Step | Figures | Saved | Beat | Notice | Result | Failure | Exiting
 
 
 def send(record: Record) -> None:
-    """Tell the agent, if there is one. This never raises: watching must not break training."""
+    """Send a record to the agent, if there is one. Never raises: it must not break training."""
     if path := os.environ.get(SOCKET_VARIABLE):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
             out.settimeout(1)
@@ -119,5 +128,6 @@ def send(record: Record) -> None:
 
 
 def parse(datagram: bytes) -> tuple[int, Record]:
+    """Return the rank and the record in a datagram. Raises ValueError if it is unknown."""
     rank, _, line = datagram.partition(b" ")
     return int(rank), codec.loads_tagged(Record, line)

@@ -1,6 +1,6 @@
-"""Lets a rank import the runtime, and calls parts of it when the rank has imported certain modules.
+"""Import hooks that make the runtime importable in a rank, and instrument certain modules.
 
-It runs on whatever Python the rank has, so it imports nothing of ours before it must.
+This runs on whatever Python the rank has, so it imports the runtime only when it must.
 """
 
 from __future__ import annotations
@@ -12,7 +12,9 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_RUNTIME_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+# A dsjob_runtime that the image has installed takes precedence and may be of another release, so
+# these entry points must keep their names.
 _GUARDS = {
     "torch.distributed.launcher.api": "nesting:guard_torchrun",
     "deepspeed.launcher.runner": "nesting:guard_deepspeed",
@@ -20,20 +22,23 @@ _GUARDS = {
 _HOOKS = {"deepspeed": "hook.engines:install", "transformers.trainer": "hook.trainer:install"}
 
 
-class _Runtime:
-    """Last among the finders, and for this one package, so that it hides nothing of the image's."""
+class _RuntimeFinder:
+    """Finds only dsjob_runtime. It is the last finder, so it shadows nothing in the image."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, [_HOME]) if name == "dsjob_runtime" else None
+        return PathFinder.find_spec(name, [_RUNTIME_PARENT]) if name == "dsjob_runtime" else None
 
 
-class _AfterImport:
+class _PostImportHooks:
+    """Calls a function of the runtime right after a given module has been imported."""
+
     def __init__(self, calls: dict[str, str]) -> None:
         self._calls = calls
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._calls or name in self._finding:  # another finder may ask us in turn
+        # another finder may call this one back
+        if name not in self._calls or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -54,16 +59,18 @@ class _AfterImport:
         return spec
 
     def _call(self, name: str, module: ModuleType) -> None:
-        ours, _, function = self._calls.get(name, "").partition(":")
+        runtime_module, _, function = self._calls.get(name, "").partition(":")
         try:
-            if ours:
-                getattr(importlib.import_module(f"dsjob_runtime.{ours}"), function)(module)
+            if runtime_module:
+                getattr(importlib.import_module(f"dsjob_runtime.{runtime_module}"), function)(
+                    module
+                )
         except Exception as error:
             self._calls = {}
-            print(f"dsjob: The script goes on without being watched: {error!r}", file=sys.stderr)
+            print(f"dsjob: The script continues without monitoring: {error!r}", file=sys.stderr)
 
 
 def install() -> None:
     hooks = _HOOKS if os.environ.get("DSJOB_HOOK") == "1" else {}
-    sys.meta_path.insert(0, _AfterImport({**_GUARDS, **hooks}))
-    sys.meta_path.append(_Runtime())
+    sys.meta_path.insert(0, _PostImportHooks({**_GUARDS, **hooks}))
+    sys.meta_path.append(_RuntimeFinder())

@@ -1,8 +1,9 @@
-"""Runs at the start of every Python process of a rank: the agent puts this folder on PYTHONPATH.
+"""Runs at the start of each Python process of a rank: the agent puts this on PYTHONPATH.
 
-It makes a failing rank's end prompt and its blame right. Left alone, a rank with mpi4py would wait
-in MPI_Finalize for peers that wait for it; and peers that fail of its closed connections might be
-heard of first. It runs on whatever Python the rank has, so it imports nothing of the runtime.
+It makes a failing rank exit promptly and be reported first. Otherwise a rank with mpi4py would
+block in MPI_Finalize on peers that are waiting for it, and peers that fail on its closed
+connections might be reported before it. This runs on whatever Python the rank has, so it imports
+nothing from the runtime.
 """
 
 import atexit
@@ -21,7 +22,7 @@ from typing import Any, NoReturn
 import _dsjob_imports
 
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_plain_exit = sys.exit
+_original_exit = sys.exit
 
 
 def _may_have_peers() -> bool:
@@ -29,11 +30,14 @@ def _may_have_peers() -> bool:
 
 
 class _FailingExit(SystemExit):
+    """A SystemExit that records its code in `uncaught` if nothing catches it."""
+
     uncaught = 0
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
-        # With no caller in Python it is the interpreter that asks: nothing caught this exit.
+        # With no Python caller, the interpreter itself is reading the code: nothing caught this
+        # exit.
         if name == "code" and sys._getframe().f_back is None:
             _FailingExit.uncaught = value & 0xFF if isinstance(value, int) else 1
         return value
@@ -42,29 +46,29 @@ class _FailingExit(SystemExit):
 def _exit(code: Any = None) -> NoReturn:
     if code and threading.current_thread() is threading.main_thread() and _may_have_peers():
         raise _FailingExit(code)
-    _plain_exit(code)
+    _original_exit(code)
 
 
-def _after_a_failure() -> None:
-    """The last of the exit handlers, as it was the first to be registered."""
+def _report_failure() -> None:
+    """Report an uncaught failure to the agent. Registered first, this exit handler runs last."""
     # The interpreter sets last_traceback for an uncaught exception, and pytest for a caught one.
     traceback = getattr(sys, "last_traceback", None)
     status = 1 if traceback and traceback.tb_frame.f_back is None else _FailingExit.uncaught
     if not (status and _may_have_peers()):
         return
-    for thing in gc.get_objects():
-        if issubclass(type(thing), _WRITERS):
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), _WRITERS):
             with contextlib.suppress(OSError, ValueError):
-                thing.flush()
+                candidate.flush()
     is_inner = os.environ.get("DSJOB_AGENT_PID") != str(os.getppid())
-    _tell_the_agent(status, is_inner)
+    _notify_agent(status, is_inner)
     if not is_inner:
-        time.sleep(1)  # with our connections open. The launcher's order to kill comes sooner.
+        time.sleep(1)  # keep the connections open; the launcher's kill normally comes sooner
     if "mpi4py.MPI" in sys.modules:
         os._exit(status)  # not MPI_Abort: MPICH's returns, and the rank ends with another code
 
 
-def _tell_the_agent(status: int, is_inner: bool) -> None:
+def _notify_agent(status: int, is_inner: bool) -> None:
     import socket
 
     with (
@@ -77,7 +81,7 @@ def _tell_the_agent(status: int, is_inner: bool) -> None:
         out.sendto(record.encode(), os.environ["DSJOB_RECORDS_SOCKET"])
 
 
-def _run_the_images_own() -> None:
+def _run_image_sitecustomize() -> None:
     here = os.path.dirname(__file__)
     others = [folder for folder in sys.path if folder != here]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
@@ -87,6 +91,6 @@ def _run_the_images_own() -> None:
 
 sys.exit = _exit
 vars(builtins).update(exit=_exit, quit=_exit)
-atexit.register(_after_a_failure)
+atexit.register(_report_failure)
 _dsjob_imports.install()
-_run_the_images_own()
+_run_image_sitecustomize()

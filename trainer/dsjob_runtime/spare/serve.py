@@ -1,7 +1,7 @@
-"""A warm spare: it does a command's heavy imports once, and then forks a rank on each request.
+"""A warm spare: it does a command's heavy imports once, then forks a rank on each request.
 
-The agent runs this file by its path, with the command's own Python: `serve.py SOCKET PRELOAD`.
-A fork goes on to be the user's program, so nothing of the runtime is imported here.
+The agent runs this file by path with the command's Python, as `serve.py SOCKET PRELOAD`. Each fork
+becomes the user's program, so nothing from the runtime is imported here.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from typing import Any
 
 _PR_SET_PDEATHSIG = 1
 _CUDA_NOT_INITIALIZED = 3
-# What these packages would import, or probe, on the way to a first step.
+# What these packages would import or probe lazily before the first step.
 _LATE_IMPORTS = {
     "torch": ["torch._dynamo", "torch.distributed"],
     "deepspeed": ["deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.ops:__compatible_ops__"],
@@ -28,20 +28,21 @@ _LATE_IMPORTS = {
 
 
 def warm_up(imports: list[str]) -> None:
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # or counting GPUs starts CUDA
-    for wanted in imports:
-        _import(wanted)
+    """Import the modules, and exit if that has made the process unsafe to fork."""
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # counting GPUs must not start CUDA
+    for target in imports:
+        _import(target)
     if not imports[0].endswith(".__warm__"):
-        for wanted in (w for p, late in _LATE_IMPORTS.items() if p in sys.modules for w in late):
+        for target in (w for p, late in _LATE_IMPORTS.items() if p in sys.modules for w in late):
             with contextlib.suppress(Exception):  # this version may not have it
-                _import(wanted)
+                _import(target)
     # None of these would survive a fork.
     if threading.active_count() > 1 or "mpi4py.MPI" in sys.modules or _has_started_cuda():
         sys.exit("Its imports started a thread, MPI or CUDA.")
 
 
-def _import(wanted: str) -> None:
-    module, _, name = wanted.partition(":")
+def _import(target: str) -> None:
+    module, _, name = target.partition(":")
     __import__(module, fromlist=[name] if name else [])
 
 
@@ -54,7 +55,7 @@ def _has_started_cuda() -> bool:
 
 
 def serve(agent: socket.socket) -> list[str]:
-    """Returns only in a new rank, with its arguments."""
+    """Fork a rank for each request. Returns only in a forked rank, with its arguments."""
     agent_pid = os.getppid()
     sys.stdout.flush()
     agent.send(b"ready")
@@ -62,26 +63,27 @@ def serve(agent: socket.socket) -> list[str]:
         message, fds, _, _ = socket.recv_fds(agent, 1 << 20, 2)
         if not message:
             os._exit(0)
-        # Forked twice, a rank is an orphan, and so becomes the agent's child like a cold one.
-        pids, their_end = os.pipe()
-        if not (middle := os.fork()):
+        # A double fork orphans the rank, so the agent adopts it and it is a child like a cold rank.
+        pids, write_end = os.pipe()
+        if not (intermediate := os.fork()):
             if rank := os.fork():
-                os.write(their_end, str(rank).encode())
+                os.write(write_end, str(rank).encode())
                 os._exit(0)
             agent.close()
             os.close(pids)
-            os.close(their_end)
+            os.close(write_end)
             arguments, variables = json.loads(message)
-            _become_a_rank(agent_pid, variables, *fds)
+            _init_rank(agent_pid, variables, *fds)
             return list(arguments)
-        for fd in (their_end, *fds):
+        for fd in (write_end, *fds):
             os.close(fd)
-        os.waitpid(middle, 0)
+        os.waitpid(intermediate, 0)
         agent.send(os.read(pids, 32))
         os.close(pids)
 
 
-def _become_a_rank(agent: int, variables: dict[str, str], output: int, pmi: int = 0) -> None:
+def _init_rank(agent: int, variables: dict[str, str], output: int, pmi: int = 0) -> None:
+    """Give this fork the session, output, environment and RNG seeds of a cold rank."""
     os.setsid()
     deadline = time.monotonic() + 30
     while os.getppid() != agent:
@@ -96,7 +98,7 @@ def _become_a_rank(agent: int, variables: dict[str, str], output: int, pmi: int 
         os.set_inheritable(pmi, True)
         variables["PMI_FD"] = str(pmi)
     os.environ.update(variables)
-    # Cold ranks would each have seeds of their own. Python's `random` sees to that itself.
+    # Cold ranks would each have a different seed. Python's `random` reseeds itself after a fork.
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
@@ -104,11 +106,11 @@ def _become_a_rank(agent: int, variables: dict[str, str], output: int, pmi: int 
 
 
 def run(interpreter: list[str], arguments: list[str]) -> None:
-    """As the interpreter would have."""
+    """Run a script, `-m module` or `-c code` as `__main__`, as the interpreter would."""
     main: Any = types.ModuleType("__main__")
     main.__builtins__ = sys.modules["builtins"]
     sys.modules["__dsjob_spare__"], sys.modules["__main__"] = sys.modules["__main__"], main
-    if "__mp_main__" in sys.modules:  # multiprocessing's other name for it
+    if "__mp_main__" in sys.modules:  # multiprocessing's alias for __main__
         sys.modules["__mp_main__"] = main
     sys.orig_argv = [*interpreter, *arguments]
     if arguments[0] == "-m":
@@ -129,6 +131,6 @@ if __name__ == "__main__":
     channel.set_inheritable(False)
     sys.path[0], sys.argv = preload["first_path"], preload["arguments"]
     warm_up(preload["imports"])
-    own_arguments = serve(channel)
+    rank_arguments = serve(channel)
     importlib.invalidate_caches()
-    run(preload["interpreter"], own_arguments)
+    run(preload["interpreter"], rank_arguments)

@@ -1,4 +1,4 @@
-"""The connection between the launcher and an agent: TLS in which both prove the job's identity."""
+"""The connection between the launcher and an agent: mutual TLS with the job's certificate."""
 
 import asyncio
 import contextlib
@@ -13,11 +13,11 @@ from dsjob_runtime.wire.protocol import ToAgent, ToLauncher
 
 LINE_LIMIT = 4 << 20
 _BACKLOG_BYTES = 4 << 20
-_SILENCE_SECONDS = 30
+_PEER_TIMEOUT_SECONDS = 30
 
 
 def tls_context(job_files: str, *, server: bool) -> ssl.SSLContext:
-    """Trust exactly one certificate, the job's own, which makes a host name check needless."""
+    """Return a context that trusts only the job's certificate, so no host name check is needed."""
     identity = Path(job_files, IDENTITY_FILE)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
@@ -29,19 +29,24 @@ def tls_context(job_files: str, *, server: bool) -> ssl.SSLContext:
 
 
 class Channel:
+    """Sends and receives protocol messages, one JSON line each."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
         self.own_address: str = writer.get_extra_info("sockname")[0]
-        # The kernel notices a lost node for us, and is not fooled by a process that is only busy.
+        # TCP keepalive detects a lost node, and does not mistake a busy process for one.
         connection = writer.get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENCE_SECONDS * 1000)
+        connection.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _PEER_TIMEOUT_SECONDS * 1000
+        )
 
     @property
     def congested(self) -> bool:
+        """Whether the channel is closing or its send buffer is too full for optional messages."""
         return self._writer.is_closing() or (
             self._writer.transport.get_write_buffer_size() > _BACKLOG_BYTES
         )
@@ -51,7 +56,7 @@ class Channel:
             self._writer.write(codec.dumps_tagged(message))
 
     async def receive(self, expected: Any) -> Any:
-        """The next message of the union `expected`, or None once the peer is gone or garbled."""
+        """Return the next message of the union `expected`, or None on EOF or an invalid one."""
         try:
             return codec.loads_tagged(expected, await self._reader.readuntil())
         except (OSError, EOFError, ValueError, asyncio.LimitOverrunError):
@@ -68,8 +73,11 @@ class Channel:
 
 
 async def connect(host: str, port: int, context: ssl.SSLContext) -> Channel:
-    """Only the first packet is hurried. It is lost if the Service still points at a launcher that
-    has gone, while DNS and a busy launcher's handshake are worth the wait."""
+    """Connect to the launcher.
+
+    Only the TCP connect has a short timeout: its packet is dropped while the Service still points
+    at an old launcher. DNS and a busy launcher's TLS handshake are worth waiting for.
+    """
     loop = asyncio.get_running_loop()
     family, *_, address = (await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
     connection = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)

@@ -1,4 +1,4 @@
-"""Dataclasses to JSON and back. Unknown keys are passed over, so versions may differ a little."""
+"""Convert dataclasses to and from JSON. Unknown keys are ignored, to tolerate version skew."""
 
 import dataclasses
 import functools
@@ -21,12 +21,12 @@ def loads(kind: type[T], text: str | bytes) -> T:
 
 
 def dumps_tagged(value: Any) -> bytes:
-    """One line that also names the value's class."""
+    """Serialize a dataclass as one line, prefixed with its class name."""
     return f"{type(value).__name__} {dumps(value)}\n".encode()
 
 
 def loads_tagged(union: Any, line: bytes) -> Any:
-    """Read what `tagged` wrote. Raises ValueError unless it is a member of the union."""
+    """Parse the output of `dumps_tagged`. Raises ValueError unless its class is in `union`."""
     name, _, text = line.partition(b" ")
     for kind in typing.get_args(union):
         if kind.__name__.encode() == name:

@@ -2,5 +2,5 @@
 
 SUCCEEDED = 0
 UNUSABLE_IMAGE = 78
-JOB_FAILED = 80  # The process itself did its work: the job is what failed.
+JOB_FAILED = 80  # the job failed; the launcher or agent itself worked
 INTERRUPTED = 143  # 128 + SIGTERM

@@ -1,4 +1,4 @@
-"""What the operator, or `dsjob run`, tells a launcher and an agent when it starts them."""
+"""The configuration that the operator, or `dsjob run`, passes to a launcher or an agent."""
 
 from dataclasses import dataclass, field
 
@@ -9,31 +9,35 @@ PLAN_VARIABLE = "DSJOB_PLAN"  # holds a plan as JSON
 ADDRESSES_VARIABLE = "DSJOB_POD_IPS"
 
 
-IDENTITY_FILE = "identity.pem"  # among the job's files, which are its Secret on a cluster
+IDENTITY_FILE = "identity.pem"  # in the job's files, which on a cluster are its Secret
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """The settings that the launcher and the agents share."""
+
     generation: int
     job_files: str
-    scratch: str  # a writable folder of this process's own
+    scratch: str  # a writable directory private to this process
     listen_host: str | None = None  # None: every address
     channel_port: int
     grace_seconds: int
     ranks_per_worker: int
-    per_worker: bool = False  # the command runs once on each, and starts the ranks itself
+    per_worker: bool = False  # the command runs once per worker, and launches the ranks itself
 
 
 @dataclass(frozen=True, kw_only=True)
 class LauncherPlan(Plan):
-    workers: list[int]  # those of this generation, in the order of their ranks
-    first_workers: int  # how many the job asked for when it began
+    """The launcher's settings for one generation."""
+
+    workers: list[int]  # this generation's workers, in rank order
+    first_workers: int  # the number of workers that the job started with
     hang_seconds: int
     report_port: int
     last_report_path: str
     retry: RetryPolicy
     needs_shared_output: bool
-    # What earlier generations left.
+    # Carried over from earlier generations.
     attempts: int = 0
     restarts: int = 0
     restart_reasons: dict[str, int] = field(default_factory=dict)
@@ -43,7 +47,7 @@ class LauncherPlan(Plan):
 
 @dataclass(frozen=True, kw_only=True)
 class AgentPlan(Plan):
-    """It holds no world size, so that a worker can outlive a generation."""
+    """An agent's settings. They omit the world size, so that a worker can outlive a generation."""
 
     job: str
     job_id: str
@@ -56,6 +60,6 @@ class AgentPlan(Plan):
     hook: bool = False
     peak_tflops: float | None = None
     linger_seconds: int = 0
-    workers_on_machine: int | None = None  # that share this process's CPUs; unknown in a pod
+    workers_on_machine: int | None = None  # workers sharing these CPUs; unknown in a pod
     secret_variables: list[str] = field(default_factory=list)
     secret_folders: list[str] = field(default_factory=list)

@@ -1,8 +1,8 @@
-"""What the launcher and an agent say to each other.
+"""The messages between the launcher and an agent. Class and field names are the wire format.
 
     agent                      launcher
     Hello              ─►
-                       ◄─  Prepare          an attempt begins; write a file in the output folder
+                       ◄─  Prepare          an attempt begins; write a file in the output directory
     Prepared           ─►
                        ◄─  LookFor          another worker's file
     Looked             ─►
@@ -10,7 +10,7 @@
     Output, Stepped,
     Pulse, Noted,
     RankEnded          ─►
-                       ◄─  Append           to one worker: a line of the chronicle
+                       ◄─  Append           to one worker: a line of the run log
                        ◄─  DumpStacks       only after a hang
     Stacks             ─►
                        ◄─  Stop             only for a graceful stop: SIGTERM, then wait
@@ -31,14 +31,18 @@ from dsjob_runtime.rank.records import Beat, Notice, Result, Step
 
 @dataclass(frozen=True)
 class Hello:
+    """An agent's first message on each connection."""
+
     worker: int
-    born: int  # the generation that made this worker
+    born: int  # the generation that created this worker
     address: str
     last_attempt: int
 
 
 @dataclass(frozen=True)
 class Prepare:
+    """Begin an attempt: write the marker file."""
+
     generation: int
     attempt: int
     marker: str
@@ -46,48 +50,60 @@ class Prepare:
 
 @dataclass(frozen=True)
 class Prepared:
+    """The reply to Prepare, with a port for the ranks' rendezvous."""
+
     free_port: int
     failure: Failure | None = None
 
 
 @dataclass(frozen=True)
 class LookFor:
+    """Wait up to `seconds` for another worker's marker file."""
+
     marker: str
     seconds: float
 
 
 @dataclass(frozen=True)
 class Looked:
+    """The reply to LookFor."""
+
     found: bool
 
 
 @dataclass(frozen=True)
 class Start:
+    """Start this worker's ranks."""
+
     generation: int
     attempt: int
     workers: int
     first_workers: int
-    position: int  # of this worker among them
+    position: int  # this worker's index among the workers
     master_address: str
     master_port: int
     shared_output: bool
-    by_mpi: bool  # False: start the ranks now. True: start each when its shim calls.
+    by_mpi: bool  # True: start each rank when its shim connects. False: start them now.
 
 
 @dataclass(frozen=True)
 class RunDaemon:
-    """What mpiexec gave its remote shell. It holds no text of the user's."""
+    """Run the command that mpiexec passed to its remote shell. It contains no user input."""
 
     command: str
 
 
 @dataclass(frozen=True)
 class Output:
+    """Log lines of rank 0."""
+
     lines: list[str]
 
 
 @dataclass(frozen=True)
 class Stepped:
+    """A rank's latest step."""
+
     rank: int
     step: Step
     phases: dict[str, float] = field(default_factory=dict)  # seconds since the attempt began
@@ -95,12 +111,14 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Append:
+    """Append a line to the run log."""
+
     line: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Pulse:
-    """A rank has given a sign of life, or else has been frozen by a signal."""
+    """A rank is active or, if `frozen`, has been stopped by a signal."""
 
     rank: int
     beat: Beat | None
@@ -109,34 +127,44 @@ class Pulse:
 
 @dataclass(frozen=True)
 class DumpStacks:
-    pass
+    """Log the ranks' stack traces, and reply with Stacks."""
 
 
 @dataclass(frozen=True)
 class Stack:
+    """One rank's stack trace."""
+
     rank: int
     frames: list[str]  # of its main thread, innermost first
 
 
 @dataclass(frozen=True)
 class Stacks:
+    """The reply to DumpStacks."""
+
     stacks: list[Stack]
 
 
 @dataclass(frozen=True)
 class Noted:
+    """A notice or a result, forwarded from a rank."""
+
     notice: Notice | None = None
     result: Result | None = None
 
 
 @dataclass(frozen=True)
 class RankEnded:
+    """A rank exited. `failure` is None if it succeeded."""
+
     rank: int
     failure: Failure | None
 
 
 @dataclass(frozen=True)
 class DaemonEnded:
+    """MPI's daemon exited, or failed to start this worker's ranks."""
+
     failure: Failure | None
 
 
@@ -147,21 +175,25 @@ class Leaving:
 
 @dataclass(frozen=True)
 class Stop:
+    """Send SIGTERM to the ranks, and wait up to `seconds` for them."""
+
     seconds: float
 
 
 @dataclass(frozen=True)
 class Reap:
-    pass
+    """Kill every process of the attempt."""
 
 
 @dataclass(frozen=True)
 class Done:
-    pass
+    """The reply to Stop and Reap."""
 
 
 @dataclass(frozen=True)
 class Dismiss:
+    """The job has ended, and the agent should exit."""
+
     succeeded: bool
 
 

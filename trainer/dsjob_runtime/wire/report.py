@@ -1,4 +1,4 @@
-"""The launcher's account of its generation: served while it runs, and left behind when it ends."""
+"""The launcher's report: served over HTTP while it runs, then its termination message."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -14,11 +14,14 @@ State = Literal["starting", "running", "restarting", "succeeded", "failed", "int
 # containers. This fits with the init container and two sidecars.
 LAST_REPORT_BYTES = 3000
 NOTICES_KEPT = 20
-CHRONICLE_FILE, CHRONICLE_VERSION = "dsjob-log.jsonl", 1  # see launcher/chronicle.py
+CHRONICLE_FILE = "dsjob-log.jsonl"  # see launcher/run_log.py
+CHRONICLE_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Progress:
+    """The job's latest step, with throughput summed over all ranks."""
+
     step: int
     total_steps: int | None = None
     loss: float | None = None
@@ -34,6 +37,8 @@ class Progress:
 
 @dataclass
 class Report:
+    """The state of one generation. A newer operator may read it, so keep its field names."""
+
     generation: int
     state: State = "starting"
     message: str = ""
@@ -42,19 +47,19 @@ class Report:
     restart_reasons: dict[str, int] = field(default_factory=dict)
     retries_spent: int = 0
     progress: Progress | None = None
-    unwatched: bool = False  # so earlier progress no longer tells where the job is
+    unwatched: bool = False  # the hook was disabled, so earlier progress is stale
     failure: Failure | None = None
     result: Result | None = None
     notices: list[Notice] = field(default_factory=list)  # the newest ones
     notice_count: int = 0
-    stuck_workers: list[int] = field(default_factory=list)  # only a new pod can help these
+    stuck_workers: list[int] = field(default_factory=list)  # their ranks can't be killed
 
     def add(self, notice: Notice) -> None:
         self.notices = [*self.notices, notice][-NOTICES_KEPT:]
         self.notice_count += 1
 
     def abridged(self, limit: int = LAST_REPORT_BYTES) -> str:
-        """As JSON of at most `limit` bytes. Old notices go first, then the start of the log."""
+        """Return JSON of at most `limit` bytes, dropping old notices first, then log lines."""
         report = dataclasses.replace(self)
         while len(text := codec.dumps(report)) > limit:
             failure = report.failure
