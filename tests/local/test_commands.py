@@ -185,7 +185,7 @@ time.sleep(1000)
 
 @pytest.mark.parametrize(
     ("signals", "grace", "code"),
-    [([signal.SIGINT], 1, 130), ([signal.SIGINT] * 2, 3600, 130), ([signal.SIGKILL], 1, -9)],
+    [([signal.SIGINT], 1, 130), ([signal.SIGINT] * 2, 600, 130), ([signal.SIGKILL], 1, -9)],
     ids=["Ctrl-C", "Ctrl-C twice", "killed"],
 )
 def test_no_process_is_left_behind(run, signals, grace, code):

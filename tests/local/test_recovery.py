@@ -131,8 +131,9 @@ signal.sigwait([signal.SIGTERM])
 print("saving")
 wait_for_file("saved")
 print("loader", loader.poll())
+loader.kill()
 """
-    policy = {"gracePeriodSeconds": 3600}
+    policy = {"gracePeriodSeconds": 600}
     process = run.start(job(command=python(RANK_PRELUDE + code), runPolicy=policy))
     wait_for_output(process, "ready")
     process.send_signal(signal.SIGINT)

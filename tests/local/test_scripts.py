@@ -133,7 +133,7 @@ def test_the_trainer_example_saves_when_it_is_stopped_and_resumes(run):
     (run.storage / "corpus.txt").write_text(CORPUS[:50_000])
     manifest, folder = example("trainer-script.yaml"), run.storage / "trainer-script"
     manifest["spec"]["args"] += ["--steps", "60"]
-    manifest["spec"].setdefault("runPolicy", {})["gracePeriodSeconds"] = 3600
+    manifest["spec"].setdefault("runPolicy", {})["gracePeriodSeconds"] = 600
     process = run.start(manifest)
     wait_for_output(process, "waiting for SIGTERM")
     process.send_signal(signal.SIGINT)
