@@ -113,9 +113,9 @@ class Attempt:
         lookups = await self._request_all(
             lambda position: p.LookFor(f"{nonce}-{(position + 1) % count}", timeout), p.Looked
         )
-        not_found = [position for position, reply in enumerate(lookups) if not reply.found]
-        if not_found and plan.needs_shared_output:
-            worker, writer = plan.workers[not_found[0]], plan.workers[(not_found[0] + 1) % count]
+        unshared = [position for position, reply in enumerate(lookups) if not reply.found]
+        if unshared and plan.needs_shared_output:
+            worker, writer = plan.workers[unshared[0]], plan.workers[(unshared[0] + 1) % count]
             raise JobError(
                 failures.STORAGE_NOT_SHARED,
                 f"Worker {worker} does not see a file that worker "
@@ -131,7 +131,7 @@ class Attempt:
             position=0,
             master_address=self._agents[0].hello.address,
             master_port=prepared[0].free_port,
-            shared_output=not not_found,
+            shared_output=not unshared,
             by_mpi=self._mpiexec is not None,
         )
 
@@ -168,7 +168,7 @@ class Attempt:
         Exit codes come from the agents, since mpiexec often reports that of a rank which it killed.
         """
         watchdog = self._watchdog
-        secondary: Failure | None = None  # a secondary failure, reported if no root cause follows
+        secondary: Failure | None = None  # reported if no root cause follows
         deadline: float | None = None
         all_succeeded = True
         while watchdog.running:
