@@ -65,6 +65,7 @@ def summed(hooked, case, metric):
     return [None if None in parts else sum(parts) for parts in zip(*by_rank, strict=True)]
 
 
+@pytest.mark.slow
 def test_it_changes_no_loss_and_no_random_number_and_can_be_switched_off(hooked, version, tmp_path):
     without_hook = run_script(tmp_path, version, hook=False)
     for watched, alone in zip(hooked["ranks"], without_hook["ranks"], strict=True):

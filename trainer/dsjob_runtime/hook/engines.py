@@ -80,8 +80,8 @@ def _check_world_size() -> None:
     expected = int(os.environ["DSJOB_WORLD_SIZE"])
     if ranks != expected:
         raise UnsupportedScript(
-            f"it trains on {ranks} rank(s), and the job has {expected}. A command that starts ranks "
-            "must follow NNODES, NODE_RANK and NPROC_PER_NODE, or each worker trains by itself."
+            f"it trains on {ranks} rank(s), and the job has {expected}. A command that starts "
+            "ranks must follow NNODES, NODE_RANK and NPROC_PER_NODE, or each worker trains alone."
         )
 
 
