@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import SCRIPTS, job, python
+from tests.helpers import SCRIPTS, eventually, job, python
 from tests.local.synchronization import RANK_PRELUDE, wait_for_output, with_test_clock
 from tests.train_jobs import close_to, spirals
 
@@ -192,7 +192,7 @@ def test_a_stale_job_writes_nothing_after_another_takes_over_its_directory(run):
     stale = run.start(job(train=train, env=[{"name": "RELEASE_FILE", "value": str(release)}]))
     wait_for_output(stale, "[rank 0] paused")
     files = run.files()
-    assert len(files.checkpoints) == 2
+    eventually(lambda: len(files.checkpoints) == 2)  # a thread writes the manifest
     run(job(train=train | {"stop": {"steps": len(files.lines) + 20}}))
     before = files.lines, files.checkpoints, files.result
     release.touch()

@@ -35,6 +35,8 @@ class Faulty(Healthy):
         self.clock += seconds_per_sample * len(tensors["points"])
         if (ATTEMPT, RANK, self.passes) == (1, 1, 1):
             wait_for_release()  # a slow first step, which is not a hang
+        if (ATTEMPT, RANK, self.passes) == (1, 1, 7):
+            wait_for_checkpoint()
         if (ATTEMPT, RANK, self.passes) == (1, 1, 8):
             wait_for_ever()
         if (ATTEMPT, RANK, self.passes) == (2, 0, 8):
@@ -61,6 +63,12 @@ class Pausing(Healthy):
 
 def wait_for_release():
     while not Path(os.environ["RELEASE_FILE"]).exists():
+        time.sleep(0.05)
+
+
+def wait_for_checkpoint():
+    """Rank 0 writes the manifest in a thread, which training does not wait for."""
+    while not any(Path(os.environ["DSJOB_OUTPUT_DIR"]).glob("checkpoints/*/manifest.json")):
         time.sleep(0.05)
 
 
