@@ -27,7 +27,8 @@ _STEPS_BETWEEN = 12  # more than the checkpoint interval, so that the job makes 
 class Chaos:
     """A running job, and the faults that can be injected into it."""
 
-    def __init__(self, space, seed, steps):
+    def __init__(self, space, seed, steps, hang_seconds=5):
+        self.hang_seconds = hang_seconds
         self.space = space
         self.rng = random.Random(seed)
         self.steps = steps
@@ -40,7 +41,7 @@ class Chaos:
         manifest["spec"] |= {
             "gpusPerWorker": 1,  # a fake GPU, which is only allocated
             "env": [{"name": "OMP_NUM_THREADS", "value": "1"}],
-            "runPolicy": {"backoffLimit": 50, "hangTimeoutSeconds": 5},
+            "runPolicy": {"backoffLimit": 50, "hangTimeoutSeconds": self.hang_seconds},
         }
         manifest["spec"]["train"] |= {
             "stop": {"steps": self.steps},
@@ -51,7 +52,7 @@ class Chaos:
         self.space.apply(manifest)
         return RunFiles(self.space.cluster.state / "shared" / self.space.name / name)
 
-    def suffer(self, fault):
+    def inject(self, fault):
         """Inject a fault, and time the recovery until the next finished step."""
         self.wait_for_step(len(self.files.lines) + _STEPS_BETWEEN)
         pods = [p for p in self.space.pods("chaos") if "deletionTimestamp" not in p["metadata"]]
@@ -135,7 +136,7 @@ def measure(space, seed):
     random.Random(seed).shuffle(faults)
     chaos = Chaos(space, seed, steps=700)
     for fault in faults:
-        chaos.suffer(fault)
+        chaos.inject(fault)
     disturbed, undisturbed = chaos.finish()
     for name, seconds in chaos.recoveries.items():
         print(f"{name}: {len(seconds)} times, {statistics.median(seconds):.1f} s to the next step")

@@ -8,8 +8,8 @@ import shutil
 import statistics
 import time
 
-from benchmarks.figures import compare, spread
 from benchmarks.ranks import run_and_engine, run_on_ranks
+from benchmarks.summary import compare, spread
 from deepspeed_trainer.checkpoint.saver import Saver
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.env import RankEnv

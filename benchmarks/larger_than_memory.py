@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.figures import compare
+from benchmarks.summary import compare
 from tests.helpers import eventually
 from tests.limits import large_gpt, memory_limit
 from tests.train_jobs import RunFiles

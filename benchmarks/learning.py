@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.jobs import DSJOB, result_of, start
-from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.strategic_merge import merge
 from tests.helpers import CORPUS, ROOT, SAMPLES, eventually, example, job
 from tests.train_jobs import RunFiles
 from tests.training import open_workload

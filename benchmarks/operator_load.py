@@ -18,7 +18,7 @@ from deepspeed_operator.controller.api import Api
 from deepspeed_operator.controller.children.pods import PodBuilder
 from deepspeed_operator.controller.creation import run_concurrently
 from tests.helpers import job
-from tests.unit.operator.facts import SETTINGS, make_job, status
+from tests.unit.operator.builders import SETTINGS, make_job, status
 
 SPEC = {"command": ["python", "train.py"], "gpusPerWorker": 1}
 IDLE_SECONDS = 70  # longer than the time between the operator's lists

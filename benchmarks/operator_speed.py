@@ -7,7 +7,7 @@ import argparse
 import json
 import sys
 
-from benchmarks.figures import spread
+from benchmarks.summary import spread
 from tests.cluster.clusters import OwnCluster, run
 from tests.cluster.deployment import CHART
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.figures import compare
+from benchmarks.summary import compare
 from tests.helpers import eventually, job
 
 SCRIPT = Path(__file__).with_name("resumable.py")

@@ -20,8 +20,8 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import cases
-from benchmarks.figures import spread
 from benchmarks.jobs import DSJOB
+from benchmarks.summary import spread
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sampling import SampleOrder

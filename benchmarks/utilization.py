@@ -12,10 +12,10 @@ import time
 import torch
 
 from benchmarks import cases
-from benchmarks.figures import spread
 from benchmarks.jobs import result_of
+from benchmarks.summary import spread
 from dsjob_runtime.agent.cpus import usable_cpus
-from dsjob_runtime.measuring.device import peak_flops
+from dsjob_runtime.perf.device import peak_flops
 
 ROUNDS, SECONDS = 3, 3
 

@@ -19,8 +19,8 @@ import psutil
 import torch
 import transformers
 
-from benchmarks.figures import spread
 from benchmarks.ranks import run_and_engine, run_on_ranks
+from benchmarks.summary import spread
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.training.step import run_steps

@@ -11,7 +11,7 @@ cd "$(dirname "$0")/.."
 
 refuse() { echo "$1" >&2; exit 2; }
 
-[[ -n ${REGISTRY:-} ]] || refuse "Say where to push: make images REGISTRY=registry.example.com/ml"
+[[ -n ${REGISTRY:-} ]] || refuse "Set the registry to push to: make images REGISTRY=registry.example.com/ml"
 [[ $REGISTRY =~ ^[a-zA-Z0-9.-]+(:[0-9]+)?(/[a-z0-9._-]+)*/?$ ]] ||
   refuse "REGISTRY must be a host and perhaps a path in lower case, with no https://, not $REGISTRY"
 TAG=${TAG:-$(sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)}

@@ -12,7 +12,7 @@ NO_CLUSTER = {
 }
 
 
-def ended(command, code=0, **options):
+def run_command(command, code=0, **options):
     """Run a command, and assert that it exits with `code` and prints no traceback."""
     options = {"env": NO_CLUSTER, "input": "", "timeout": 300, **options}
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
@@ -22,4 +22,4 @@ def ended(command, code=0, **options):
 
 
 def dsjob(*arguments, **options):
-    return ended([DSJOB, *arguments], **options)
+    return run_command([DSJOB, *arguments], **options)

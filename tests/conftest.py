@@ -16,7 +16,7 @@ def pytest_runtest_setup():
 
 
 @pytest.fixture
-def told(monkeypatch):
+def notices(monkeypatch):
     """The notices that a rank sends to its agent, by reason."""
     seen = {}
     monkeypatch.setattr(

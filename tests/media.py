@@ -6,7 +6,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.strategic_merge import merge
 
 COLOURS = ("red", "green", "blue")
 TINY = {

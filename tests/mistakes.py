@@ -1,6 +1,6 @@
 """Invalid jobs, each with the field path that its error must name, locally and on a cluster."""
 
-from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.strategic_merge import merge
 from tests.helpers import example
 
 COMMAND = {"train": None, "command": ["true"]}

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.strategic_merge import merge
 
 
 def readings(rows=400):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.strategic_merge import merge
 from tests.helpers import CORPUS, example
 
 LENGTH, BATCH, RATE = 32, 16, 0.003

@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from deepspeed_trainer.checkpoint.shards import ShardReader
-from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sampling import SampleOrder
@@ -57,7 +57,7 @@ def predictions(model, given, **options):
     return list(predict(Request(model=str(model), input=str(given), **options)))
 
 
-def first_model(workload):
+def initial_model(workload):
     """Build the model with its initial weights."""
     model = workload.build_model()
     for name, parameter in model.named_parameters():
@@ -81,7 +81,7 @@ def windows(text):
 
 def plain_pytorch(storage, steps, optimizer=torch.optim.AdamW):
     """Train the tiny GPT. Only the initial weights and the sample order come from the trainer."""
-    model = first_model(open_gpt(GPT["gpt"], storage))
+    model = initial_model(open_gpt(GPT["gpt"], storage))
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
@@ -104,12 +104,12 @@ def on_one_rank(train, storage):
     """Train any workload with no engine, in one batch per step."""
     config = Train.model_validate(train)
     workload = open_workload(config.workload_name, train[config.workload_name], storage)
-    model, samples = first_model(workload), workload.training_samples()
+    model, samples = initial_model(workload), workload.training_samples()
     trained = [p for p in model.parameters() if p.requires_grad]
     groups = [{"params": [p for p in trained if p.ndim > 1]}]
     groups += [{"params": [p for p in trained if p.ndim == 1], "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups, config.optimizer.lr, eps=config.optimizer.eps)
-    order = SampleOrder(len(samples), config.global_batch_size, 0, stretches=samples.stretches())
+    order = SampleOrder(len(samples), config.global_batch_size, 0, shard_sizes=samples.stretches())
     losses, norms = [], []
     for step in range(1, config.stop.steps + 1):
         batch = samples.batch(order.share(step), order.epoch(step))

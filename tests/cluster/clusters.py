@@ -30,12 +30,12 @@ def run(*command, stdin=None, **options):
 
 
 def find_tool(name):
-    """Ours first: Debian's Prometheus, for one, can't discover pods."""
+    """Find a program, preferring the cluster's own: Debian's Prometheus can't discover pods."""
     return shutil.which(name, path=f"{TOOLS / 'bin'}{os.pathsep}{os.environ['PATH']}")
 
 
 class Cluster:
-    """The subclasses say how a command reaches the cluster, and how an image does."""
+    """Runs kubectl and Helm. Subclasses define how commands and images reach the cluster."""
 
     def kubectl(self, *arguments, stdin=None):
         return run(*self.command("kubectl"), *arguments, stdin=stdin)
@@ -64,6 +64,7 @@ class OwnCluster(Cluster):
 
     @staticmethod
     def obstacle():
+        """Return why this machine can't run the cluster, or None if it can."""
         if platform.system() != "Linux" or os.geteuid():
             return "it needs root on Linux"
         if not Path("/sys/fs/cgroup/memory/tasks").exists():
@@ -120,7 +121,7 @@ class NamedCluster(Cluster):
 
 
 class KindCluster(NamedCluster):
-    """One that we make with kind, with a kubeconfig of its own."""
+    """A cluster that kind creates, with a kubeconfig of its own."""
 
     def __init__(self, purpose):
         self._name = f"dsjob-{purpose}"

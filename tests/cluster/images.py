@@ -52,7 +52,7 @@ def _engine():
 
 
 def _buildah():
-    """It needs no daemon and no registry: the base comes from Debian's packages."""
+    """Return buildah's commands. They need no registry: the base is built from Debian packages."""
     if _BASE not in run(*_BUILDAH, "images", "--format", "{{.Name}}:{{.Tag}}"):
         with tempfile.TemporaryDirectory(dir=_STORE) as scratch:
             files = Path(scratch, "base.tar")

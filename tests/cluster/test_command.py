@@ -11,7 +11,7 @@ import yaml
 from tests.cluster import images
 from tests.cluster.clusters import find_tool
 from tests.cluster.jobs import small_job
-from tests.commands import DSJOB, NO_CLUSTER, ended
+from tests.commands import DSJOB, NO_CLUSTER, run_command
 from tests.helpers import eventually, python
 from tests.mistakes import CLUSTER_MISTAKES, with_mistake
 
@@ -46,7 +46,7 @@ class User:
 
     def __call__(self, *words, job=None, code=0):
         command = [*self.shell, DSJOB, *words]
-        return ended(command, code, cwd=self.folder, input=json.dumps(job) if job else "")
+        return run_command(command, code, cwd=self.folder, input=json.dumps(job) if job else "")
 
     def start(self, *words):
         """Returns its process, and a function that gives what it has printed."""
@@ -151,7 +151,7 @@ try:
 except JobFailed as error:
     print(error.job.status.reason, client.status("c").phase, "oops" in "".join(client.logs("c")))
 """
-    printed = ended([*user.shell, sys.executable, "-c", program]).stdout
+    printed = run_command([*user.shell, sys.executable, "-c", program]).stdout
     assert printed == "[0.7, 0.2]\nProgramError Failed True\n"
     listed = user("list", "-l", "sweep=lr", "--sort-by", "validation-loss").stdout.splitlines()
     assert [line.split()[0:5:4] for line in listed] == [
@@ -165,10 +165,10 @@ except JobFailed as error:
         output
     )
     plugin = [*user.shell, f"PATH={Path(DSJOB).parent}", find_tool("kubectl")]
-    listed = yaml.safe_load(ended([*plugin, "dsjob", "list", "-o", "yaml"]).stdout)
+    listed = yaml.safe_load(run_command([*plugin, "dsjob", "list", "-o", "yaml"]).stdout)
     assert [item["metadata"]["name"] for item in listed["items"]] == ["a", "b", "c"]
     asked = ["_DSJOB_COMPLETE=complete_bash", "COMP_WORDS=dsjob why ", "COMP_CWORD=2"]
-    assert ended([*user.shell, *asked, DSJOB]).stdout.split() == ["a", "b", "c"]
+    assert run_command([*user.shell, *asked, DSJOB]).stdout.split() == ["a", "b", "c"]
     assert "forbidden" in user("-n", "default", "list", code=1).stderr
 
 

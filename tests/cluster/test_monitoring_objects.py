@@ -26,7 +26,11 @@ HOST = memory("dsjob_worker_memory_bytes", "dsjob_worker_memory_limit_bytes")
 GPU = memory("dsjob_memory_bytes", "dsjob_device_capacity_bytes", ', kind="device_peak"')
 # An alert, series with a value a minute, and what it says at minute 40, if it fires.
 CASES = [
-    ("Stalled", RUNNING | {STEP: "1+1x5 6x35"}, "team/gpt has not completed a step for 30 minutes."),
+    (
+        "Stalled",
+        RUNNING | {STEP: "1+1x5 6x35"},
+        "team/gpt has not completed a step for 30 minutes.",
+    ),
     ("Stalled", RUNNING | {STEP: "1+1x15 16x25"}, None),
     ("Stalled", {f'dsjob_job_phase{{{JOB}, phase="Suspended"}}': "1x40", STEP: "6x40"}, None),
     ("RestartLoop", {RESTARTS: "0x20 1 2 3x20"}, "team/gpt restarted 3 times in 30 minutes."),

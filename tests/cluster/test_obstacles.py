@@ -1,4 +1,4 @@
-"""A job that can't start says why."""
+"""A job that can't start reports why."""
 
 import pytest
 

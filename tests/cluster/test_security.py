@@ -192,8 +192,8 @@ def test_who_may_do_what(space, who, allowed, denied):
     def may(action):
         try:
             return space.kubectl("auth", "can-i", *action.split(), f"--as={user}") == "yes\n"
-        except CommandFailed as refusal:
-            assert str(refusal).startswith("no")  # noqa: PT017
+        except CommandFailed as error:
+            assert str(error).startswith("no")  # noqa: PT017
             return False
 
     eventually(lambda: all(map(may, allowed)))

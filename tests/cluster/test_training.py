@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.strategic_merge import merge
 from tests.cluster import images
 from tests.cluster.jobs import ONE_A_NODE, small_job
 from tests.cluster.prometheus import Prometheus

@@ -50,7 +50,7 @@ def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, tmp_path)
 def test_a_job_comes_through_every_fault_with_the_losses_of_an_undisturbed_one(space, gpus):
     chaos = Chaos(space, seed=1, steps=300, hang_seconds=20)
     for fault in FAULTS:
-        chaos.suffer(fault)
+        chaos.inject(fault)
     disturbed, calm = chaos.finish()
     assert disturbed["run"]["retriesSpent"] == 2  # the killed rank and the frozen one
     assert {"ProgramError", "Hang", "Evicted", "NodeLost"} <= dict(space.events("chaos")).keys()

@@ -1,4 +1,4 @@
-"""What the API server and the operator refuse, and how they say it."""
+"""What the API server and the operator reject, and their messages."""
 
 import json
 
@@ -17,8 +17,8 @@ def test_a_mistake_is_refused_with_its_path_before_any_pod_exists(space):
             space.apply(with_mistake(change, name))
             left_to_the_operator.append(name)
             message = space.wait(name, phase="Failed", reason="InvalidSpec")["message"]
-        except CommandFailed as refusal:
-            message = str(refusal).partition("\nfrom:")[0]
+        except CommandFailed as error:
+            message = str(error).partition("\nfrom:")[0]
         assert any(path + end in message for end in (":", '"', "[")), (name, message)
     # All that the schema can express is refused by `kubectl apply` itself.
     assert left_to_the_operator == [

@@ -47,8 +47,8 @@ def assert_resumes_exactly(runs, name):
     assert resumed.seen["notices"]["Resumed"] == "Resumed from step 3."
     tolerance = 0 if runs.device == "cpu" else 1e-3  # a GPU's sums vary
     assert resumed.each("loss") == close_to(unbroken.each("loss"), tolerance)
-    for figure in ("step", "lr", "lossScale"):
-        assert resumed.each(figure) == unbroken.each(figure)
+    for metric in ("step", "lr", "lossScale"):
+        assert resumed.each(metric) == unbroken.each(metric)
     # The validation of step 3 was still due when the run stopped.
     assert [bool(v) for v in resumed.each("validation")] == [False, False, True] * 2
     weights = [load_file(files.folder / "model/model.safetensors") for files in (unbroken, resumed)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.strategic_merge import merge
 from tests.helpers import example
 from tests.texts import LETTERS, WORDS, labelled, write_shard, write_tokenizer
 from tests.train_jobs import close_to

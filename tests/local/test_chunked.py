@@ -8,8 +8,8 @@ import shutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from deepspeed_operator.controller.children.merging import merge
-from deepspeed_trainer.config.chunks import in_bytes
+from deepspeed_operator.controller.children.strategic_merge import merge
+from deepspeed_trainer.config.chunks import parse_size
 from tests.helpers import ONE_THREAD, SCRIPTS, slow_except, unavailable
 from tests.limits import NoCgroup, large_gpt, memory_limit
 from tests.local.engine_checks import (
@@ -124,7 +124,7 @@ def define_cases(runner, size):
 
 
 def assert_evicts_within_its_budget(runs, name, moves=("host-disk", "disk-host")):
-    given = in_bytes(runs.cases[name]["train"]["chunks"]["hostMemory"])
+    given = parse_size(runs.cases[name]["train"]["chunks"]["hostMemory"])
     for usage in runs.files(name).each("chunks"):
         assert usage["budgets"]["host"] <= given
         assert all(size <= usage["budgets"][tier] for tier, size in usage["bytes"].items())

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from deepspeed_operator.cli.init import TEMPLATES
-from tests.commands import DSJOB, NO_CLUSTER, dsjob, ended
+from tests.commands import DSJOB, NO_CLUSTER, dsjob, run_command
 from tests.helpers import ROOT, job, python
 
 GPT = ROOT / "examples" / "tiny-gpt.yaml"
@@ -64,7 +64,7 @@ def test_bad_usage_prints_an_error_message(args, code, message):
 
 
 def test_help_and_completion_load_nothing_heavy():
-    loaded = ended([sys.executable, "-X", "importtime", DSJOB, "--help"]).stderr
+    loaded = run_command([sys.executable, "-X", "importtime", DSJOB, "--help"]).stderr
     packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in loaded.splitlines()}
     assert "typer" in packages
     assert packages.isdisjoint({"kubernetes", "pydantic", "rich", "torch", "yaml"})
@@ -81,18 +81,21 @@ def test_the_plain_install_has_no_torch_and_names_the_extra(tmp_path):
     """From a wheel, outside the checkout."""
     venv.create(folder := tmp_path / "venv")
     pip = [sys.executable, "-m", "pip", "--quiet", "--python", folder / "bin" / "python"]
-    ended([*pip[:4], "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT])
+    run_command([*pip[:4], "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT])
     wanted = ["--constraint", ROOT / "constraints.txt", *tmp_path.glob("dsjob-*.whl")]
-    ended([*pip, "install", "--no-compile", *wanted])
+    run_command([*pip, "install", "--no-compile", *wanted])
     assert not list(folder.glob("lib/*/site-packages/torch*"))
-    text = ended([folder / "bin" / "kubectl-dsjob", "init", "gpt"], cwd=tmp_path).stdout
+    text = run_command([folder / "bin" / "kubectl-dsjob", "init", "gpt"], cwd=tmp_path).stdout
     for subcommand, code in (["validate"], 0), (["run"], 2), (["estimate", "--gpu", "l4"], 2):
-        done = ended([folder / "bin" / "dsjob", *subcommand, "-"], code, input=text, cwd=tmp_path)
+        done = run_command(
+            [folder / "bin" / "dsjob", *subcommand, "-"], code, input=text, cwd=tmp_path
+        )
         assert ("pip install 'dsjob[trainer]'" in done.stderr) == bool(code)
 
 
 @pytest.mark.parametrize(
-    ("registry", "message"), [("", "Say where to push"), ("https://127.0.0.1", "no https://")]
+    ("registry", "message"),
+    [("", "Set the registry to push to"), ("https://127.0.0.1", "no https://")],
 )
 def test_making_images_needs_a_registry(registry, message):
     done = subprocess.run(
@@ -105,6 +108,6 @@ def test_making_images_needs_a_registry(registry, message):
 @pytest.mark.slow
 def test_estimates_are_near_the_measured_peaks():
     command = [sys.executable, "-m", "benchmarks.estimates", "long, recomputed"]
-    printed = ended(command, cwd=ROOT).stdout
+    printed = run_command(command, cwd=ROOT).stdout
     real, estimate = map(int, re.search(r"\| (\d+) \| (\d+) \|", printed).groups())
     assert estimate == pytest.approx(real, rel=0.25)

@@ -19,7 +19,7 @@ from tests.local.engine_checks import (
 )
 from tests.local.runner import Runner
 from tests.train_jobs import GPT, RATE, TEXT, close_to
-from tests.training import GPUS, first_model, mean_loss, open_gpt, plain_pytorch, windows
+from tests.training import GPUS, initial_model, mean_loss, open_gpt, plain_pytorch, windows
 
 ENGINES = {"torch": {"engine": "torch"}} | {
     f"zero{stage}": {"parallel": {"zero": stage}} for stage in range(4)
@@ -180,7 +180,7 @@ def test_other_peoples_configs_train(runs, path):
     for key, value in theirs.get("zero_optimization", {}).items():
         assert value == "auto" or json.loads(used)["zero_optimization"][key] == value
 
-    untrained = first_model(open_gpt(GPT["gpt"], runs.storage))
+    untrained = initial_model(open_gpt(GPT["gpt"], runs.storage))
     trained = transformers.AutoModelForCausalLM.from_pretrained(files.folder / "model")
     batch = [windows(TEXT)[index] for rank in files.lines[0]["samples"] for index in rank]
     before, after = (mean_loss(model, batch).item() for model in (untrained, trained))

@@ -93,7 +93,7 @@ def test_predict_names_what_is_wrong(runs):
     for folder, options, message in (
         (model, {}, "Set --date-order"),
         (model, {"top": 2}, "--top does not apply to a model of forecast"),
-        (runs.storage, {}, "no export of dsjob"),
+        (runs.storage, {}, "is not a complete dsjob export"),
     ):
         with pytest.raises(JobError, match=message):
             predictions(folder, file, **options)

@@ -248,7 +248,7 @@ def test_no_improvement_is_a_success_with_its_own_reason(runs):
         ("no-validation", "InvalidSpec", "spec.train.earlyStop: there is no validation data"),
         ("no-class", "InvalidSpec", "spec.train.custom.class: spirals has no subclass"),
         ("from-other-size", "InvalidData", "[256, 32] there, and [256, 16] in this model"),
-        ("from-nothing", "InvalidData", "nowhere holds nothing"),
+        ("from-nothing", "InvalidData", "nowhere is not a folder"),
     ],
 )
 def test_each_failure_has_its_own_reason(runs, name, reason, message):
@@ -349,7 +349,7 @@ def test_a_run_that_lost_all_its_checkpoints_is_refused(runs, damage):
     name = f"all-{damage.__name__}"
     for checkpoint in copy_run(runs, name).checkpoints:
         damage(checkpoint)
-    assert "no whole checkpoint" in runs.files(name).seen["failure"]["message"]
+    assert "no complete checkpoint" in runs.files(name).seen["failure"]["message"]
     assert runs.files(name).lines == runs.files("full-half").lines
 
 

@@ -166,7 +166,7 @@ def test_hangs_kills_and_a_full_gpu_cost_no_accuracy_and_each_is_named(run):
         "Attempt 3 failed: Rank 1 on worker 1 was killed by SIGKILL",
         "Attempt 4 failed: Rank 1 ran out of GPU memory with train.microBatchSize at 50. Trying 25",
         "Attempt 5 failed: Rank 1 ran out of GPU memory with train.microBatchSize at 25. Trying 13",
-        "Going on with train.microBatchSize at 13",
+        "Continuing with train.microBatchSize at 13",
         "after 5 restart(s)",  # backoffLimit is 3, so the last two were not counted
         "in wait_for_ever",
         "[rank 0]   File",

@@ -17,6 +17,6 @@ def test_on_a_gpu_the_spare_works_and_a_real_lack_of_memory_shrinks_the_micro_ba
         gpt=model, globalBatchSize=1024, microBatchSize=None, stop={"steps": 2}, precision="auto"
     )
     output = run(job(gpusPerWorker=1, train=train, runPolicy={"backoffLimit": 0}))
-    assert "Going on with train.microBatchSize at" in output
+    assert "Continuing with train.microBatchSize at" in output
     assert "start cold" not in output
     assert torch.cuda.get_device_name() == run.files().result["device"]

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.workloads.common import hub
 from tests.helpers import ROOT, SCRIPTS, eventually, example, job
@@ -133,7 +133,7 @@ def test_a_run_killed_at_random_and_inside_saves_ends_as_an_unbroken_one(run):
     files = run.files()
     assert (output.count("] killed inside a save"), output.count("] killed at random")) == (3, 2)
     assert output.count("Resumed from step") == 5
-    assert "Passing over" not in output
+    assert "Skipping" not in output
     assert len(list(files.folder.glob("checkpoints/*"))) == 1
 
     run(job("unbroken", workers=2, train=train | {"checkpoint": {}}))

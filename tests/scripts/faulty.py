@@ -8,7 +8,7 @@ from pathlib import Path
 import spirals
 import torch
 
-from dsjob_runtime.measuring import stopwatch
+from dsjob_runtime.perf import stopwatch
 
 ATTEMPT, RANK = int(os.environ["DSJOB_ATTEMPT"]), int(os.environ["RANK"])
 

@@ -30,7 +30,7 @@ import torch._dynamo
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 from deepspeed_trainer.communicator import Communicator
-from deepspeed_trainer.config.deepspeed.adopting import adopt
+from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines.deepspeed import gloo
 from deepspeed_trainer.env import RankEnv
@@ -122,8 +122,8 @@ def run(name, case):
     config = Train.model_validate(case["train"])
     overrides = {}
     if "deepspeed" in case:
-        adopted = adopt(config, case["deepspeed"], comm.size)
-        config, overrides = adopted.train, adopted.passed_on
+        translation = translate(config, case["deepspeed"], comm.size)
+        config, overrides = translation.train, translation.passthrough
     try:
         seen["finished"] = train(config, case_env, comm, overrides)
     except JobError as error:

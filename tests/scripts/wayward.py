@@ -52,10 +52,10 @@ class WrongGradient(Spirals):
     def open(self):
         from deepspeed_trainer.engines.chunked.gradients import Gradients
 
-        take = Gradients._take
+        take = Gradients._accumulate
 
         def twice(gradients, slot, parameter):
             parameter.grad *= 2 if slot.name == "2.bias" else 1
             take(gradients, slot, parameter)
 
-        Gradients._take = twice
+        Gradients._accumulate = twice

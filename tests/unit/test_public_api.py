@@ -24,12 +24,12 @@ from pathlib import Path
 import pytest
 import typer
 import yaml
+from deepspeed_trainer.training.state import RunState
 from typer.testing import CliRunner
 
-from deepspeed_trainer.training.state import RunState
 from dsjob_runtime.wire import exits
 from dsjob_runtime.wire.report import Report
-from tests.commands import ended
+from tests.commands import run_command
 from tests.helpers import ROOT, job
 
 SNAPSHOT = Path(__file__).with_name("public_api.json")
@@ -299,7 +299,7 @@ def test_a_metric_is_still_defined_by_an_exporter():
 def test_the_entry_points_exist(tmp_path):
     for module in ("deepspeed_trainer.__main__", "deepspeed_trainer.__warm__"):
         assert importlib.util.find_spec(module)
-    ended([sys.executable, "-m", "dsjob_runtime", "install", tmp_path])
+    run_command([sys.executable, "-m", "dsjob_runtime", "install", tmp_path])
     assert (tmp_path / "dsjob_runtime/__main__.py").exists()
 
 

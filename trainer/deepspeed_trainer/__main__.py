@@ -9,9 +9,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from deepspeed_trainer.communicator import Communicator, as_failure
-from deepspeed_trainer.config.base import explain
-from deepspeed_trainer.config.deepspeed.adopting import Adopted, adopt
+from deepspeed_trainer.config.base import format_errors
 from deepspeed_trainer.config.deepspeed.merge import ConfigError
+from deepspeed_trainer.config.deepspeed.translation import Translation, translate
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.job import train
@@ -21,15 +21,15 @@ from dsjob_runtime.rank import heartbeat, records
 from dsjob_runtime.wire import exits
 
 
-def read_settings(file: Path, deepspeed_config: Path | None, ranks: int) -> Adopted:
+def read_settings(file: Path, deepspeed_config: Path | None, ranks: int) -> Translation:
     """Load spec.train, and merge the job's DeepSpeed config into it if it has one."""
     try:
         config = Train.model_validate_json(file.read_bytes())
         if deepspeed_config:
-            return adopt(config, json.loads(deepspeed_config.read_bytes()), ranks)
-        return Adopted(config, {}, [])
+            return translate(config, json.loads(deepspeed_config.read_bytes()), ranks)
+        return Translation(config, {}, [])
     except ValidationError as error:  # the image is older than the operator
-        problems = "; ".join(explain(error, Train, "spec.train"))
+        problems = "; ".join(format_errors(error, Train, "spec.train"))
     except ConfigError as error:
         problems = f"spec.deepspeed: {error}"
     raise JobError(failures.INVALID_SPEC, f"The trainer in this image rejects {problems}")
@@ -43,12 +43,12 @@ def run(file: Path, env: RankEnv) -> int:
     settings = read_settings(file, env.deepspeed_config, env.first_world_size)
     if comm.rank == 0:
         _report_adjustments(settings)
-    finished = train(settings.train, env, comm, engine_overrides=settings.passed_on)
+    finished = train(settings.train, env, comm, engine_overrides=settings.passthrough)
     comm.close()
     return exits.SUCCEEDED if finished else exits.INTERRUPTED
 
 
-def _report_adjustments(settings: Adopted) -> None:
+def _report_adjustments(settings: Translation) -> None:
     if settings.unused:
         unused = ", ".join(settings.unused)
         message = f"With spec.train, these keys have no effect in spec.deepspeed: {unused}"

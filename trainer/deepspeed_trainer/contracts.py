@@ -199,7 +199,6 @@ _MOVED = {
     "Piece": "deepspeed_trainer.engines.base:TensorShard",
     "Placement": "deepspeed_trainer.engines.chunked.placements:Placement",
     "Rates": "deepspeed_trainer.engines.base:Rates",
-    "TensorShard": "deepspeed_trainer.engines.base:TensorShard",
     "Update": "deepspeed_trainer.engines.base:Update",
     "WEIGHT": "deepspeed_trainer.engines.base:WEIGHT",
 }

@@ -33,7 +33,7 @@ from deepspeed_trainer.training.result import write_result
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.weights import WeightFiles, weight_files
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.measuring.device import device_name
+from dsjob_runtime.perf.device import device_name
 from dsjob_runtime.rank import heartbeat, records
 
 
@@ -94,7 +94,7 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
         config.global_batch_size,
         seed=config.seed if config.loader.shuffle else None,
         lengths=training.lengths() if config.loader.group_by_length else None,
-        stretches=training.stretches(),
+        shard_sizes=training.stretches(),
     )
     budget = Budget(config.stop, order.steps_per_epoch)
     checkpoints = CheckpointManager(directory, identity, comm, fence, keep=config.checkpoint.keep)

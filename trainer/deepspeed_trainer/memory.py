@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from dsjob_runtime.host.memory import CGROUP, limited_memory
+from dsjob_runtime.host.memory import CGROUP, cgroup_memory
 
 _MIN_BUFFER_BYTES = 1 << 20
 _SAMPLE_SECONDS = 0.004
@@ -28,7 +28,7 @@ def peak_memory(device: torch.device) -> int:
 def free_memory(cgroup: Path = CGROUP) -> int:
     """Return the bytes of host memory that are available, within the container's limit."""
     free = psutil.virtual_memory().available
-    container = limited_memory(cgroup)
+    container = cgroup_memory(cgroup)
     return min(free, container.limit - container.used) if container else free
 
 
@@ -37,7 +37,7 @@ def rank_memory(device: torch.device, local_ranks: int) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     total = psutil.virtual_memory().total
-    container = limited_memory(CGROUP)
+    container = cgroup_memory(CGROUP)
     return min(total, container.limit if container else total) // local_ranks
 
 

@@ -49,7 +49,7 @@ def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 @contextlib.contextmanager
-def without_values() -> Iterator[None]:
+def meta_parameters() -> Iterator[None]:
     """Put the parameters of modules built in this context on the meta device.
 
     Buffers stay real, because only the module's constructor can compute some of them.

@@ -35,7 +35,7 @@ class RetryPolicy:
     backoff_limit: int
     rules: list[Rule] = field(default_factory=list)
 
-    def judge(self, failure: Failure, retries_spent: int, repeats: int = 1) -> RetryDecision:
+    def decide(self, failure: Failure, retries_spent: int, repeats: int = 1) -> RetryDecision:
         """Decide whether to retry after a failure.
 
         `repeats` is how many times in a row this failure has occurred without progress.
@@ -64,6 +64,6 @@ def _max_repeats(failure: Failure) -> int:
     return reason.max_repeats if reason else DEFAULT_MAX_REPEATS
 
 
-def pause_after(failures_in_a_row: int) -> int:
+def backoff_seconds(failures_in_a_row: int) -> int:
     """Return the backoff in seconds: 0 after one failure, then 1, 2, 4 and so on up to 60."""
     return 0 if failures_in_a_row < 2 else min(1 << min(failures_in_a_row - 2, 6), 60)

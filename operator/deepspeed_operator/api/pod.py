@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from deepspeed_operator.api.policy import ObjectName
-from deepspeed_trainer.config.base import Model, Text, refusal
+from deepspeed_trainer.config.base import Model, Text, field_error
 
 MAIN_CONTAINER = "main"
 CODE_ARCHIVE = "code-v1.tar.xz"  # a key of the Secret that spec.code names
@@ -76,17 +76,21 @@ class PodTemplate(Model):
     def _check(self) -> Self:
         spec = self.spec or {}
         if spec.get("restartPolicy", "Never") != "Never":
-            raise refusal("must be Never: spec.runPolicy decides on restarts", "spec.restartPolicy")
+            raise field_error(
+                "must be Never: spec.runPolicy decides on restarts", "spec.restartPolicy"
+            )
         containers = spec.get("containers", [])
         if not isinstance(containers, list) or not all(isinstance(c, dict) for c in containers):
-            raise refusal("must be a list of containers", "spec.containers")
+            raise field_error("must be a list of containers", "spec.containers")
         for index, container in enumerate(containers):
             path = f"spec.containers[{index}]"
             if container.get("name") != MAIN_CONTAINER:
                 if "image" not in container:
-                    raise refusal(
+                    raise field_error(
                         f"has no image. The job's container is named {MAIN_CONTAINER}", path
                     )
             elif reserved := sorted(container.keys() & {"image", "command", "args"}):
-                raise refusal(f"set spec.{reserved[0]} of the job instead", f"{path}.{reserved[0]}")
+                raise field_error(
+                    f"set spec.{reserved[0]} of the job instead", f"{path}.{reserved[0]}"
+                )
         return self

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, Model, refusal
+from deepspeed_trainer.config.base import Cel, Model, field_error
 from dsjob_runtime import failures, retry
 
 _TEN_YEARS = 10 * 365 * 86400
@@ -36,9 +36,11 @@ class FailureRule(Model):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.reasons and not self.exit_codes:
-            raise _RULE_HAS_CONDITION.broken()
+            raise _RULE_HAS_CONDITION.error()
         if set(self.reasons or ()) - set(failures.REASONS):
-            raise refusal(f"each must be one of {', '.join(sorted(failures.REASONS))}", "reasons")
+            raise field_error(
+                f"each must be one of {', '.join(sorted(failures.REASONS))}", "reasons"
+            )
         return self
 
 
@@ -89,5 +91,5 @@ class Scheduling(Model):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.queue and self.provider not in ("volcano", "kueue"):
-            raise _QUEUE_NEEDS_PROVIDER.broken()
+            raise _QUEUE_NEEDS_PROVIDER.error()
         return self

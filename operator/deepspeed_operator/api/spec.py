@@ -8,13 +8,13 @@ from pydantic import Field, model_validator
 
 from deepspeed_operator.api.pod import Code, Opaque, PodTemplate, Resources, Storage, Variable
 from deepspeed_operator.api.policy import RunPolicy, Scheduling
-from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, refusal
-from deepspeed_trainer.config.conflicts import conflicts
-from deepspeed_trainer.config.deepspeed.adopting import adopt
+from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, field_error
 from deepspeed_trainer.config.deepspeed.merge import ConfigError
-from deepspeed_trainer.config.placement import Parallel
+from deepspeed_trainer.config.deepspeed.translation import translate
+from deepspeed_trainer.config.parallel import Parallel
 from deepspeed_trainer.config.train import Train
-from dsjob_runtime.commands import CommandError, for_each_rank
+from deepspeed_trainer.engines.conflicts import conflicts
+from dsjob_runtime.rank.command import CommandError, parse_rank_command
 
 MAX_WORKERS = 2048
 MAX_CONFIG_CHARACTERS = 65536
@@ -141,7 +141,7 @@ class Spec(Model):
 
     def can_run_on(self, workers: int) -> bool:
         """Return whether minWorkers and the parallel layout allow this many workers."""
-        suits = self._parallel.suits(workers * self.ranks_on_a_worker)
+        suits = self._parallel.divides(workers * self.ranks_on_a_worker)
         return suits and workers >= (self.min_workers or 1)
 
     def deepspeed_config(self) -> str | None:
@@ -152,9 +152,9 @@ class Spec(Model):
             text = self.deepspeed_text.removeprefix("\ufeff")
             config = hjson.loads(text, object_pairs_hook=_reject_duplicate_keys)
         except (ValueError, IndexError, OverflowError, RecursionError) as error:
-            raise refusal(f"is not valid JSON: {error}", "deepspeedText") from error
+            raise field_error(f"is not valid JSON: {error}", "deepspeedText") from error
         if not isinstance(config, dict) or not config:
-            raise refusal("must be a JSON object with settings in it", "deepspeedText")
+            raise field_error("must be a JSON object with settings in it", "deepspeedText")
         return json.dumps(config, indent=1)
 
     @model_validator(mode="after")
@@ -170,17 +170,17 @@ class Spec(Model):
             (NO_ELASTIC_WITH_KUEUE, self.min_workers and self.scheduling.provider == "kueue"),
         ):
             if broken:
-                raise rule.broken()
+                raise rule.error()
         if len(json.dumps(self.deepspeed, separators=(",", ":"))) > MAX_CONFIG_CHARACTERS:
-            raise refusal(f"must be at most {MAX_CONFIG_CHARACTERS} characters", "deepspeed")
+            raise field_error(f"must be at most {MAX_CONFIG_CHARACTERS} characters", "deepspeed")
         config = self.deepspeed_config()
         if self.train:
             self._check_train(self.train, config)
         if self.command and self.launch == "perRank":
             try:
-                for_each_rank([*self.command, *(self.args or ())])
+                parse_rank_command([*self.command, *(self.args or ())])
             except CommandError as error:
-                raise refusal(str(error), "command") from error
+                raise field_error(str(error), "command") from error
         return self
 
     def _check_train(self, train: Train, config: str | None) -> None:
@@ -188,13 +188,13 @@ class Spec(Model):
         if config:
             field = "deepspeed" if self.deepspeed_text is None else "deepspeedText"
             if train.engine != "deepspeed":
-                raise refusal(f"can't be used with train.engine: {train.engine}", field)
+                raise field_error(f"can't be used with train.engine: {train.engine}", field)
             try:
-                train = adopt(train, json.loads(config), ranks).train
+                train = translate(train, json.loads(config), ranks).train
             except ConfigError as error:
-                raise refusal(str(error), field) from error
+                raise field_error(str(error), field) from error
         for field, problem in conflicts(train, ranks):
-            raise refusal(problem, f"train.{field}")
+            raise field_error(problem, f"train.{field}")
         self._parallel = train.parallel
 
 

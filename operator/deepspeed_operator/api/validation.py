@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from deepspeed_operator.api.resource import DeepSpeedJob
-from deepspeed_trainer.config.base import explain
+from deepspeed_trainer.config.base import format_errors
 
 QUOTE_HINT = "put it in quotes, or YAML takes it for a number or a boolean"
 _MAX_PASSES = 20
@@ -68,7 +68,7 @@ def _validate_once(body: Any) -> list[Problem]:
         DeepSpeedJob.model_validate(body)
     except ValidationError as error:
         problems = []
-        for details, line in zip(error.errors(), explain(error, DeepSpeedJob), strict=True):
+        for details, line in zip(error.errors(), format_errors(error, DeepSpeedJob), strict=True):
             location = (*details["loc"], *parse_path(details.get("ctx", {}).get("field") or ""))
             message = line.removeprefix(str(Problem(location, "")))
             if details["type"] == "string_type" and isinstance(details["input"], int | float):

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
-from dsjob_runtime.host.container import say
+from dsjob_runtime.host.container import log_lines
 from dsjob_runtime.rank.records import NO_IMPROVEMENT
 from dsjob_runtime.wire.report import Report
 
@@ -45,7 +45,7 @@ class Display:
 
     def lines(self, lines: list[str]) -> None:
         if not self._console.is_terminal:
-            say(*lines)
+            log_lines(*lines)
         elif lines:
             with contextlib.suppress(OSError):
                 self._console.print(Text.from_ansi("\n".join(lines)))

@@ -63,14 +63,14 @@ def estimate(
 
 
 def _train(spec: "Spec", ranks: int) -> "Train":
-    from deepspeed_trainer.config.deepspeed.adopting import adopt
+    from deepspeed_trainer.config.deepspeed.translation import translate
 
     if not (train := spec.train):
         raise BadInput(
             "spec.command: can't be estimated, since only spec.train describes the model"
         )
     if config := spec.deepspeed_config():
-        train = adopt(train, json.loads(config), ranks).train
+        train = translate(train, json.loads(config), ranks).train
     if train.engine not in ("deepspeed", "torch"):
         raise BadInput(f"spec.train.engine: {train.engine} can't be estimated")
     return train

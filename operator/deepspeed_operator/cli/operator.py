@@ -24,12 +24,14 @@ def operator(
     from deepspeed_operator.controller.api import LoginError
     from deepspeed_operator.controller.main import log_as_json, serve
     from deepspeed_operator.controller.settings import Settings
-    from deepspeed_trainer.config.base import explain
+    from deepspeed_trainer.config.base import format_errors
 
     try:
         parsed = Settings.model_validate(yaml.safe_load(settings.read_bytes()) if settings else {})
     except (ValidationError, yaml.YAMLError) as error:
-        problems = explain(error, Settings) if isinstance(error, ValidationError) else [str(error)]
+        problems = (
+            format_errors(error, Settings) if isinstance(error, ValidationError) else [str(error)]
+        )
         raise typer.BadParameter("; ".join(problems), param_hint="--settings") from error
     log_as_json(parsed.log_level)
     try:

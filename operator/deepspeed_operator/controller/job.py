@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from deepspeed_operator.api.policy import RunPolicy, Scheduling
 from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.api.status import Status
-from deepspeed_trainer.config.base import explain
+from deepspeed_trainer.config.base import format_errors
 
 KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
@@ -79,4 +79,4 @@ def _parse_spec(raw: dict[str, Any], first_workers: int | None) -> tuple[Spec, t
         policy = RunPolicy()
         with contextlib.suppress(ValidationError):  # an invalid job's TTL still applies
             policy = RunPolicy.model_validate(raw.get("runPolicy", {}))
-        return Spec.model_construct(run_policy=policy), tuple(explain(error, Spec, "spec"))
+        return Spec.model_construct(run_policy=policy), tuple(format_errors(error, Spec, "spec"))

@@ -58,13 +58,13 @@ class JobMetrics(Collector):
             families[name] = family(name, text)
         for job in jobs:
             job_labels = {"namespace": job.namespace, "dsjob": job.name}
-            for name, labels, value in series_of(job, self._cache.pods_of(job.uid), now):
+            for name, labels, value in job_series(job, self._cache.pods_of(job.uid), now):
                 if value is not None:
                     families[name].add_sample(name, job_labels | labels, value)
         yield from families.values()
 
 
-def series_of(job: Job, pods: Sequence[Pod], now: datetime) -> Iterator[Series]:
+def job_series(job: Job, pods: Sequence[Pod], now: datetime) -> Iterator[Series]:
     """Yield the name, labels and value of each of a job's series."""
     status = job.status
     holding = [pod for pod in pods if pod.worker is not None and pod.node and not pod.terminal]

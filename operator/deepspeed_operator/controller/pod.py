@@ -45,7 +45,7 @@ class Pod:
     terminal: bool = False  # its phase is Succeeded or Failed, so it holds no resources
     kubelet_failure: Cause | None = None  # why the kubelet failed the entire pod
     disruption: Cause | None = None  # why it was evicted or preempted
-    deleted_by: datetime | None = None  # the end of its grace period
+    deletion_time: datetime | None = None  # the end of its grace period
     node_unreachable: bool = (
         False  # its kubelet has stopped reporting, though the pod may still run
     )
@@ -53,14 +53,14 @@ class Pod:
 
     @property
     def alive(self) -> bool:
-        return not (self.exit or self.terminal or self.deleted_by or self.abandoned)
+        return not (self.exit or self.terminal or self.deletion_time or self.abandoned)
 
     def may_run_ranks(self, now: datetime) -> bool:
         """Return whether ranks may still be running in the pod.
 
         A pod past its grace period is on a lost node, so waiting longer would not help.
         """
-        overdue = self.deleted_by and self.deleted_by <= now
+        overdue = self.deletion_time and self.deletion_time <= now
         return self.running and not (self.terminal or overdue or self.abandoned)
 
 
@@ -84,7 +84,7 @@ def parse_pod(body: dict[str, Any]) -> Pod | None:
     if unscheduled and unscheduled.reason == "SchedulingGated":  # this condition outlives the gates
         unscheduled = None
     terminated = main.get("terminated")
-    deleted_by = metadata.get("deletionTimestamp")
+    deletion_time = metadata.get("deletionTimestamp")
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -102,7 +102,7 @@ def parse_pod(body: dict[str, Any]) -> Pod | None:
         terminal=status.get("phase") in ("Succeeded", "Failed"),
         kubelet_failure=_cause(status) if "reason" in status else _failed_init(status),
         disruption=conditions.get(("DisruptionTarget", "True")),
-        deleted_by=datetime.fromisoformat(deleted_by) if deleted_by else None,
+        deletion_time=datetime.fromisoformat(deletion_time) if deletion_time else None,
         # The node controller clears only Ready. A kubelet would clear both.
         node_unreachable={("Ready", "False"), ("ContainersReady", "True")} <= conditions.keys()
         and not spec.get("readinessGates"),

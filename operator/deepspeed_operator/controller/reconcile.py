@@ -154,7 +154,7 @@ def _add_actions(decision: Decision, job: Job, observed: Observed, now: datetime
         decision.delete_job = bool((due := cleanup.expiry(job.policy, status)) and due <= now)
     else:
         unwanted = list(observed.pods) if _is_idle(status) else job_pods.stale_pods
-    decision.delete_pods = [pod for pod in unwanted if not pod.deleted_by]
+    decision.delete_pods = [pod for pod in unwanted if not pod.deletion_time]
 
     if _is_idle(status):
         # The NetworkPolicy must protect the ranks while they save a checkpoint.
@@ -199,6 +199,6 @@ def _next_wake(job: Job, status: Status, observed: Observed, now: datetime) -> d
         cleanup.shutdown_deadline(job.spec, status),
         cleanup.expiry(job.policy, status),
         now + REQUEUE_INTERVAL if status.run.waiting_since else None,
-        *(pod.deleted_by for pod in observed.pods),
+        *(pod.deletion_time for pod in observed.pods),
     ]
     return min((time for time in times if time and time > now), default=None)

@@ -8,7 +8,7 @@ from deepspeed_operator.api.yaml_io import Document, normalize
 from deepspeed_operator.kubeflow.mpirun import ConversionError, read_launch, without_shell
 from deepspeed_operator.kubeflow.replicas import Replica, without_empty
 from deepspeed_operator.kubeflow.section import Section
-from dsjob_runtime.commands import CommandError, for_each_rank
+from dsjob_runtime.rank.command import CommandError, parse_rank_command
 
 KINDS = ("MPIJob", "PyTorchJob")
 _VERSIONS = {"MPIJob": ("v1", "v2beta1"), "PyTorchJob": ("v1",)}
@@ -175,7 +175,7 @@ def _starts_ranks(command: list[str]) -> bool:
 
 def _convert_command(role: Replica, command: list[str]) -> Opaque:
     try:
-        parsed = for_each_rank(command)
+        parsed = parse_rank_command(command)
     except CommandError:
         parsed = None
     if parsed and parsed.unused:

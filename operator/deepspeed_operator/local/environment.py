@@ -49,7 +49,7 @@ def machine_variables() -> dict[str, str]:
     return {**_LOOPBACK, **os.environ, "PATH": path}
 
 
-def share_gpus(spec: Spec, gpus: list[str]) -> list[str]:
+def assign_gpus(spec: Spec, gpus: list[str]) -> list[str]:
     """Split the GPUs among the workers, and return each one's CUDA_VISIBLE_DEVICES."""
     per_worker = spec.gpus_per_worker
     if len(gpus) < spec.workers * per_worker:

@@ -50,7 +50,7 @@ class LocalJob:
         self.output = Path(output_dir(job.spec, self._name, str(self._storage)))
         self._directory = _working_directory(job.spec.working_dir, self._storage)
         gpus = environment.visible_gpus() if job.spec.gpus_per_worker else []
-        self._gpus = environment.share_gpus(job.spec, gpus)
+        self._gpus = environment.assign_gpus(job.spec, gpus)
         if job.spec.train and not importlib.util.find_spec("deepspeed"):
             raise CannotRunHere(f"spec.train {NEEDS_TRAINER}")
 
@@ -170,7 +170,7 @@ class LocalJob:
             {**environment.machine_variables(), **variables, PLAN_VARIABLE: codec.dumps(plan)},
             on_lines,
             directory=self._directory,
-            when_we_die=signal.SIGTERM,
+            parent_death_signal=signal.SIGTERM,
         )
 
     async def _fetch_report(self) -> Report | None:

@@ -12,7 +12,7 @@ from typing import Any
 from deepspeed_trainer.checkpoint import formats
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank.records import PHASES
-from dsjob_runtime.wire.report import CHRONICLE_FILE, CHRONICLE_VERSION
+from dsjob_runtime.wire.report import RUN_LOG_FILE, RUN_LOG_VERSION
 
 Line = dict[str, Any]
 
@@ -72,7 +72,7 @@ def read_run(folder: Path) -> Run:
         run = Run(folder.resolve().name, is_script=not formats.read(folder / "run.json"))
     except JobError as error:
         raise UnreadableRun(str(error)) from error
-    samples = _read_run_log(run, folder / CHRONICLE_FILE)
+    samples = _read_run_log(run, folder / RUN_LOG_FILE)
     for line in samples if run.is_script else _lines(run, folder / "metrics.jsonl"):
         try:
             _add_step(run, line)
@@ -81,7 +81,7 @@ def read_run(folder: Path) -> Run:
     if not (run.series or run.attempts):
         raise UnreadableRun(
             f"{folder} has no steps to report. The run directory is spec.output under the storage "
-            f"root, by default the job's name. It gets {CHRONICLE_FILE} at the first step."
+            f"root, by default the job's name. It gets {RUN_LOG_FILE} at the first step."
         )
     return run
 
@@ -91,7 +91,7 @@ def _read_run_log(run: Run, path: Path) -> list[Line]:
     samples: list[Line] = []
     for line in _lines(run, path):
         try:
-            if line["formatVersion"] > CHRONICLE_VERSION:
+            if line["formatVersion"] > RUN_LOG_VERSION:
                 raise UnreadableRun(f"{path} has a newer format than this dsjob knows. Upgrade it.")
             time, step = _finite(line["time"]), int(line.get("step") or 0)
             if line["event"] == "began":

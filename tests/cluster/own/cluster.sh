@@ -99,10 +99,10 @@ cmd_down() {
   rm -rf --one-file-system "$STATE"
 }
 
-verb=${1:-}
+subcommand=${1:-}
 shift || true
-[[ -z $verb || $EUID == 0 ]] || die "must run as root"
-case $verb in
+[[ -z $subcommand || $EUID == 0 ]] || die "must run as root"
+case $subcommand in
   install) cmd_install ;;
   up) cmd_up "$@" ;;
   down) cmd_down ;;
@@ -111,9 +111,9 @@ case $verb in
   node-stop) check_number "${1:-}"; inside "$SELF" _node_stop "$1" ;;
   node-start) check_number "${1:-}"; inside "$SELF" _nodes_start "$1" ;;
   # Internal. These change mounts and interfaces, so each checks that it is not on the host.
-  _control_init | _node_init) (($$ == 1)) || die "internal verb"; "${verb#_}" "$@" ;;
+  _control_init | _node_init) (($$ == 1)) || die "internal subcommand"; "${subcommand#_}" "$@" ;;
   _nodes_start | _node_stop | _nodes_load)
-    grep -q "/$CGROUP/control" /proc/1/cgroup || die "internal verb"
-    "${verb#_}" "$@" ;;
+    grep -q "/$CGROUP/control" /proc/1/cgroup || die "internal subcommand"
+    "${subcommand#_}" "$@" ;;
   *) sed -n '2,10s/^# \?//p' "$SELF" >&2; exit 2 ;;
 esac

@@ -23,7 +23,7 @@ daemon() {
 
 start_time() { sed 's/.*) //' "/proc/$1/stat" 2>/dev/null | cut -d' ' -f20; }
 
-# sandbox NAME UNSHARE_FLAGS VERB...: run one of this script's internal verbs as PID 1 of new
+# sandbox NAME UNSHARE_FLAGS SUBCOMMAND...: run one of this script's internal subcommands as PID 1 of new
 # namespaces. `unshare` stays in the caller's cgroup, and takes everything along if it is killed.
 sandbox() {
   local name=$1 flags=$2

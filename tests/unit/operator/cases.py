@@ -8,7 +8,7 @@ from deepspeed_operator.controller.pod import Cause
 from deepspeed_operator.controller.reconcile import reconcile
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.rank.records import Result
-from tests.unit.operator.facts import (
+from tests.unit.operator.builders import (
     NOW,
     SETTINGS,
     at,
@@ -25,9 +25,9 @@ NO_GPU = "0/2 nodes are available: 2 Insufficient nvidia.com/gpu."
 HALF_SCHEDULED = (pod(None), pod(0), unplaced(1, unschedulable=NO_GPU))
 HOLDING = status("Pending", "Unschedulable", holding_since=NOW)
 EXIT_3 = Failure("ProgramError", "Rank 1 exited", worker=1, rank=1, exit_code=3, log_tail="oops")
-FAILED = report("failed", failure=EXIT_3).abridged()
-SUCCEEDED = report("succeeded", result=Result(7, loss=1.23456)).abridged()
-DRAINED = {"deleted_by": at(30), "disruption": Cause("EvictionByEvictionAPI", "drain")}
+FAILED = report("failed", failure=EXIT_3).to_truncated_json()
+SUCCEEDED = report("succeeded", result=Result(7, loss=1.23456)).to_truncated_json()
+DRAINED = {"deletion_time": at(30), "disruption": Cause("EvictionByEvictionAPI", "drain")}
 KUEUE = {"labels": {"kueue.x-k8s.io/queue-name": "team"}}
 
 

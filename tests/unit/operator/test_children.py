@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepspeed_operator.controller import names
-from deepspeed_operator.controller.children.merging import merge
 from deepspeed_operator.controller.children.pods import PodBuilder
+from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_operator.controller.children.support import support_objects
 from deepspeed_operator.controller.settings import JobSettings
-from tests.unit.operator.facts import SETTINGS, make_job, status
+from tests.unit.operator.builders import SETTINGS, make_job, status
 
 
 def build(chart=SETTINGS, **spec):

@@ -14,7 +14,7 @@ from deepspeed_operator.controller.policies.partial_allocation import find_compe
 from deepspeed_operator.controller.queue import WorkQueue
 from deepspeed_operator.controller.report import parse_report
 from tests.mistakes import with_mistake
-from tests.unit.operator.facts import NOW, SETTINGS, job_body, make_job, status
+from tests.unit.operator.builders import NOW, SETTINGS, job_body, make_job, status
 
 
 def test_a_key_is_queued_once_and_never_taken_twice():

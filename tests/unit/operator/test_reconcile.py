@@ -7,6 +7,17 @@ import pytest
 from deepspeed_operator.controller.pod import Cause, Exit
 from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.wire.report import Progress
+from tests.unit.operator.builders import (
+    NOW,
+    at,
+    ended,
+    make_job,
+    pod,
+    report,
+    running_pods,
+    status,
+    unplaced,
+)
 from tests.unit.operator.cases import (
     ALL,
     DRAINED,
@@ -21,17 +32,6 @@ from tests.unit.operator.cases import (
     case,
     check,
     check_converges,
-)
-from tests.unit.operator.facts import (
-    NOW,
-    at,
-    ended,
-    make_job,
-    pod,
-    report,
-    running_crew,
-    status,
-    unplaced,
 )
 
 
@@ -102,11 +102,11 @@ CASES = {
         message="no such image",
     ),
     "running pods wait for each other, uncounted": case(
-        make_job(status("Pending")), *running_crew(), phase="Starting", workers=2, restarts=0
+        make_job(status("Pending")), *running_pods(), phase="Starting", workers=2, restarts=0
     ),
     "a report brings progress and each notice once": case(
         make_job(status("Running", notices_seen=1)),
-        *running_crew(),
+        *running_pods(),
         observed={
             "report": report(
                 progress=Progress(5), notices=[Notice("A", ""), Notice("B", "")], notice_count=2
@@ -125,7 +125,7 @@ CASES = {
         phase="Restarting",
     ),
     "a job stays Running without a report": case(
-        make_job(RUNNING), *running_crew(), phase="Running"
+        make_job(RUNNING), *running_pods(), phase="Running"
     ),
     "success keeps the logs while workers leave": case(
         make_job(RUNNING),
@@ -199,8 +199,8 @@ CASES = {
         ended(
             None,
             143,
-            message=report("interrupted", attempts=4, retries_spent=2).abridged(),
-            deleted_by=NOW,
+            message=report("interrupted", attempts=4, retries_spent=2).to_truncated_json(),
+            deletion_time=NOW,
         ),
         run__attempts=4,
         run__retries_spent=2,
@@ -250,7 +250,7 @@ CASES = {
     ),
     "suspending removes the pods": case(
         policy(RUNNING, suspend=True),
-        *running_crew(),
+        *running_pods(),
         now=at(7),
         phase="Suspended",
         run__active_seconds=7,
@@ -268,13 +268,13 @@ CASES = {
     ),
     "the active deadline counts earlier time": case(
         policy(status("Running", active_seconds=50), activeDeadlineSeconds=60),
-        *running_crew(),
+        *running_pods(),
         phase="Running",
         wake_at=at(10),
     ),
     "the active deadline frees everything": case(
         policy(RUNNING, activeDeadlineSeconds=60),
-        *running_crew(),
+        *running_pods(),
         now=at(60),
         reason="DeadlineExceeded",
         deletes=EVERY_POD,
@@ -289,7 +289,7 @@ CASES = {
     ),
     "the start deadline spares a job that started while we were away": case(
         policy(status("Pending"), startDeadlineSeconds=5),
-        *running_crew(),
+        *running_pods(),
         now=at(999),
         phase="Starting",
     ),

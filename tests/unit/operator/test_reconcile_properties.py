@@ -8,7 +8,7 @@ import pytest
 from deepspeed_operator.controller.observed import Observed
 from deepspeed_operator.controller.pod import Cause, Exit
 from deepspeed_operator.controller.reconcile import is_disruptive, reconcile
-from tests.unit.operator.facts import SETTINGS, at, make_job, report, unplaced
+from tests.unit.operator.builders import SETTINGS, at, make_job, report, unplaced
 
 BACKOFF_LIMIT = 2
 
@@ -40,7 +40,7 @@ class SimulatedCluster:
         self.change(pod, running=False, terminal=True, exit=Exit(code, reason))
 
     def kubelet(self, pod):
-        if pod.deleted_by:
+        if pod.deletion_time:
             del self.pods[pod.name]
         elif pod.alive and (pod.worker is None or self.running_workers() < self.capacity):
             self.change(pod, node="node", running=True)
@@ -63,7 +63,7 @@ class SimulatedCluster:
         elif not pod:
             pass
         elif roll < 0.06:
-            self.change(pod, deleted_by=at(self.seconds + 30), disruption=Cause("Drain", ""))
+            self.change(pod, deletion_time=at(self.seconds + 30), disruption=Cause("Drain", ""))
         elif roll < 0.07:
             del self.pods[pod.name]
         elif roll < 0.085 and pod.running:
@@ -108,7 +108,7 @@ class SimulatedCluster:
             self.job = dataclasses.replace(job, status=decision.status)
         for pod in decision.delete_pods:
             if pod.name in self.pods and not fault():
-                self.change(pod, deleted_by=at(self.seconds + 30))
+                self.change(pod, deletion_time=at(self.seconds + 30))
         if decision.remove_support and not fault():
             self.has_support, self.supported = False, False
         # The cache always holds our own last write. Only a second leader could make a Service

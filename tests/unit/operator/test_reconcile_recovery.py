@@ -6,6 +6,16 @@ from deepspeed_operator.api.status import LastFailure
 from deepspeed_operator.api.status import Progress as StatusProgress
 from deepspeed_operator.controller.pod import Cause
 from dsjob_runtime.wire.report import Progress
+from tests.unit.operator.builders import (
+    SETTINGS,
+    at,
+    ended,
+    make_job,
+    pod,
+    report,
+    running_pods,
+    status,
+)
 from tests.unit.operator.cases import (
     ALL,
     EVERY_POD,
@@ -16,16 +26,6 @@ from tests.unit.operator.cases import (
     case,
     check,
     check_converges,
-)
-from tests.unit.operator.facts import (
-    SETTINGS,
-    at,
-    ended,
-    make_job,
-    pod,
-    report,
-    running_crew,
-    status,
 )
 
 REJECTED = pod(
@@ -58,7 +58,7 @@ CASES = {
     ),
     "ranks that can't be killed cost their worker its pod": case(
         make_job(RUNNING),
-        *running_crew(),
+        *running_pods(),
         observed={"report": report("restarting", stuck_workers=[0])},
         reason="Hang",
         deletes=["launcher-g1", "worker-0-g1"],
@@ -83,14 +83,14 @@ CASES = {
     ),
     "fewer workers: the launcher goes, and stops the ranks": case(
         make_job(status("Running", attempts=1, workers=2), workers=1),
-        *running_crew(),
+        *running_pods(),
         reason="Resizing",
         restarts=0,
         deletes=["launcher-g1", "worker-1-g1"],
     ),
     "a gang that is resized queues again entirely": case(
         make_job(status("Running", workers=2), workers=3, scheduling={"provider": "volcano"}),
-        *running_crew(),
+        *running_pods(),
         deletes=EVERY_POD,
     ),
     "a resized gang gets a PodGroup of its new size": case(
@@ -153,7 +153,7 @@ CASES = {
     ),
     "an elastic job grows as soon as all workers run": case(
         make_job(RUNNING.with_run(members=[0]), minWorkers=1),
-        *running_crew(),
+        *running_pods(),
         observed={"report": report()},
         run__members=None,
         deletes=["launcher-g1"],
@@ -171,7 +171,7 @@ CASES = {
     ),
     "goodput is the kept time over the time with workers": case(
         make_job(RUNNING.with_run(held_since=at(-30), held_seconds=70)),
-        *running_crew(),
+        *running_pods(),
         observed={"report": report(progress=Progress(8, kept_seconds=60))},
         goodput=0.6,
     ),

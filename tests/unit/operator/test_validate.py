@@ -64,8 +64,8 @@ def test_all_problems_come_at_once_with_their_lines():
         "-:15: spec.workerTemplate.spec.nodeSelecter: unknown field; did you mean nodeSelector?",
         "-:16: spec.workerTemplate.spec.hostNetwork: must be true or false",
         "-:19: spec.train.gpt.model.layres: unknown field; did you mean layers?",
-        "-:19: spec.train.gpt.model.hidden: must be a multiple of twice the heads, as rotary "
-        "positions turn pairs of a head's values",
+        "-:19: spec.train.gpt.model.hidden: must be a multiple of twice the heads, since rotary "
+        "embeddings need an even head size",
     ]
 
 

@@ -7,12 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from deepspeed_trainer.checkpoint.async_writer import Snapshots
+from deepspeed_trainer.checkpoint.async_writer import AsyncWriter
 from deepspeed_trainer.checkpoint.fence import Fence
 from deepspeed_trainer.checkpoint.shards import ShardReader
-from deepspeed_trainer.contracts import WEIGHT, TensorShard
+from deepspeed_trainer.engines.base import WEIGHT, TensorShard
+from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.metrics.history import History
+from deepspeed_trainer.storage.folder import FolderStorage
 from dsjob_runtime.agent.activity import ActivityMonitor, Usage
 from dsjob_runtime.agent.diagnosis import diagnose, oom_kills
 from dsjob_runtime.agent.preloads import plan_preload
@@ -195,39 +197,48 @@ def test_a_steadily_slow_rank_is_named(own, samples, slowest):
 
 def test_a_stale_attempt_is_fenced_off(tmp_path, monkeypatch):
     def attempt(generation, number):
-        monkeypatch.setenv("DSJOB_GENERATION", str(generation))
-        monkeypatch.setenv("DSJOB_JOB_ID", "job")
-        monkeypatch.setenv("DSJOB_ATTEMPT", str(number))
-        return Fence(tmp_path)
+        env = RankEnv(
+            storage_dir=tmp_path,
+            output_dir=tmp_path,
+            job_id="job",
+            generation=generation,
+            attempt=number,
+        )
+        return Fence(FolderStorage(tmp_path), env)
 
     first, second = attempt(1, 3), attempt(2, 2)
-    first.take()
+    first.acquire()
     first.check()
-    second.take()
-    for act in (first.check, first.take):
+    second.acquire()
+    for act in (first.check, first.acquire):
         with pytest.raises(JobError, match="A later attempt"):
             act()
     second.check()
 
-    stale, live = History(tmp_path / "m", 0), History(tmp_path / "m", 0)
+    stale, live = History(FolderStorage(tmp_path), 0), History(FolderStorage(tmp_path), 0)
     stale.add({"step": 9})  # it was past its check when it froze
     live.add({"step": 1})
-    assert (tmp_path / "m").read_text() == '{"step": 1}\n'
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
 
 
 @pytest.mark.parametrize("background", [True, False])
 def test_a_snapshot_has_the_values_of_its_step_whatever_comes_after(
     tmp_path, monkeypatch, background
 ):
-    snapshots, values = Snapshots(), torch.arange(6.0)
+    snapshots, values = (
+        AsyncWriter(RankEnv(storage_dir=tmp_path, output_dir=tmp_path, local_world_size=8)),
+        torch.arange(6.0),
+    )
     snapshots.thread.submit((gate := threading.Event()).wait, 10)  # holds up the writing
-    written = snapshots.write([TensorShard("w", WEIGHT, values, (2, 3))], tmp_path, 0, background)
+    written = snapshots.write(
+        [TensorShard("w", WEIGHT, values, (2, 3))], FolderStorage(tmp_path), background
+    )
     assert written.done() != background
     values.zero_()
     gate.set()
     assert list(written.result()[0]) == ["rank-00000-0000.safetensors"]
-    assert ShardReader(tmp_path)["w"].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert ShardReader(FolderStorage(tmp_path))["w"].tolist() == [[0, 1, 2], [3, 4, 5]]
 
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    assert snapshots.have_room(1 << 20)
-    assert not snapshots.have_room(free_memory() // 4)
+    assert snapshots.can_stage(1 << 20)
+    assert not snapshots.can_stage(free_memory() // 4)

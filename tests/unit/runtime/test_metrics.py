@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deepspeed_operator.api.status import Progress as StoredProgress
-from deepspeed_operator.controller.job_metrics import series_of
+from deepspeed_operator.controller.job_metrics import job_series
 from deepspeed_operator.controller.observed import Observed
 from deepspeed_operator.controller.reconcile import reconcile
 from deepspeed_operator.controller.report import parse_report
@@ -15,8 +15,8 @@ from dsjob_runtime.rank.outbox import merged
 from dsjob_runtime.rank.records import Chunks, Notice, Step
 from dsjob_runtime.wire import codec
 from dsjob_runtime.wire.report import Progress
-from tests.unit.operator import facts
-from tests.unit.operator.facts import NOW, at, make_job, pod, status
+from tests.unit.operator import builders
+from tests.unit.operator.builders import NOW, at, make_job, pod, status
 
 
 def step(**fields):
@@ -118,21 +118,23 @@ def test_only_the_workers_own_gpus_are_read(environment, ours):
 
 
 def test_restarts_are_counted_by_reason_whoever_made_them():
-    report = facts.report(restarts=2, restart_reasons={"Hang": 1, "ProgramError": 1, "Made up": 7})
-    seen = Observed(pods=facts.running_crew(), report=parse_report(codec.dumps(report)))
+    report = builders.report(
+        restarts=2, restart_reasons={"Hang": 1, "ProgramError": 1, "Made up": 7}
+    )
+    seen = Observed(pods=builders.running_pods(), report=parse_report(codec.dumps(report)))
     before = status("Running", restarts=1).but(restarts_by_reason={"Hang": 1})
-    after = reconcile(make_job(before), seen, facts.SETTINGS, NOW).status
-    after = reconcile(make_job(after), Observed(pods=(pod(None),)), facts.SETTINGS, NOW).status
+    after = reconcile(make_job(before), seen, builders.SETTINGS, NOW).status
+    after = reconcile(make_job(after), Observed(pods=(pod(None),)), builders.SETTINGS, NOW).status
     assert after.restarts_by_reason == {"Hang": 1, "ProgramError": 1, "Evicted": 1}
 
 
 def test_a_restart_just_before_a_lost_pod_is_counted_and_reported_once():
     hang = Notice("Hang", "Attempt 1 failed", warning=True)
-    last = facts.report("interrupted", restarts=1, restart_reasons={"Hang": 1}, notices=[hang])
-    seen = Observed(pods=(facts.ended(None, 143, message=codec.dumps(last)), pod(0), pod(1)))
+    last = builders.report("interrupted", restarts=1, restart_reasons={"Hang": 1}, notices=[hang])
+    seen = Observed(pods=(builders.ended(None, 143, message=codec.dumps(last)), pod(0), pod(1)))
     before = status("Restarting", restarts=1, generation=2).but(restarts_by_reason={"Evicted": 1})
-    first = reconcile(make_job(before), seen, facts.SETTINGS, NOW)
-    second = reconcile(make_job(first.status), seen, facts.SETTINGS, NOW)
+    first = reconcile(make_job(before), seen, builders.SETTINGS, NOW)
+    second = reconcile(make_job(first.status), seen, builders.SETTINGS, NOW)
     assert (first.events + second.events).count(hang) == 1
     assert second.status.restarts == 2
 
@@ -140,24 +142,24 @@ def test_a_restart_just_before_a_lost_pod_is_counted_and_reported_once():
 @pytest.mark.parametrize(("unwatched", "progress"), [(False, StoredProgress(step=3)), (True, None)])
 def test_progress_is_cleared_when_the_hook_is_disabled(unwatched, progress):
     job = make_job(status("Running").but(progress=StoredProgress(step=3)))
-    seen = Observed(pods=facts.running_crew(), report=facts.report(unwatched=unwatched))
-    assert reconcile(job, seen, facts.SETTINGS, NOW).status.progress == progress
+    seen = Observed(pods=builders.running_pods(), report=builders.report(unwatched=unwatched))
+    assert reconcile(job, seen, builders.SETTINGS, NOW).status.progress == progress
 
 
 @pytest.mark.parametrize(
     ("state", "pods", "held", "idle"),
     [
-        (status("Running"), facts.running_crew(), 16, 0),
-        (status("Running", members=[1]), facts.running_crew(), 16, 8),
-        (status("Pending"), (pod(0), facts.unplaced(1)), 8, 8),
-        (status("Restarting"), (pod(0), facts.ended(1, 1)), 8, 8),
-        (status("Succeeded", completion_time=at(-60)), (facts.ended(0, 0),), 0, 0),
-        (status("Failed", completion_time=at(-9999)), (pod(0, deleted_by=at(-9000)),), 8, 8),
+        (status("Running"), builders.running_pods(), 16, 0),
+        (status("Running", members=[1]), builders.running_pods(), 16, 8),
+        (status("Pending"), (pod(0), builders.unplaced(1)), 8, 8),
+        (status("Restarting"), (pod(0), builders.ended(1, 1)), 8, 8),
+        (status("Succeeded", completion_time=at(-60)), (builders.ended(0, 0),), 0, 0),
+        (status("Failed", completion_time=at(-9999)), (pod(0, deletion_time=at(-9000)),), 8, 8),
         (status("Succeeded", completion_time=at(-9999)), (), None, None),
     ],
 )
 def test_gpus_are_held_until_their_node_has_them_back(state, pods, held, idle):
     job = make_job(state.but(progress=StoredProgress(step=3)), gpusPerWorker=8)
-    values = {name: value for name, _, value in series_of(job, pods, NOW)}
+    values = {name: value for name, _, value in job_series(job, pods, NOW)}
     assert (values.get("dsjob_gpus_held"), values.get("dsjob_gpus_idle")) == (held, idle)
     assert values.get("dsjob_job_step") == (None if held is None else 3)

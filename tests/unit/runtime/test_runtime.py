@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepspeed_operator.api.spec import Spec
-from deepspeed_operator.local.environment import CannotRunHere, expand, share_gpus
+from deepspeed_operator.local.environment import CannotRunHere, assign_gpus, expand
 from dsjob_runtime.agent import cpus
 from dsjob_runtime.agent.redaction import Redactor
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.rank.records import Notice
-from dsjob_runtime.retry import RetryPolicy, Rule, pause_after
+from dsjob_runtime.retry import RetryPolicy, Rule, backoff_seconds
 from dsjob_runtime.wire import codec
 from dsjob_runtime.wire.report import LAST_REPORT_BYTES, Report
 from tests.helpers import ROOT
@@ -39,7 +39,7 @@ RULES = [
     ],
 )
 def test_retry_policy(reason, code, spent, decision):
-    found = RetryPolicy(2, RULES).judge(Failure(reason, "", exit_code=code), spent)
+    found = RetryPolicy(2, RULES).decide(Failure(reason, "", exit_code=code), spent)
     assert (found.retry, found.retries_spent) == decision
 
 
@@ -50,19 +50,19 @@ def test_retry_policy(reason, code, spent, decision):
 def test_a_fault_that_repeats_ends_the_job_unless_it_is_the_clusters_or_has_a_rule(
     reason, attempts
 ):
-    decisions = {n: RetryPolicy(99, RULES).judge(Failure(reason, ""), 0, n) for n in range(1, 9)}
+    decisions = {n: RetryPolicy(99, RULES).decide(Failure(reason, ""), 0, n) for n in range(1, 9)}
     assert next((n for n, decision in decisions.items() if not decision.retry), None) == attempts
 
 
 def test_an_unregistered_reason_is_retried_and_an_adjusted_retry_is_not_counted():
     policy = RetryPolicy(2)
-    assert policy.judge(Failure("Custom", ""), 0).retries_spent == 1
-    assert policy.judge(Failure("GpuOutOfMemory", "", mended=True), 0).retries_spent == 0
-    assert not policy.judge(Failure("InvalidData", "", mended=True), 0).retry
+    assert policy.decide(Failure("Custom", ""), 0).retries_spent == 1
+    assert policy.decide(Failure("GpuOutOfMemory", "", mended=True), 0).retries_spent == 0
+    assert not policy.decide(Failure("InvalidData", "", mended=True), 0).retry
 
 
 def test_backoff_grows_to_a_minute():
-    assert [pause_after(n) for n in (1, 2, 3, 4, 8, 10**6)] == [0, 1, 2, 4, 60, 60]
+    assert [backoff_seconds(n) for n in (1, 2, 3, 4, 8, 10**6)] == [0, 1, 2, 4, 60, 60]
 
 
 LONG_TEXT = st.builds(lambda text, times: text * times, st.text(max_size=5), st.integers(0, 400))
@@ -75,7 +75,7 @@ def test_the_last_report_always_fits_and_keeps_its_cause(message, tail, notices)
     report = Report(
         1, "failed", message, failure=failure, notices=[Notice("A", n) for n in notices]
     )
-    text = report.abridged()
+    text = report.to_truncated_json()
     kept = codec.loads(Report, text).failure
     assert len(text.encode()) <= LAST_REPORT_BYTES
     assert (kept.reason, kept.rank, kept.exit_code) == ("ProgramError", 1, 3)
@@ -128,9 +128,9 @@ def test_variables_expand_as_in_a_pod():
 
 def test_local_workers_share_the_machines_gpus():
     spec = Spec(command=["x"], workers=2, gpusPerWorker=2)
-    assert share_gpus(spec, list("abcde")) == ["a,b", "c,d"]
+    assert assign_gpus(spec, list("abcde")) == ["a,b", "c,d"]
     with pytest.raises(CannotRunHere, match=r"needs 4 GPU\(s\), and this machine has 3"):
-        share_gpus(spec, list("abc"))
+        assign_gpus(spec, list("abc"))
 
 
 def test_the_runtime_needs_only_the_standard_library():

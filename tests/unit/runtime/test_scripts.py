@@ -8,9 +8,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from dsjob_runtime import job
-from dsjob_runtime.commands import CommandError, for_each_rank
 from dsjob_runtime.hook.flop_counter import FlopCounts
-from dsjob_runtime.measuring.language_models import training_flops
+from dsjob_runtime.perf.language_models import training_flops
+from dsjob_runtime.rank.command import CommandError, parse_rank_command
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ from dsjob_runtime.measuring.language_models import training_flops
 )
 def test_a_pasted_command_runs_as_one_rank(monkeypatch, given, for_rank_1, unused):
     monkeypatch.setenv("PATH", "")
-    command = for_each_rank(given.split())
+    command = parse_rank_command(given.split())
     assert (command.argv(1), command.unused) == (for_rank_1.split(), unused.split())
 
 
@@ -44,7 +44,7 @@ def test_a_pasted_command_runs_as_one_rank(monkeypatch, given, for_rank_1, unuse
 )
 def test_an_unsupported_command_is_rejected(given, message):
     with pytest.raises(CommandError, match=message):
-        for_each_rank(given.split())
+        parse_rank_command(given.split())
 
 
 def test_the_job_api_rejects_invalid_metrics():

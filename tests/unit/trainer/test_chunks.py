@@ -13,17 +13,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepspeed_trainer.config.chunks import in_bytes
-from deepspeed_trainer.config.conflicts import conflicts
+from deepspeed_trainer.config.chunks import parse_size
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.engines.chunked.budgets import Limit, floors
+from deepspeed_trainer.engines.chunked.budgets import Limit, minimum_budgets
 from deepspeed_trainer.engines.chunked.kinds import Needs
 from deepspeed_trainer.engines.chunked.layout import lay_out
 from deepspeed_trainer.engines.chunked.store import Store
 from deepspeed_trainer.engines.chunked.tiers import DISK, GPU, HOST, Disk, Memory
 from deepspeed_trainer.engines.chunked.trace import Key
+from deepspeed_trainer.engines.conflicts import conflicts
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.host.memory import limited_memory
+from dsjob_runtime.host.memory import cgroup_memory
 from tests.train_jobs import gpt
 from tests.training import GPUS
 
@@ -68,7 +68,7 @@ class CheckedMemory(Memory):
 
     def acquire(self, size):
         buffer = super().acquire(size)
-        assert self.taken <= self.budget
+        assert self.allocated <= self.budget
         return buffer
 
 
@@ -112,9 +112,9 @@ def test_no_budget_is_exceeded_and_no_chunk_in_use_moves(tiers, gpu, steps):
         expected[key] = next(stamps) if write else value
         return buffer.fill_(expected[key])
 
-    with open_store(floors(NEEDS, limits)) as store:
+    with open_store(minimum_budgets(NEEDS, limits)) as store:
         for step in [[("change", [key], 0) for key in KEYS], *steps, steps[-1], steps[0]]:
-            with store.following(learns=True):
+            with store.tracing(learns=True):
                 for action, keys, tier in step:
                     if action == "discard":
                         store.discard(keys[0])
@@ -130,7 +130,7 @@ def test_no_budget_is_exceeded_and_no_chunk_in_use_moves(tiers, gpu, steps):
                         for key, (buffer, since) in held.items():
                             assert key not in [(m.kind, m.chunk) for m in moves[since:]]
                             assert buffer.unique().tolist() == [expected[key]]
-                    stats = store.figures()
+                    stats = store.stats()
                     assert all(stats.held[t] <= stats.budgets[t] for t in stats.held)
         if store.disk:
             assert os.fstat(store.disk.file._file.fileno()).st_size <= store.disk.budget
@@ -138,11 +138,11 @@ def test_no_budget_is_exceeded_and_no_chunk_in_use_moves(tiers, gpu, steps):
 
 def cycle(store, count):
     """Write to `count` chunks in one step, and return how many were read from the disk."""
-    with store.following(learns=True):
+    with store.tracing(learns=True):
         for chunk in range(count):
             with store.hold(Key("large", chunk), write=True):
                 pass
-    return store.figures().moved.get("disk-host", 0) // SIZES["large"]
+    return store.stats().moved.get("disk-host", 0) // SIZES["large"]
 
 
 def test_eviction_by_the_trace_reads_less_than_lru():
@@ -156,7 +156,7 @@ def test_a_chunk_is_prefetched_in_the_background(monkeypatch):
     with open_store({HOST: 4 * SIZES["large"], DISK: 1 << 20}) as store:
         cycle(store, 12)
         read, gate = store.disk.file.read, threading.Event()
-        with store.following(learns=True), store.placements() as moves:
+        with store.tracing(learns=True), store.placements() as moves:
             with store.hold(Key("large", 0)):
                 pass
             store._mover.synchronize()
@@ -185,7 +185,7 @@ def test_a_smaller_budget_frees_memory_at_once():
     with open_store({HOST: 8 * SIZES["large"], DISK: 1 << 20}) as store:
         cycle(store, 8)
         store.set_budget(host := store.memories[0], 2 * SIZES["large"])
-        assert host.taken == host.budget
+        assert host.allocated == host.budget
 
 
 def test_a_write_that_fails_in_the_background_is_raised():
@@ -212,11 +212,11 @@ def test_a_write_that_fails_in_the_background_is_raised():
 )
 def test_a_capacity_error_names_the_size_that_would_fit(limits, message):
     with pytest.raises(JobError, match=message):
-        floors(NEEDS, limits)
+        minimum_budgets(NEEDS, limits)
 
 
 def test_sizes_are_parsed_as_kubernetes_quantities():
-    assert list(map(in_bytes, ["2Ki", "1.5Gi", "3k", "2T", None])) == [
+    assert list(map(parse_size, ["2Ki", "1.5Gi", "3k", "2T", None])) == [
         2048,
         3 << 29,
         3000,
@@ -259,4 +259,4 @@ def test_the_limit_of_a_parent_cgroup_applies(tmp_path, member, root, limit, unl
         (folder := tmp_path / root / group).mkdir(exist_ok=True)
         (folder / limit).write_text(str(maximum))
         (folder / "memory.stat").write_text(f"{used} {size}")
-    assert limited_memory(tmp_path, membership) == (300, 900)
+    assert cgroup_memory(tmp_path, membership) == (300, 900)

@@ -6,9 +6,9 @@ import pytest
 from pydantic import ValidationError
 
 from deepspeed_operator.api.spec import Spec
-from deepspeed_operator.controller.children.merging import merge
-from deepspeed_trainer.config.base import explain
-from deepspeed_trainer.config.deepspeed.adopting import adopt
+from deepspeed_operator.controller.children.strategic_merge import merge
+from deepspeed_trainer.config.base import format_errors
+from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
 from tests.train_jobs import GPT
 
@@ -73,16 +73,16 @@ def scheduler(kind, **params):
     ],
 )
 def test_values_move_into_train(config, train, expected):
-    found = adopt(Train.model_validate(BARE | train), config, ranks=4).train.as_json()
+    found = translate(Train.model_validate(BARE | train), config, ranks=4).train.as_json()
     assert merge(found, expected) == found
 
 
 def test_other_keys_are_passed_through_or_reported_as_unused():
     zero = {"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto"}
     config = {"zero_optimization": zero, "sparse_attention": {"a": 1}, "steps_per_print": 5}
-    adopted = adopt(Train.model_validate(BARE), config, ranks=4)
-    assert adopted.passed_on == {"zero_optimization": {"overlap_comm": True}}
-    assert (adopted.unused, adopted.train.zero_stage) == (["sparse_attention"], 3)
+    translation = translate(Train.model_validate(BARE), config, ranks=4)
+    assert translation.passthrough == {"zero_optimization": {"overlap_comm": True}}
+    assert (translation.unused, translation.train.zero_stage) == (["sparse_attention"], 3)
 
 
 @pytest.mark.parametrize(
@@ -162,4 +162,4 @@ def test_a_conflict_names_both_settings(config, train, message):
     text = config and json.dumps(config)
     with pytest.raises(ValidationError) as raised:
         Spec.model_validate({"workers": 4, "train": BARE | train, "deepspeedText": text})
-    assert message in explain(raised.value, Spec, "spec")[0]
+    assert message in format_errors(raised.value, Spec, "spec")[0]

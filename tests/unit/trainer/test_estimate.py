@@ -8,13 +8,13 @@ import torch
 
 from deepspeed_operator.api import manifest
 from deepspeed_operator.cli.init import TEMPLATES
-from deepspeed_trainer.config.conflicts import conflicts
 from deepspeed_trainer.config.train import BUILT_IN, Train
+from deepspeed_trainer.engines.conflicts import conflicts
 from deepspeed_trainer.tools.estimate.gpus import GPUS
 from deepspeed_trainer.tools.estimate.memory import ModelSize, cheapest, memory
 from deepspeed_trainer.tools.estimate.samples import probe_workload
 from deepspeed_trainer.tools.estimate.tracing import trace
-from dsjob_runtime.measuring.device import peak_flops
+from dsjob_runtime.perf.device import peak_flops
 from tests.commands import dsjob
 from tests.helpers import ROOT
 
@@ -56,7 +56,9 @@ def test_the_cheapest_config_fits_and_its_cost_rises_as_memory_shrinks():
         assert not any(conflicts(found, 8))
         larger = found.model_copy(update={"micro_batch_size": 2 * found.micro_batch_size})
         assert found.micro_batch_size == 32 or memory(ZERO_PAPER_MODEL, larger, 8).total > limit
-        costs.append((found.offload.least_stage, found.activation_checkpointing, found.zero_stage))
+        costs.append(
+            (found.offload.min_zero_stage, found.activation_checkpointing, found.zero_stage)
+        )
     assert costs == sorted(costs)
     assert {cost[0] for cost in costs} == {0, 1, 3, 9}
     assert (

@@ -19,7 +19,7 @@ from deepspeed_trainer.checkpoint import formats
 from deepspeed_trainer.checkpoint.run_directory import RunDirectory
 from deepspeed_trainer.checkpoint.shards import ShardReader, pack, write_files
 from deepspeed_trainer.checkpoint.state import LossScaler
-from deepspeed_trainer.config.optimizing import LossScale, Optimizer, Schedule
+from deepspeed_trainer.config.optimizer import LossScale, Optimizer, Schedule
 from deepspeed_trainer.config.span import Interval, Span
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Batch, Samples, Work
@@ -34,7 +34,7 @@ from deepspeed_trainer.metrics.history import History
 from deepspeed_trainer.storage.folder import FolderStorage
 from deepspeed_trainer.training.schedule import LRSchedule
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.measuring.device import peak_flops
+from dsjob_runtime.perf.device import peak_flops
 from tests.helpers import example
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)
@@ -342,6 +342,6 @@ def test_every_engine_is_registered():
 def test_what_the_operator_imports_loads_neither_torch_nor_numpy():
     code = """
 import sys
-import deepspeed_trainer.checkpoint.formats, deepspeed_trainer.config.conflicts
+import deepspeed_trainer.checkpoint.formats, deepspeed_trainer.engines.conflicts
 assert not {"torch", "numpy"} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -11,13 +11,13 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.data.splits import hold_out
 from deepspeed_trainer.workloads.bert.shards import Shards
 from dsjob_runtime.failures import JobError
 from tests.texts import COMMON, WORDS, labelled, write_shard, write_tokenizer
-from tests.training import counted_flops, first_model, open_workload
+from tests.training import counted_flops, initial_model, open_workload
 
 TINY = {"model": {"layers": 2, "hidden": 32, "heads": 2}, "tokenizer": "words"}
 TEXT = {"path": "text.txt", "sequenceLength": 40}
@@ -39,7 +39,7 @@ def bert(tmp_path):
 def test_sparse_prediction_matches_the_dense_loss(bert, tmp_path, norm):
     tables = write_shard(tmp_path / "shards" / "train_shard_0.hdf5", 7)
     workload = bert({"shards": "shards"}, model={"norm": norm})
-    model, batch = first_model(workload).eval(), workload.training_samples().batch(range(7), 0)
+    model, batch = initial_model(workload).eval(), workload.training_samples().batch(range(7), 0)
     sparse = workload.summed_loss(model, batch.tensors) / batch.work.weight
 
     full = {key: torch.tensor(values).long() for key, values in tables.items()}
@@ -94,7 +94,7 @@ def test_masking_follows_bert_and_changes_each_epoch(bert):
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.integers(1, 40), st.integers(1, 5))
 def test_an_epoch_visits_each_sample_once_and_each_shard_contiguously(sizes, batch, ranks):
-    order, starts = SampleOrder(sum(sizes), batch, 7, stretches=sizes), np.cumsum([0, *sizes])
+    order, starts = SampleOrder(sum(sizes), batch, 7, shard_sizes=sizes), np.cumsum([0, *sizes])
     steps = range(1, 2 * order.steps_per_epoch + 1)
     shards = [np.searchsorted(starts, order.share(step), "right") - 1 for step in steps]
     for epoch in (0, 1):
@@ -115,7 +115,7 @@ def test_an_epoch_visits_each_sample_once_and_each_shard_contiguously(sizes, bat
         upcoming = next(
             (n for n in rest if n != shards[step - 1][-1]), shards[order.steps_per_epoch][0]
         )
-        assert order.next_stretch(step) == starts[upcoming]
+        assert order.next_shard_start(step) == starts[upcoming]
 
 
 def test_shards_are_prefetched_and_read_once_with_a_held_out_split(bert, tmp_path, monkeypatch):
@@ -132,7 +132,7 @@ def test_shards_are_prefetched_and_read_once_with_a_held_out_split(bert, tmp_pat
     monkeypatch.setattr(Shards, "_read", recording_read)
     shards = bert({"shards": "shards"}).training_samples()
     samples, _ = hold_out(shards, 0.1)
-    order = SampleOrder(99, 4, 0, stretches=samples.stretches())
+    order = SampleOrder(99, 4, 0, shard_sizes=samples.stretches())
     rows = []
     upcoming = order.share(1)[0]
     for step in range(1, order.steps_per_epoch + 1):
@@ -141,7 +141,7 @@ def test_shards_are_prefetched_and_read_once_with_a_held_out_split(bert, tmp_pat
         numbers = (samples.batch(order.share(step), 0).tensors["input_ids"][:, 1] - 5).tolist()
         assert {number // 10 for number in numbers} <= loaded
         rows += numbers
-        upcoming = order.next_stretch(step)
+        upcoming = order.next_shard_start(step)
     assert sorted(rows) == list(map(samples.place, range(99)))
     shards._reader.shutdown()  # waits for any read in progress
     assert reader_threads == ["shards_0"] * 12  # all 11, and the next epoch's first
@@ -202,10 +202,10 @@ def test_other_encoders_keep_their_weights_and_get_a_new_head(bert, tmp_path, fa
     tensors = masked.training_samples().batch(range(2), 0).tensors
     logits = reference(tensors["input_ids"]).logits.flatten(0, 1)[tensors["chosen"]]
     expected = torch.nn.functional.cross_entropy(logits, tensors["targets"], reduction="sum")
-    torch.testing.assert_close(masked.summed_loss(first_model(masked).eval(), tensors), expected)
+    torch.testing.assert_close(masked.summed_loss(initial_model(masked).eval(), tensors), expected)
 
     workload = bert({"path": "labelled.csv"}, model=model, classify={"pairField": "more"})
-    built = first_model(workload).eval()
+    built = initial_model(workload).eval()
     classifier, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
         tmp_path / "theirs", output_loading_info=True
     )

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from deepspeed_trainer.config.deepspeed.adopting import adopt
+from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.data import tables
 from dsjob_runtime.failures import JobError
@@ -156,7 +156,7 @@ def test_a_table_over_the_size_limit_is_rejected(tmp_path, monkeypatch):
         open_forecast(tmp_path)
 
 
-def test_scaling_is_fitted_on_training_rows_and_the_splits_share_no_target(tmp_path, told):
+def test_scaling_is_fitted_on_training_rows_and_the_splits_share_no_target(tmp_path, notices):
     table = with_cell(390, "level", 9000).assign(code=np.arange(400) // 200 * 7)
     workload = open_forecast(tmp_path, table, validationFrom="2024-01-09", categories=["code"])
     training, validation = workload.training_samples(), workload.validation_samples()
@@ -164,7 +164,7 @@ def test_scaling_is_fitted_on_training_rows_and_the_splits_share_no_target(tmp_p
     assert known.means[0] == pytest.approx(level[:192].mean())
     assert known.target_range == pytest.approx(np.ptp(level[:192]))
     assert known.categories == [["0"], ["calm", "föhn", "ne"]]
-    assert "200 cell(s)" in told["UnknownCategories"]
+    assert "200 cell(s)" in notices["UnknownCategories"]
 
     pairs = np.stack([level[:-1], level[1:]], axis=1)
     for part, expected in ((training, pairs[6:191]), (validation, pairs[192:])):
@@ -207,11 +207,11 @@ def test_a_filled_input_repeats_the_one_before(tmp_path):
     ("second", "overlap"),
     [(TABLE[300:], 0), (TABLE[280:], 13), (TABLE[200:300].drop(columns="date"), 93)],
 )
-def test_overlap_with_a_validation_table_is_reported(tmp_path, told, second, overlap):
+def test_overlap_with_a_validation_table_is_reported(tmp_path, notices, second, overlap):
     second.to_csv(tmp_path / "second.csv", index=False)
     workload = open_forecast(tmp_path, TABLE[:300], validationPath="second.csv")
     assert workload.conclude(tmp_path)["windows"]["overlap"] == overlap
-    assert ("ValidationOverlaps" in told) == bool(overlap)
+    assert ("ValidationOverlaps" in notices) == bool(overlap)
 
 
 def test_flops_match_pytorchs_counter(tmp_path):
@@ -223,7 +223,9 @@ def test_flops_match_pytorchs_counter(tmp_path):
 def test_the_default_schedule_is_one_cycle():
     train = Train.model_validate({"forecast": forecast(), "stop": {"steps": 9}})
     assert train.schedule.name == Train.model_validate(train.as_json()).schedule.name == "oneCycle"
-    assert adopt(train, {"scheduler": {"type": "WarmupLR"}}, 1).train.schedule.name == "constant"
+    assert (
+        translate(train, {"scheduler": {"type": "WarmupLR"}}, 1).train.schedule.name == "constant"
+    )
 
 
 @pytest.mark.skipif(not BEIJING.exists(), reason="the sample is absent")

@@ -12,15 +12,16 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from deepspeed_trainer.checkpoint.export import export
-from deepspeed_trainer.checkpoint.shards import write_pieces
+from deepspeed_trainer.checkpoint.shards import write_shards
 from deepspeed_trainer.config.gpt import PRESETS
-from deepspeed_trainer.contracts import WEIGHT, TensorShard
 from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
+from deepspeed_trainer.engines.base import WEIGHT, TensorShard
+from deepspeed_trainer.storage.folder import FolderStorage
 from deepspeed_trainer.weights import write_weights
 from deepspeed_trainer.workloads.common.causal_lm import architecture
 from dsjob_runtime.failures import JobError
 from tests.train_jobs import GPT, TEXT
-from tests.training import first_model, open_gpt
+from tests.training import initial_model, open_gpt
 
 SLOW = pytest.mark.slow
 TOKENS = torch.tensor([list(b"The value of")])
@@ -58,10 +59,19 @@ def pretrained(storage, **options):
 
 def exported(workload, model, storage):
     trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    write_pieces(
-        [TensorShard(n, WEIGHT, p.detach(), p.shape) for n, p in trained], storage / "pieces", 0
+    write_shards(
+        [TensorShard(n, WEIGHT, p.detach(), p.shape) for n, p in trained],
+        FolderStorage(storage / "shards"),
+        0,
     )
-    export(workload, storage / "pieces", storage / "frozen", storage / "model", 1, "fp32")
+    export(
+        workload,
+        shards=FolderStorage(storage / "shards"),
+        frozen=FolderStorage(storage / "frozen"),
+        target=FolderStorage(storage / "model"),
+        step=1,
+        precision="fp32",
+    )
     return transformers.AutoModelForCausalLM.from_pretrained(storage / "model")
 
 
@@ -76,7 +86,7 @@ def exported(workload, model, storage):
 def test_a_model_of_any_family_is_loaded_trained_and_exported(storage, family, lora):
     base = save_model(storage / "base", family)
     workload = pretrained(storage, lora=lora)
-    model = first_model(workload).eval()
+    model = initial_model(workload).eval()
     torch.testing.assert_close(model(TOKENS).logits, base(TOKENS).logits)
 
     workload.summed_loss(model, workload.training_samples().batch([0, 1], 0).tensors).backward()
@@ -96,7 +106,7 @@ def test_a_vision_tower_is_exported_but_frozen(storage):
     config = transformers.Gemma3Config(text_config=SIZES | FAMILIES["gemma2"], vision_config=tower)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(storage / "base")
     byte_tokenizer().save_pretrained(storage / "base")
-    model = first_model(workload := pretrained(storage))
+    model = initial_model(workload := pretrained(storage))
     workload.summed_loss(model, workload.training_samples().batch([0], 0).tensors).backward()
     assert all(p.requires_grad == (p.grad is not None) for p in model.parameters())
     torch.testing.assert_close(exported(workload, model, storage).state_dict(), model.state_dict())
@@ -107,10 +117,10 @@ def test_bin_files_and_headless_checkpoints_load(storage):
     for file in (storage / "base").glob("model*"):
         file.unlink()
     torch.save(base.state_dict(), storage / "base" / "pytorch_model.bin")
-    torch.testing.assert_close(first_model(pretrained(storage)).state_dict(), base.state_dict())
+    torch.testing.assert_close(initial_model(pretrained(storage)).state_dict(), base.state_dict())
 
     write_weights(base.transformer.state_dict().items(), storage / "base", shard_bytes=50_000)
-    torch.testing.assert_close(first_model(pretrained(storage)).state_dict(), base.state_dict())
+    torch.testing.assert_close(initial_model(pretrained(storage)).state_dict(), base.state_dict())
 
 
 @pytest.mark.parametrize("recomputes", [False, True], ids=["stored", "recomputed"])
@@ -130,7 +140,7 @@ def test_flops_match_pytorchs_counter(storage, family, lora, tolerance, recomput
         save_model(storage / "base", family, num_hidden_layers=6)
         options = options | {"model": {"pretrained": "base"}, "lora": lora}
     workload = open_gpt(options, storage, recomputes=recomputes)
-    model = first_model(workload).train()
+    model = initial_model(workload).train()
     model.set_attn_implementation("eager")  # the counter ignores fused attention on a CPU
 
     def counted(samples):

@@ -12,16 +12,16 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepspeed_trainer.config.deepspeed.adopting import adopt
+from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.config.zero import bucket_size, fitting_stage, is_left_open
+from deepspeed_trainer.config.zero import bucket_size, choose_stage, is_stage_automatic
 from deepspeed_trainer.contracts import Batch, Work
 from deepspeed_trainer.data.loader import fair_share, pinned
 from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
-from deepspeed_trainer.engines.devices import take_device
+from deepspeed_trainer.engines.devices import init_device
 from deepspeed_trainer.workloads.common import losses
 from tests.train_jobs import CHAT, GPT, write_chat
-from tests.training import GPUS, counted_flops, first_model, open_gpt
+from tests.training import GPUS, counted_flops, initial_model, open_gpt
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not GPUS, reason="no GPU"))]
 GIB = 1 << 30
@@ -79,7 +79,7 @@ def test_a_batch_of_conversations_matches_unbatched_loss_and_gradients(
         expected += token_losses[torch.tensor(loss_mask[1:])].sum()
     expected.backward()
 
-    batch, model = samples.batch(indices, 0), first_model(workload).to(device)
+    batch, model = samples.batch(indices, 0), initial_model(workload).to(device)
     assert (batch.tensors["inputs"].numel() == batch.work.tokens) == packs
     loss = workload.summed_loss(model, {name: t.to(device) for name, t in batch.tensors.items()})
     loss.backward()
@@ -132,9 +132,9 @@ def test_the_default_zero_stage_is_the_fastest_that_fits(changes, ranks, billion
         {"gpt": GPT["gpt"], "stop": GPT["stop"], "globalBatchSize": 64, "precision": "bf16"}
         | changes
     )
-    assert is_left_open(train)
+    assert is_stage_automatic(train)
     counts = billions * 1e9, trained * 1e9
-    assert fitting_stage(train, train.precision, ranks, *counts, 80 * GIB) == stage
+    assert choose_stage(train, train.precision, ranks, *counts, 80 * GIB) == stage
 
 
 @pytest.mark.parametrize(
@@ -150,13 +150,15 @@ def test_the_default_zero_stage_is_the_fastest_that_fits(changes, ranks, billion
     ids=json.dumps,
 )
 def test_an_explicit_or_required_zero_stage_is_kept(changes):
-    assert not is_left_open(Train.model_validate(GPT | changes))
+    assert not is_stage_automatic(Train.model_validate(GPT | changes))
 
 
 def test_a_config_with_passthrough_settings_keeps_the_zero_stage():
     train = Train.model_validate(GPT)
-    assert is_left_open(adopt(train, {"gradient_clipping": 0.5}, 2).train)
-    assert adopt(train, {"data_types": {"grad_accum_dtype": "fp32"}}, 2).train.parallel.zero == 2
+    assert is_stage_automatic(translate(train, {"gradient_clipping": 0.5}, 2).train)
+    assert (
+        translate(train, {"data_types": {"grad_accum_dtype": "fp32"}}, 2).train.parallel.zero == 2
+    )
 
 
 def test_buckets_follow_the_models_size():
@@ -192,5 +194,5 @@ def test_cudnn_uses_tf32_only_when_matmul_does(monkeypatch, override, allowed):
     monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", override)
     monkeypatch.setenv("LOCAL_RANK", "0")
     torch.backends.cudnn.allow_tf32 = not allowed
-    take_device(Train.model_validate(GPT))
+    init_device(Train.model_validate(GPT), local_rank=0)
     assert torch.backends.cudnn.allow_tf32 == allowed

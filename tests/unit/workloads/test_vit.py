@@ -9,18 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from deepspeed_operator.controller.children.merging import merge
-from deepspeed_trainer.config.conflicts import conflicts
-from deepspeed_trainer.config.deepspeed.adopting import adopt
+from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_trainer.config.deepspeed.merge import ConfigError
+from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.vit import PRESETS, Vit
 from deepspeed_trainer.contracts import Share
 from deepspeed_trainer.data.images import read_image
 from deepspeed_trainer.data.splits import hold_out
+from deepspeed_trainer.engines.conflicts import conflicts
 from deepspeed_trainer.workloads.vit.patches import Patches, sinusoids
 from dsjob_runtime.failures import JobError
-from tests.training import counted_flops, first_model, open_workload
+from tests.training import counted_flops, initial_model, open_workload
 
 SMALL = {"layers": 2, "hidden": 24, "heads": 4, "patch": 4}
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 8, 3), np.uint8)
@@ -76,7 +76,7 @@ def test_positions_stay_distinct_at_a_million_tokens_in_16_bits():
 @pytest.mark.parametrize("pooling", ["classToken", "mean"])
 def test_the_model_matches_pytorchs_transformer_encoder(tmp_path, pooling):
     workload = open_vit(tmp_path, {"synthetic": {}}, SMALL | {"pooling": pooling})
-    model, rows = first_model(workload).eval(), torch.randn(3, 6 + (pooling != "mean"), 48)
+    model, rows = initial_model(workload).eval(), torch.randn(3, 6 + (pooling != "mean"), 48)
     for weight in model.parameters():
         weight.data.normal_(0, 0.3)
     hidden = model.embedding.projection(rows)
@@ -142,7 +142,7 @@ def test_images_of_any_mode_are_read_as_they_are_shown(tmp_path):
         assert np.array_equal(read_image(tmp_path / name), expected), name
 
 
-def test_an_image_folder_loads_and_a_broken_image_is_reported(tmp_path, told):
+def test_an_image_folder_loads_and_a_broken_image_is_reported(tmp_path, notices):
     save_classes(root := tmp_path / "pets")
     (root / "dog" / "old").mkdir()
     (root / ".ipynb_checkpoints").mkdir()
@@ -152,7 +152,7 @@ def test_an_image_folder_loads_and_a_broken_image_is_reported(tmp_path, told):
         (root / stray).write_text("no image")
     workload = open_vit(tmp_path, {"path": "pets"})
     assert all_tensors(workload.training_samples())["labels"].tolist() == [0] * 5 + [1] * 5
-    assert "2 file(s)" in told["FilesPassedOver"]
+    assert "2 file(s)" in notices["FilesPassedOver"]
 
     Image.fromarray(PIXELS).resize((300, 300)).save(cut := root / "dog/cut.jpg")
     cut.write_bytes(cut.read_bytes()[:2000])
@@ -160,7 +160,7 @@ def test_an_image_folder_loads_and_a_broken_image_is_reported(tmp_path, told):
         open_vit(tmp_path, {"path": "pets"})
     skipping = open_vit(tmp_path, {"path": "pets", "broken": "skip"})
     assert skipping.data_fingerprints() == workload.data_fingerprints()
-    assert "cut.jpg" in told["BrokenFiles"]
+    assert "cut.jpg" in notices["BrokenFiles"]
 
 
 def test_fractions_select_the_first_classes_in_both_splits(tmp_path):
@@ -255,9 +255,9 @@ def test_invalid_parallel_sizes_are_rejected_with_the_nearest_valid_ones(changes
 
 def test_a_config_for_mics_becomes_shard_groups():
     mics = {"stage": 3, "mics_shard_size": 4, "mics_hierarchical_params_gather": False}
-    adopted = adopt(train(), {"zero_optimization": mics}, 8)
-    assert (adopted.train.parallel.shard_group_size, adopted.passed_on) == (4, {})
-    assert "parallel.shardGroupSize: 4" in adopted.notices["MicsTranslated"]
-    assert not adopt(train(), {"zero_optimization": mics | {"mics_shard_size": -1}}, 8).notices
+    translation = translate(train(), {"zero_optimization": mics}, 8)
+    assert (translation.train.parallel.shard_group_size, translation.passthrough) == (4, {})
+    assert "parallel.shardGroupSize: 4" in translation.notices["MicsTranslated"]
+    assert not translate(train(), {"zero_optimization": mics | {"mics_shard_size": -1}}, 8).notices
     with pytest.raises(ConfigError, match="mics_shard_size asks for 4"):
-        adopt(train(parallel={"shardGroupSize": 2}), {"zero_optimization": mics}, 8)
+        translate(train(parallel={"shardGroupSize": 2}), {"zero_optimization": mics}, 8)

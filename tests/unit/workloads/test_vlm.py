@@ -8,14 +8,14 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepspeed_trainer.config.conflicts import conflicts
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
-from deepspeed_trainer.engines import stages
-from deepspeed_trainer.weights import without_values
+from deepspeed_trainer.engines.conflicts import conflicts
+from deepspeed_trainer.engines.deepspeed import stages
+from deepspeed_trainer.weights import meta_parameters
 from dsjob_runtime.failures import JobError
 from tests.media import QFORMER, RECORDS, TINY, turns, vlm, write_media
-from tests.training import counted_flops, first_model, open_workload
+from tests.training import counted_flops, initial_model, open_workload
 
 SIZES = {
     "hidden_size": 16,
@@ -38,7 +38,7 @@ def target_text(tensors):
 
 def test_records_of_every_kind_share_a_batch_and_only_answers_are_trained_on(tmp_path):
     workload = open_vlm(tmp_path)
-    samples, model = workload.training_samples().for_validation(), first_model(workload)
+    samples, model = workload.training_samples().for_validation(), initial_model(workload)
     batch = samples.batch(range(7), 0)
     assert target_text(batch.tensors) == "red$green$blue$b$r$It fades.$No.$Hello to you too$both$"
     assert batch.work.weight == len(batch.tensors["targets"])
@@ -56,7 +56,7 @@ def test_records_of_every_kind_share_a_batch_and_only_answers_are_trained_on(tmp
     torch.testing.assert_close(workload.summed_loss(model, batch.tensors), alone)
 
 
-def test_truncation_never_splits_an_image(tmp_path, told):
+def test_truncation_never_splits_an_image(tmp_path, notices):
     full_length = len(open_vlm(tmp_path, RECORDS[3:4]).training_samples().cache[0].tokens)
     counts = set()
     for length in range(full_length - 33, full_length, 2):
@@ -66,7 +66,7 @@ def test_truncation_never_splits_an_image(tmp_path, told):
         assert len(tensors["places"]) == 4 * len(tensors["pixels"])
         counts.add(len(tensors["pixels"]))
     assert counts == {1, 2}
-    assert "1 are truncated" in told["ConversationsCut"]
+    assert "1 are truncated" in notices["ConversationsCut"]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_pretrained_encoder_keeps_its_features_and_trained_weights_get_gradien
     config = getattr(transformers, f"{family}Config")(**sizes)
     reference = saved(tmp_path / "encoder", getattr(transformers, f"{family}Model"), config)
     workload = open_vlm(tmp_path, vision=NO_SIZES | {"pretrained": "encoder"}, freeze=[])
-    model, pixels = first_model(workload), torch.randn(2, 3, 8, 8)
+    model, pixels = initial_model(workload), torch.randn(2, 3, 8, 8)
     expected = (reference.vision_model if has_text else reference)(pixels).last_hidden_state
     torch.testing.assert_close(model.vision(pixels).last_hidden_state, expected)
 
@@ -127,7 +127,7 @@ def test_blip_2_supplies_the_encoder_the_qformer_and_the_queries(tmp_path):
     )
     reference = saved(tmp_path / "blip", transformers.Blip2ForConditionalGeneration, config)
     connector = {"type": "qformer", "pretrained": "blip"}
-    model = first_model(
+    model = initial_model(
         open_vlm(tmp_path, vision=NO_SIZES | {"pretrained": "blip"}, connector=connector)
     ).eval()
     features = reference.vision_model(pixels := torch.randn(1, 3, 8, 8))[0]
@@ -207,7 +207,7 @@ def test_each_partition_method_balances_its_own_measure(tmp_path):
         "connector": QFORMER,
     }
     workload = open_vlm(tmp_path, **changes)
-    with without_values():
+    with meta_parameters():
         layers = workload.layers(workload.build_model())
     first = {
         method: len(stages.cut(layers, 2, method)[0])

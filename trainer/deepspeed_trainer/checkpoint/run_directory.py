@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deepspeed_trainer.checkpoint import formats
-from deepspeed_trainer.config.base import leaves
+from deepspeed_trainer.config.base import flatten
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines.registry import ENGINE_SECTIONS
 from deepspeed_trainer.storage.base import Storage
@@ -128,8 +128,8 @@ class RunDirectory:
 
 def _changed_settings(old: Train, new: Train) -> Iterator[str]:
     """Describe each change that a resume does not allow."""
-    before, after = dict(leaves(old.as_json())), dict(leaves(new.as_json()))
-    free_in_workload = (f"{new.workload_name}.{name}" for name in new.workload.free_to_change)
+    before, after = dict(flatten(old.as_json())), dict(flatten(new.as_json()))
+    free_in_workload = (f"{new.workload_name}.{name}" for name in new.workload.changeable_on_resume)
     free = (*_FREE_TO_CHANGE, *free_in_workload)
     for setting in sorted({*before, *after}):
         was, now = json.dumps(before.get(setting)), json.dumps(after.get(setting))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from deepspeed_trainer.budget import Position
-from deepspeed_trainer.config.optimizing import LossScale
+from deepspeed_trainer.config.optimizer import LossScale
 
 
 @dataclass

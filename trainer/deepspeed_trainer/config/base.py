@@ -23,9 +23,9 @@ class Cel:
     message: str
     field: str | None = None
 
-    def broken(self) -> PydanticCustomError:
+    def error(self) -> PydanticCustomError:
         """Return the error that a validator raises when this rule is violated."""
-        return refusal(self.message, self.field)
+        return field_error(self.message, self.field)
 
 
 def one_of(*fields: str) -> Cel:
@@ -66,10 +66,10 @@ class Model(BaseModel):
     def require_one(rule: Cel, *values: object) -> None:
         """Raise the rule's error unless exactly one of the values is set."""
         if sum(value is not None for value in values) != 1:
-            raise rule.broken()
+            raise rule.error()
 
 
-def refusal(message: str, field: str | None = None) -> PydanticCustomError:
+def field_error(message: str, field: str | None = None) -> PydanticCustomError:
     """Return an error for a model validator to raise, optionally attributed to one field."""
     return PydanticCustomError("refused", "{text}", {"text": message, "field": field})
 
@@ -83,16 +83,16 @@ def nearest_divisors(number: int, wanted: int) -> str:
     return " and ".join(map(str, nearest)) + (" do" if len(nearest) > 1 else " does")
 
 
-def leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the dotted path and the value of each leaf of a nested dict."""
     for key, value in section.items():
         if isinstance(value, dict):
-            yield from leaves(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 
 
-def explain(error: ValidationError, root: type[BaseModel], prefix: str = "") -> list[str]:
+def format_errors(error: ValidationError, root: type[BaseModel], prefix: str = "") -> list[str]:
     """Format each error as "field.path: message". Values are omitted, since they may be secret."""
     lines = []
     for problem in error.errors():

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, Name, one_of, refusal
+from deepspeed_trainer.config.base import Cel, FilePath, Model, Name, field_error, one_of
 from deepspeed_trainer.config.workload import (
     HEADS_DIVIDE,
     Pretrained,
@@ -53,11 +53,11 @@ class BertModel(SizedModel, Pretrained):
     def _check_choice(self) -> Self:
         self.require_one(_ONE_MODEL, self.pretrained, self.preset, self.layers)
         if self.revision and not self.pretrained:
-            raise refusal("needs pretrained", "revision")
+            raise field_error("needs pretrained", "revision")
         if self.pretrained:
             fields = self.changed("feed_forward", "norm", "dropout", "max_positions", "vocabulary")
             if fields:
-                raise refusal("can't be used with pretrained, whose config sets it", fields[0])
+                raise field_error("can't be used with pretrained, whose config sets it", fields[0])
         return self
 
 
@@ -93,7 +93,7 @@ class BertData(Model):
     def _check(self) -> Self:
         self.require_one(_ONE_SOURCE, self.path, self.paths, self.shards, self.synthetic)
         if self.validation_path and not (self.path or self.paths):
-            raise _VALIDATION_NEEDS_PATH.broken()
+            raise _VALIDATION_NEEDS_PATH.error()
         return self
 
 
@@ -109,7 +109,7 @@ class Classify(Model):
 class Bert(WorkloadSettings):
     """A BERT-style encoder, for masked language modeling or sequence classification."""
 
-    free_to_change = ("data.path", "data.shards", "data.validationPath", "tokenizer")
+    changeable_on_resume = ("data.path", "data.shards", "data.validationPath", "tokenizer")
 
     model: BertModel
     data: BertData
@@ -123,7 +123,9 @@ class Bert(WorkloadSettings):
         data = self.data
         positions = self.model.max_positions
         if self.classify and (data.shards or data.synthetic):
-            raise refusal("needs labelled texts in data.path or data.paths", "classify")
+            raise field_error("needs labelled texts in data.path or data.paths", "classify")
         if not self.model.pretrained and data.sequence_length > positions:
-            raise refusal(f"must be at most model.maxPositions, {positions}", "data.sequenceLength")
+            raise field_error(
+                f"must be at most model.maxPositions, {positions}", "data.sequenceLength"
+            )
         return self

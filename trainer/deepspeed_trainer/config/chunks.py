@@ -7,8 +7,8 @@ from typing import Annotated
 from pydantic import Field
 
 from deepspeed_trainer.config.base import FilePath, Model
-from deepspeed_trainer.config.optimizing import Optimizer
-from deepspeed_trainer.config.placement import Offload, Parallel
+from deepspeed_trainer.config.optimizer import Optimizer
+from deepspeed_trainer.config.parallel import Offload, Parallel
 
 _SIZE = r"^([0-9]+(?:\.[0-9]+)?)([KMGT]i|[kMGT])$"
 
@@ -43,13 +43,13 @@ class Chunks(Model):
             )
         if offload != Offload():
             yield "offload", f"{unsupported}, whose offloading is set in train.chunks"
-        if optimizer.needs_whole_weights:
+        if optimizer.needs_unsharded_weights:
             yield "optimizer.name", f"{optimizer.name} {unsupported}, which supports adamw and adam"
         if self.disk_space and not self.path:
             yield "chunks.diskSpace", "needs chunks.path"
 
 
-def in_bytes(size: str | None) -> int | None:
+def parse_size(size: str | None) -> int | None:
     """Parse a quantity such as 512Mi. Return None if there is none."""
     if not (match := re.match(_SIZE, size or "")):
         return None

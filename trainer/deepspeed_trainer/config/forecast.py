@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, Name, Text, refusal
+from deepspeed_trainer.config.base import Cel, FilePath, Model, Name, Text, field_error
 from deepspeed_trainer.config.workload import WorkloadSettings
 
 DateOrder = Literal["dayFirst", "monthFirst", "yearFirst"]
@@ -59,11 +59,11 @@ class ForecastData(Model):
     def _check(self) -> Self:
         splits = self.validation_path, self.validation_from, self.validation_fraction
         if sum(split is not None for split in splits) > 1:
-            raise _ONE_SPLIT.broken()
+            raise _ONE_SPLIT.error()
         if self.target in self.categories:
-            raise refusal("must not include the target, which is numeric", "categories")
+            raise field_error("must not include the target, which is numeric", "categories")
         if self.time in (self.target, *(self.features or ()), *self.categories):
-            raise refusal("must not also be the target or a feature", "time")
+            raise field_error("must not also be the target or a feature", "time")
         return self
 
 
@@ -81,7 +81,7 @@ class ForecastModel(Model):
 class Forecast(WorkloadSettings):
     """Time series forecasting of one column of a table. The schedule defaults to oneCycle."""
 
-    free_to_change = ("data.path", "data.validationPath", "data.dateOrder", "data.decimal")
+    changeable_on_resume = ("data.path", "data.validationPath", "data.dateOrder", "data.decimal")
 
     data: ForecastData
     window: int = Field(24, ge=1, le=100_000)

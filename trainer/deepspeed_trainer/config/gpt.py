@@ -4,11 +4,11 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, one_of, refusal
+from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, field_error, one_of
 from deepspeed_trainer.config.workload import (
+    Parallelism,
     Pretrained,
     SizedModel,
-    Split,
     Synthetic,
     WorkloadSettings,
 )
@@ -78,11 +78,11 @@ class GptModel(SizedModel, Pretrained):
     def _check(self) -> Self:
         self.require_one(_ONE_MODEL, self.pretrained, self.preset, self.layers)
         if self.preset is not None and self.preset not in PRESETS:
-            raise refusal(f"must be one of {', '.join(PRESETS)}", "preset")
+            raise field_error(f"must be one of {', '.join(PRESETS)}", "preset")
         if self.hidden and self.heads and self.hidden % (2 * self.heads):
-            raise _HEADS_FIT.broken()
+            raise _HEADS_FIT.error()
         if self.revision and not self.pretrained:
-            raise refusal("needs pretrained", "revision")
+            raise field_error("needs pretrained", "revision")
         return self
 
 
@@ -124,7 +124,7 @@ class GptData(Model):
     def _check(self) -> Self:
         self.require_one(_ONE_SOURCE, self.path, self.paths, self.synthetic)
         if self.synthetic and self.validation_path:
-            raise refusal("can't be used with synthetic", "validationPath")
+            raise field_error("can't be used with synthetic", "validationPath")
         return self
 
 
@@ -142,7 +142,7 @@ class GptSample(Model):
 class Gpt(WorkloadSettings):
     """A causal language model."""
 
-    free_to_change = ("data.path", "data.validationPath", "sample.", "tokenizer")
+    changeable_on_resume = ("data.path", "data.validationPath", "sample.", "tokenizer")
 
     model: GptModel
     lora: Lora | None = None
@@ -152,11 +152,11 @@ class Gpt(WorkloadSettings):
     else a byte-level one."""
     sample: GptSample | None = None
 
-    def cannot_split(self, split: Split, degree: int) -> str | None:
+    def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
         if split == "pipeline":
             return self.model.pipeline_error(degree)
         if split != "tensor":
-            return super().cannot_split(split, degree)
+            return super().parallelism_error(split, degree)
         if self.lora:
             return "can't be used with gpt.lora"
         if (sizes := self.model.sizes) and sizes[2] % degree:

@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, Model, refusal
+from deepspeed_trainer.config.base import Cel, Model, field_error
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _ANY_UNIT = "has(self.steps) || has(self.epochs) || has(self.time)"
@@ -33,9 +33,9 @@ class Span(Model):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.as_json():
-            raise self.cel[0].broken()
+            raise self.cel[0].error()
         if self.seconds == 0:
-            raise refusal("must be longer than zero", "time")
+            raise field_error("must be longer than zero", "time")
         return self
 
 

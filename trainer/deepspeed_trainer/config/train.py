@@ -10,13 +10,13 @@ from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.config.chunks import Chunks
 from deepspeed_trainer.config.forecast import Forecast
 from deepspeed_trainer.config.gpt import Gpt
-from deepspeed_trainer.config.optimizing import LossScale, Optimizer, Schedule
-from deepspeed_trainer.config.placement import Offload, Parallel
+from deepspeed_trainer.config.monitoring import EarlyStop, Logging, Profile, Validation
+from deepspeed_trainer.config.optimizer import LossScale, Optimizer, Schedule
+from deepspeed_trainer.config.parallel import Offload, Parallel
 from deepspeed_trainer.config.span import Span
 from deepspeed_trainer.config.vit import Vit
 from deepspeed_trainer.config.vlm import Vlm
-from deepspeed_trainer.config.watching import EarlyStop, Logging, Profile, Validation
-from deepspeed_trainer.config.workload import Split, WorkloadSettings
+from deepspeed_trainer.config.workload import Parallelism, WorkloadSettings
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -35,7 +35,7 @@ _MICRO_FITS = Cel(
 class Custom(WorkloadSettings):
     """A user-defined workload."""
 
-    free_to_change = ("folder",)
+    changeable_on_resume = ("folder",)
 
     import_path: str = Field(alias="class", pattern=r"^[\w.]+:\w+$", max_length=256)
     """Import path, as module:Class, of a subclass of deepspeed_trainer.contracts.Workload."""
@@ -44,8 +44,8 @@ class Custom(WorkloadSettings):
     options: dict[str, Any] = Field(default_factory=dict)
     """Options passed unchanged to the class."""
 
-    def cannot_split(self, split: Split, degree: int) -> str | None:
-        return None if split == "tensor" else super().cannot_split(split, degree)
+    def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
+        return None if split == "tensor" else super().parallelism_error(split, degree)
 
 
 class Loader(Model):
@@ -144,11 +144,11 @@ class Train(Model):
         """The ZeRO stage that the settings imply, before the model's size is considered."""
         if self.parallel.zero is not None:
             return self.parallel.zero
-        if self.engine != "deepspeed" or self.optimizer.needs_whole_weights:
+        if self.engine != "deepspeed" or self.optimizer.needs_unsharded_weights:
             return 0
         if self.parallel.pipeline > 1:
             return 1
-        return 3 if self.parallel.shard_group_size else max(2, self.offload.least_stage)
+        return 3 if self.parallel.shard_group_size else max(2, self.offload.min_zero_stage)
 
     def at_stage(self, stage: int) -> Self:
         """Return a copy with this ZeRO stage."""
@@ -158,7 +158,7 @@ class Train(Model):
 
     def micro_batches(self, ranks: int) -> tuple[int, int]:
         """Return a rank's maximum micro-batch size, and its micro-batches per step."""
-        per_rank = math.ceil(self.global_batch_size / (ranks // self.parallel.copies))
+        per_rank = math.ceil(self.global_batch_size / (ranks // self.parallel.model_parallel_size))
         size = min(self.micro_batch_size or per_rank, per_rank)
         return size, math.ceil(per_rank / size)
 
@@ -172,5 +172,5 @@ class Train(Model):
             self.__dict__["schedule"] = Schedule.model_construct(set(explicit), **cycle)
         has_batch_size = "global_batch_size" in self.model_fields_set
         if has_batch_size and (self.micro_batch_size or 0) > self.global_batch_size:
-            raise _MICRO_FITS.broken()
+            raise _MICRO_FITS.error()
         return self

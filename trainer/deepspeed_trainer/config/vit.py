@@ -4,8 +4,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import FilePath, Model, nearest_divisors, one_of, refusal
-from deepspeed_trainer.config.workload import HEADS_DIVIDE, SizedModel, Split, WorkloadSettings
+from deepspeed_trainer.config.base import FilePath, Model, field_error, nearest_divisors, one_of
+from deepspeed_trainer.config.workload import (
+    HEADS_DIVIDE,
+    Parallelism,
+    SizedModel,
+    WorkloadSettings,
+)
 
 # Layers, hidden size, heads and feed-forward size, as in Megatron-DeepSpeed's ViT.
 PRESETS = {
@@ -60,7 +65,7 @@ class VitModel(SizedModel):
         return PRESETS[self.preset][:3] if self.preset else super().sizes
 
     @property
-    def inner_width(self) -> int:
+    def intermediate_size(self) -> int:
         """The intermediate size of the feed-forward layers."""
         if self.feed_forward:
             return self.feed_forward
@@ -70,9 +75,9 @@ class VitModel(SizedModel):
     def _check(self) -> Self:
         self.require_one(_ONE_MODEL, self.preset, self.layers, self.mit)
         if self.preset is not None and self.preset not in PRESETS:
-            raise refusal(f"must be one of {', '.join(PRESETS)}", "preset")
+            raise field_error(f"must be one of {', '.join(PRESETS)}", "preset")
         if self.mit and (fields := self.changed("feed_forward", "patch", "pooling", "positions")):
-            raise refusal("can't be used with mit", fields[0])
+            raise field_error("can't be used with mit", fields[0])
         return self
 
 
@@ -123,21 +128,21 @@ class VitData(Model):
         self.require_one(_ONE_SOURCE, self.path, self.synthetic)
         fields = self.changed("labels", "validation_path", "validation_labels", "augment")
         if self.synthetic and fields:
-            raise refusal("can't be used with synthetic", fields[0])
+            raise field_error("can't be used with synthetic", fields[0])
         return self
 
 
 class Vit(WorkloadSettings):
     """A vision transformer that classifies images or volumes."""
 
-    free_to_change = ("data.path", "data.labels", "data.validation", "data.broken")
+    changeable_on_resume = ("data.path", "data.labels", "data.validation", "data.broken")
 
     model: VitModel
     data: VitData
 
-    def cannot_split(self, split: Split, degree: int) -> str | None:
+    def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
         if split != "sequence":
-            return super().cannot_split(split, degree)
+            return super().parallelism_error(split, degree)
         if not self.model.sizes:
             return "can't be used with vit.model.mit"
         _, _, heads = self.model.sizes
@@ -148,5 +153,5 @@ class Vit(WorkloadSettings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.model.mit and (len(self.data.size) > 2 or min(self.data.size) < _MIT_MIN_SIDE):
-            raise refusal(f"for mit, must be two sides of {_MIT_MIN_SIDE} or more", "data.size")
+            raise field_error(f"for mit, must be two sides of {_MIT_MIN_SIDE} or more", "data.size")
         return self

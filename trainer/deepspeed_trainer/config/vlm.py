@@ -4,13 +4,13 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import FilePath, Model, Text, one_of, refusal
+from deepspeed_trainer.config.base import FilePath, Model, Text, field_error, one_of
 from deepspeed_trainer.config.gpt import GptModel, Lora
 from deepspeed_trainer.config.workload import (
     HEADS_DIVIDE,
+    Parallelism,
     Pretrained,
     SizedModel,
-    Split,
     WorkloadSettings,
 )
 
@@ -36,7 +36,7 @@ class Vision(SizedModel, Pretrained):
     def _check(self) -> Self:
         self.require_one(_ONE_MODEL, self.pretrained, self.layers)
         if self.pretrained and self.changed("patch"):
-            raise refusal("can't be used with pretrained, whose config sets it", "patch")
+            raise field_error("can't be used with pretrained, whose config sets it", "patch")
         return self
 
 
@@ -58,9 +58,9 @@ class Connector(SizedModel, Pretrained):
     def _check(self) -> Self:
         for field in self.changed("pretrained", "layers", "queries"):
             if self.type != "qformer":
-                raise refusal("needs the type qformer", field)
+                raise field_error("needs the type qformer", field)
             if self.pretrained and field != "pretrained":
-                raise refusal("can't be used with pretrained, whose config sets it", field)
+                raise field_error("can't be used with pretrained, whose config sets it", field)
         return self
 
 
@@ -96,7 +96,7 @@ class VlmData(Model):
 class Vlm(WorkloadSettings):
     """A vision encoder, a connector and a Llama-, Mistral- or Qwen-style language model."""
 
-    free_to_change = ("data.path", "data.validationPath", "data.mediaRoot", "tokenizer")
+    changeable_on_resume = ("data.path", "data.validationPath", "data.mediaRoot", "tokenizer")
 
     vision: Vision
     connector: Connector = Connector()
@@ -113,10 +113,10 @@ class Vlm(WorkloadSettings):
         in_connector = part in ("qformer", "queries", "projection")
         return part in self.freeze or (in_connector and "connector" in self.freeze)
 
-    def cannot_split(self, split: Split, degree: int) -> str | None:
+    def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
         if split == "pipeline":
             return self.language.pipeline_error(degree)
-        return super().cannot_split(split, degree)
+        return super().parallelism_error(split, degree)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -124,5 +124,5 @@ class Vlm(WorkloadSettings):
         if self.connector.type == "qformer":
             parts += ["qformer", "queries"]
         if all(map(self.is_frozen, parts)) and not (self.lora or self.vision.train_positions):
-            raise refusal("leaves nothing to train", "freeze")
+            raise field_error("leaves nothing to train", "freeze")
         return self

@@ -4,9 +4,9 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, refusal
+from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, field_error
 
-Split = Literal["tensor", "sequence", "pipeline"]
+Parallelism = Literal["tensor", "sequence", "pipeline"]
 
 
 _ALL_SIZES = Cel(
@@ -25,9 +25,9 @@ class WorkloadSettings(Model):
 
     # Prefixes of the fields that may change when a run resumes: paths, whose contents are compared
     # instead, and settings that do not affect training.
-    free_to_change: ClassVar[tuple[str, ...]] = ()
+    changeable_on_resume: ClassVar[tuple[str, ...]] = ()
 
-    def cannot_split(self, split: Split, degree: int) -> str | None:
+    def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
         """Return an error message if the settings rule out this kind and size of parallelism."""
         return "can't be used with this workload"
 
@@ -54,11 +54,11 @@ class SizedModel(Model):
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         if len({self.layers is None, self.hidden is None, self.heads is None}) > 1:
-            raise _ALL_SIZES.broken()
+            raise _ALL_SIZES.error()
         if HEADS_DIVIDE in self.cel and self.hidden and self.heads and self.hidden % self.heads:
             lower = self.hidden // self.heads * self.heads
             nearest = " or ".join(str(n) for n in (lower, lower + self.heads) if n)
-            raise refusal(f"{HEADS_DIVIDE.message}, such as {nearest}", "hidden")
+            raise field_error(f"{HEADS_DIVIDE.message}, such as {nearest}", "hidden")
         return self
 
 

@@ -23,13 +23,13 @@ def bucket_size(trained: int) -> int:
     return math.ceil(size / 1024) * 1024  # DeepSpeed requires an even size
 
 
-def is_left_open(train: Train) -> bool:
+def is_stage_automatic(train: Train) -> bool:
     """Return whether the ZeRO stage is automatic, because no setting names or requires one."""
-    is_unconstrained = train.parallel.tensor == 1 and not train.offload.least_stage
+    is_unconstrained = train.parallel.tensor == 1 and not train.offload.min_zero_stage
     return train.parallel.zero is None and train.zero_stage == 2 and is_unconstrained
 
 
-def fitting_stage(
+def choose_stage(
     train: Train, precision: str, ranks: int, parameters: int, trained: int, memory: float
 ) -> int:
     """Return the fastest ZeRO stage that leaves enough of `memory` for activations.

@@ -26,14 +26,14 @@ class SampleOrder:
         batch_size: int,
         seed: int | None,
         lengths: NDArray[np.integer] | None = None,
-        stretches: Sequence[int] | None = None,
+        shard_sizes: Sequence[int] | None = None,
     ) -> None:
         """Without a `seed` the samples stay in order.
 
-        With `lengths`, each block of steps is sorted by length. `stretches` are the sizes of the
+        With `lengths`, each block of steps is sorted by length. `shard_sizes` are the sizes of the
         data's shards, whose samples then stay together.
         """
-        self._shard_sizes = None if stretches is None else np.array(stretches, np.int64)
+        self._shard_sizes = None if shard_sizes is None else np.array(shard_sizes, np.int64)
         self.steps_per_epoch = -(-samples // batch_size)
         self._samples = samples
         self._batch_size = batch_size
@@ -61,7 +61,7 @@ class SampleOrder:
         indices = self._block(self.epoch(step), block)[first : first + self._batch_size]
         return [int(index) for index in indices[rank::ranks]]
 
-    def next_stretch(self, step: int) -> int | None:
+    def next_shard_start(self, step: int) -> int | None:
         """Return the first index of the shard after the one in which a step ends, if sharded."""
         if self._shard_sizes is None:
             return None

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from deepspeed_trainer.config.monitoring import Validation
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.config.watching import Validation
 from deepspeed_trainer.contracts import Batch, Samples, Workload
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError

@@ -11,12 +11,12 @@ import torch
 from deepspeed_trainer.config.train import Train
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.measuring.compiling import tell_of_compiling
+from dsjob_runtime.perf.compilation import report_compilation
 from dsjob_runtime.rank import heartbeat
 
 # The timeout of a collective. Ranks wait in one while rank 0 reads a model, and detecting hangs is
 # the launcher's job.
-PATIENCE = timedelta(hours=2)
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
 def init_device(config: Train, local_rank: int) -> torch.device:
@@ -32,7 +32,7 @@ def init_device(config: Train, local_rank: int) -> torch.device:
         problem = "spec.train.compile needs a C++ compiler, and this image has no g++."
         raise JobError(failures.UNUSABLE_IMAGE, problem)
     if config.compile:
-        tell_of_compiling(heartbeat.heart)
+        report_compilation(heartbeat.heart)
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", local_rank)
@@ -51,7 +51,7 @@ def backend(device: torch.device) -> str:
 
 def init_process_group(device: torch.device) -> None:
     if not torch.distributed.is_initialized():
-        torch.distributed.init_process_group(backend(device), timeout=PATIENCE)
+        torch.distributed.init_process_group(backend(device), timeout=COLLECTIVE_TIMEOUT)
 
 
 def resolve_precision(requested: str, device: torch.device) -> str:

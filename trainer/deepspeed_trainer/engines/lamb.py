@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from deepspeed_trainer.config.optimizing import Optimizer
+from deepspeed_trainer.config.optimizer import Optimizer
 
 
 class Lamb(torch.optim.Optimizer):

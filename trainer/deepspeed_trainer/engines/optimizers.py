@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from deepspeed_trainer.config.optimizing import Optimizer
+from deepspeed_trainer.config.optimizer import Optimizer
 from deepspeed_trainer.engines.base import Rates
 from deepspeed_trainer.engines.lamb import Lamb
 from dsjob_runtime import failures

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from dsjob_runtime.measuring.stopwatch import Lap, Stopwatch
+from dsjob_runtime.perf.stopwatch import Lap, Stopwatch
 from dsjob_runtime.rank.records import FORWARD, OTHER
 
 _LAYER_TIMING_INTERVAL = 10

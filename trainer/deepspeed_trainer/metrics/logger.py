@@ -4,7 +4,7 @@ import math
 
 from deepspeed_trainer.budget import Budget, Position
 from deepspeed_trainer.checkpoint.run_directory import RunIdentity
-from deepspeed_trainer.config.watching import Logging
+from deepspeed_trainer.config.monitoring import Logging
 from deepspeed_trainer.env import Clock
 from deepspeed_trainer.metrics.histograms import Histogram
 from deepspeed_trainer.metrics.history import History, Line

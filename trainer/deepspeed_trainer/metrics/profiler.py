@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.checkpoint import formats
-from deepspeed_trainer.config.watching import Profile
+from deepspeed_trainer.config.monitoring import Profile
 from deepspeed_trainer.engines.base import Engine
 from deepspeed_trainer.engines.registry import ENGINES
 from deepspeed_trainer.memory import sampling
 from deepspeed_trainer.storage.base import Storage
-from dsjob_runtime.measuring.device import memory_bytes
+from dsjob_runtime.perf.device import memory_bytes
 from dsjob_runtime.rank import heartbeat, records
 
 _MAX_SAMPLES = 2000

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from deepspeed_trainer.checkpoint.run_directory import RunIdentity
-from deepspeed_trainer.config.watching import Logging, Wandb
+from deepspeed_trainer.config.monitoring import Logging, Wandb
 from deepspeed_trainer.metrics.histograms import Histogram
 from dsjob_runtime.rank import records
 

@@ -108,7 +108,7 @@ def check(file: Path, env: RankEnv, steps: int, result: Path) -> int:
         plain = _modified(config, _NOT_IN_PLAIN_PYTORCH, {"engine": "torch", "precision": kind})
         results[variant] = _run_variant(plain, env, comm, {})
     # The job's engine runs last, because DeepSpeed leaves global state behind.
-    results["job"] = _run_variant(config, env, comm, settings.passed_on)
+    results["job"] = _run_variant(config, env, comm, settings.passthrough)
     comm.run_on_rank_zero(lambda: result.write_text(json.dumps(results)))
     comm.close()
     return exits.SUCCEEDED

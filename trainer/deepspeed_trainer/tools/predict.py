@@ -16,7 +16,7 @@ import torch
 
 from deepspeed_trainer.checkpoint import formats
 from deepspeed_trainer.checkpoint.export import EXPORT_MANIFEST
-from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.config.train import BUILT_IN
 from deepspeed_trainer.engines.devices import disable_tf32
 from dsjob_runtime import failures

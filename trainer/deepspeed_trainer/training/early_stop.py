@@ -2,7 +2,7 @@
 
 from deepspeed_trainer.budget import Budget
 from deepspeed_trainer.checkpoint.state import RunState
-from deepspeed_trainer.config.watching import EarlyStop
+from deepspeed_trainer.config.monitoring import EarlyStop
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 

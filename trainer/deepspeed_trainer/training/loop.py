@@ -7,7 +7,7 @@ import threading
 from deepspeed_trainer.budget import Length
 from deepspeed_trainer.checkpoint.compile_cache import CompileCache
 from deepspeed_trainer.checkpoint.saver import Saver
-from deepspeed_trainer.config.watching import Validation
+from deepspeed_trainer.config.monitoring import Validation
 from deepspeed_trainer.engines.base import Engine
 from deepspeed_trainer.metrics.logger import MetricsLogger
 from deepspeed_trainer.training import early_stop, validation

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from deepspeed_trainer.communicator import Communicator
+from deepspeed_trainer.config.monitoring import Validation
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.config.watching import Validation
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.storage.base import Storage
 from deepspeed_trainer.training.run import Run

@@ -7,7 +7,7 @@ from deepspeed_trainer.checkpoint.export import export
 from deepspeed_trainer.checkpoint.run_directory import RESULT
 from deepspeed_trainer.engines.base import Engine
 from deepspeed_trainer.training.run import Run
-from dsjob_runtime.measuring.device import device_name
+from dsjob_runtime.perf.device import device_name
 from dsjob_runtime.rank import records
 
 

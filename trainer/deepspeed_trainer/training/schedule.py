@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from deepspeed_trainer.budget import Budget, Length, Position
-from deepspeed_trainer.config.optimizing import Optimizer, Schedule
+from deepspeed_trainer.config.optimizer import Optimizer, Schedule
 from deepspeed_trainer.config.span import Interval
 from deepspeed_trainer.engines.base import Rates
 

@@ -25,7 +25,7 @@ from deepspeed_trainer.training import oom_backoff
 from deepspeed_trainer.training.early_stop import diverged
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.schedule import LRSchedule
-from dsjob_runtime.measuring.device import device_bytes, device_name, memory_bytes, peak_flops
+from dsjob_runtime.perf.device import device_bytes, device_name, memory_bytes, peak_flops
 from dsjob_runtime.rank import heartbeat, records
 
 
@@ -256,7 +256,7 @@ class Stepper:
         size, _ = self._run.config.micro_batches(self._run.comm.size)
         count = math.ceil(order.size(step) / (size * self._engine.data_ranks))
         batches = micro_batches(samples, self._local_indices(step), size, count, order.epoch(step))
-        if (upcoming := order.next_stretch(step)) is not None:
+        if (upcoming := order.next_shard_start(step)) is not None:
             samples.prefetch(upcoming)
         return [pinned(batch, self._engine.device) for batch in batches]
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 
 from deepspeed_trainer.budget import Budget, Position
-from deepspeed_trainer.config.watching import Validation
+from deepspeed_trainer.config.monitoring import Validation
 from deepspeed_trainer.contracts import Batch
 from deepspeed_trainer.data.loader import micro_batches, prefetch
 from deepspeed_trainer.data.sampling import SampleOrder
@@ -29,7 +29,7 @@ def validate(run: Run, engine: Engine, sigterm: threading.Event) -> dict[str, fl
     assert samples is not None
     size = (config.validation or Validation()).batch_size or config.micro_batches(comm.size)[0]
     order = SampleOrder(
-        len(samples), size * engine.data_ranks, seed=None, stretches=samples.stretches()
+        len(samples), size * engine.data_ranks, seed=None, shard_sizes=samples.stretches()
     )
     total_weight = 0.0
     interrupted = False
@@ -37,7 +37,7 @@ def validate(run: Run, engine: Engine, sigterm: threading.Event) -> dict[str, fl
     def load(step: int) -> Batch:
         indices = order.share(step, engine.data_rank, engine.data_ranks)
         (batch,) = micro_batches(samples, indices, size, count=1)
-        if upcoming := order.next_stretch(step):  # 0 is the first shard of another epoch
+        if upcoming := order.next_shard_start(step):  # 0 is the first shard of another epoch
             samples.prefetch(upcoming)
         return batch
 

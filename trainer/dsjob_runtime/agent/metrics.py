@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dsjob_runtime.agent.gpus import GpuMonitor
-from dsjob_runtime.host.memory import limited_memory
+from dsjob_runtime.host.memory import cgroup_memory
 from dsjob_runtime.rank.records import PHASES, Step
 
 Getter = Callable[[Step], float | None]
@@ -177,7 +177,7 @@ class Metrics(Collector):
         yield self._family("dsjob_checkpoint_age_seconds", help_text, "rank", age)
 
     def _worker_metrics(self) -> Iterator[Metric]:
-        used, limit = limited_memory() or (None, None)
+        used, limit = cgroup_memory() or (None, None)
         for name, help_text, size in (
             ("dsjob_worker_memory_bytes", "The container's memory, without page cache.", used),
             ("dsjob_worker_memory_limit_bytes", "The container's memory limit.", limit),

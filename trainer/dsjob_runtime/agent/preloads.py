@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from dsjob_runtime.commands import PYTHON
+from dsjob_runtime.rank.command import PYTHON
 
 # None of these reads a rank's variables, starts a thread or initializes CUDA on import.
 HEAVY = ("accelerate", "deepspeed", "numpy", "pandas", "peft", "scipy", "torch", "transformers")

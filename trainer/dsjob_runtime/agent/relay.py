@@ -13,7 +13,7 @@ from dsjob_runtime.agent.metrics import Metrics
 from dsjob_runtime.agent.rank import Rank
 from dsjob_runtime.agent.redaction import Redactor
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.host.container import say
+from dsjob_runtime.host.container import log_lines
 from dsjob_runtime.rank import heartbeat, records
 from dsjob_runtime.wire import protocol as p
 from dsjob_runtime.wire.channel import Channel
@@ -49,7 +49,7 @@ class Relay:
         """Log a rank's output with secrets redacted, and forward that of rank 0 to the launcher."""
         lines = [self.redact(line) for line in lines]
         who = f"worker {rank.worker}" if rank.is_per_worker else f"rank {rank.number}"
-        say(*(f"[{who}] {line}" for line in lines))
+        log_lines(*(f"[{who}] {line}" for line in lines))
         # When the channel is congested, the output stays in this worker's log only.
         if rank.number == 0 and self.launcher and not self.launcher.congested:
             self.launcher.send(p.Output(lines))

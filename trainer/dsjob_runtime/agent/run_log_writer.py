@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from dsjob_runtime.wire.plan import AgentPlan
-from dsjob_runtime.wire.report import CHRONICLE_FILE
+from dsjob_runtime.wire.report import RUN_LOG_FILE
 
 
 class RunLogWriter:
     """Appends JSON lines in a background thread, and ignores write errors."""
 
     def __init__(self, plan: AgentPlan) -> None:
-        self._file = Path(plan.output_dir, CHRONICLE_FILE)
+        self._file = Path(plan.output_dir, RUN_LOG_FILE)
         self._job = plan.job
         self._thread = ThreadPoolExecutor(1)  # slow storage must not block the agent
 

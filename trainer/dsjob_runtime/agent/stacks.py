@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from dsjob_runtime.agent.environment import stacks_folder
 from dsjob_runtime.agent.rank import Rank
-from dsjob_runtime.host.container import say
+from dsjob_runtime.host.container import log_lines
 from dsjob_runtime.rank.heartbeat import STACKS_SIGNAL
 from dsjob_runtime.wire import protocol as p
 from dsjob_runtime.wire.plan import AgentPlan
@@ -32,7 +32,7 @@ async def dump_stacks(
         text = ""
         with contextlib.suppress(OSError):
             text = redact(files[rank.number].read_text(errors="replace")).strip()
-        say(*(f"[rank {rank.number}] {line}" for line in text.splitlines() if line))
+        log_lines(*(f"[rank {rank.number}] {line}" for line in text.splitlines() if line))
         main_thread = text.rpartition("\n\n")[2].splitlines()  # Python lists it last
         stacks.append(p.Stack(rank.number, main_thread[1 : _MAX_FRAMES + 1]))
     return stacks

@@ -12,7 +12,7 @@ from pathlib import Path
 from dsjob_runtime.agent.environment import worker_environment
 from dsjob_runtime.agent.preloads import Preload, plan_preload
 from dsjob_runtime.agent.relay import Relay
-from dsjob_runtime.host.container import say
+from dsjob_runtime.host.container import log_lines
 from dsjob_runtime.host.processes import Child, Children, OnLines
 from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.wire import codec
@@ -77,7 +77,7 @@ class Spare:
         output, write_end = os.pipe()
         try:
             socket.send_fds(self._socket, [request], [write_end, *fds])
-            return self._children.adopt(int(self._socket.recv(32)), output, on_lines)
+            return self._children.translate(int(self._socket.recv(32)), output, on_lines)
         except (OSError, ValueError):
             os.close(output)
             self.close()
@@ -151,4 +151,4 @@ class Starter:
         return child or self._children.start(command, environment, on_lines, pass_fds=fds)
 
     def _on_output(self, lines: list[str]) -> None:
-        say(*(f"[spare] {self._relay.redact(line)}" for line in lines))
+        log_lines(*(f"[spare] {self._relay.redact(line)}" for line in lines))

@@ -21,11 +21,11 @@ from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.shims import Shim, listen_for_shims
 from dsjob_runtime.agent.stacks import dump_stacks
 from dsjob_runtime.agent.starter import Starter
-from dsjob_runtime.commands import CommandError, RankCommand, for_each_rank
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.host.container import log_event, say
+from dsjob_runtime.host.container import log_event, log_lines
 from dsjob_runtime.host.processes import Children
 from dsjob_runtime.mpi import shim
+from dsjob_runtime.rank.command import CommandError, RankCommand, parse_rank_command
 from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.wire import protocol as p
 from dsjob_runtime.wire.plan import AgentPlan
@@ -44,7 +44,7 @@ class Supervisor:
             # The spec was validated, so only an expanded variable can make the command invalid.
             # It is then run as it is, and fails.
             with contextlib.suppress(CommandError):
-                self._command = for_each_rank(command)
+                self._command = parse_rank_command(command)
         self._relay = relay
         self._children = Children()
         self._starter = Starter(plan, self._command.argv(0), self._children, relay)
@@ -81,7 +81,7 @@ class Supervisor:
 
         def on_output(lines: list[str]) -> None:
             tail.extend(lines)
-            say(*(f"[mpi] {line}" for line in lines))
+            log_lines(*(f"[mpi] {line}" for line in lines))
 
         def ended(done: "asyncio.Future[int]") -> None:
             if self._start is start:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dsjob_runtime.hook.flop_counter import FlopCounts
-from dsjob_runtime.measuring.language_models import Formula, training_flops
+from dsjob_runtime.perf.language_models import Formula, training_flops
 
 # With any other input, a language model may do work that its formula does not cover.
 _TEXT_INPUTS = frozenset(

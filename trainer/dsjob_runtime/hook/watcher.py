@@ -15,9 +15,9 @@ import torch
 
 from dsjob_runtime.hook.passes import Pass, Passes, snapshot
 from dsjob_runtime.hook.patching import UnsupportedScript
-from dsjob_runtime.measuring.compiling import tell_of_compiling
-from dsjob_runtime.measuring.device import device_bytes, device_name, memory_bytes, peak_flops
-from dsjob_runtime.measuring.stopwatch import Lap, Stopwatch
+from dsjob_runtime.perf.compilation import report_compilation
+from dsjob_runtime.perf.device import device_bytes, device_name, memory_bytes, peak_flops
+from dsjob_runtime.perf.stopwatch import Lap, Stopwatch
 from dsjob_runtime.rank import heartbeat, records
 from dsjob_runtime.rank.outbox import outbox
 
@@ -181,7 +181,7 @@ class Watcher:
 
 @functools.cache
 def _report_compilation_once() -> None:
-    tell_of_compiling(outbox.heart)
+    report_compilation(outbox.heart)
 
 
 def _loss_scale(optimizer: Any) -> Any:

@@ -38,7 +38,7 @@ def own_address(fallback: str) -> str:
     return min(addresses, key=lambda address: ":" in address)
 
 
-def say(*lines: str) -> None:
+def log_lines(*lines: str) -> None:
     """Write lines to stdout. A closed pipe is ignored, so that it can't interrupt a checkpoint."""
     with contextlib.suppress(BrokenPipeError):
         sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode(errors="replace"))
@@ -47,4 +47,4 @@ def say(*lines: str) -> None:
 
 def log_event(message: str) -> None:
     """Log a message from dsjob itself, as opposed to a rank's output."""
-    say(f"[dsjob] {message}")
+    log_lines(f"[dsjob] {message}")

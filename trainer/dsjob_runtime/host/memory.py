@@ -15,7 +15,7 @@ class CgroupMemory(NamedTuple):
     limit: int
 
 
-def limited_memory(cgroup: Path = CGROUP, membership: Path = _MEMBERSHIP) -> CgroupMemory | None:
+def cgroup_memory(cgroup: Path = CGROUP, membership: Path = _MEMBERSHIP) -> CgroupMemory | None:
     """Return usage and limit of the enclosing cgroup with the least free memory, if any."""
     limits = []
     for controller, limit_file, kinds in (

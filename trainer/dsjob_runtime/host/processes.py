@@ -88,9 +88,9 @@ class Children:
         *,
         pass_fds: Sequence[int] = (),
         directory: str | None = None,
-        when_we_die: int = signal.SIGKILL,
+        parent_death_signal: int = signal.SIGKILL,
     ) -> Child:
-        """Start a child in a new session. It gets the signal `when_we_die` if this process dies."""
+        """Start a child in a new session. It gets `parent_death_signal` if this one dies."""
         output, write_end = os.pipe()
         try:
             process = subprocess.Popen(
@@ -102,7 +102,7 @@ class Children:
                 stderr=write_end,
                 pass_fds=pass_fds,
                 start_new_session=True,  # a terminal's Ctrl-C must reach only the parent
-                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(when_we_die), 0, 0, 0),
+                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, int(parent_death_signal), 0, 0, 0),
             )
         except OSError:
             os.close(output)
@@ -110,9 +110,9 @@ class Children:
         finally:
             os.close(write_end)
         process.returncode = 0  # otherwise Popen would reap it first
-        return self.adopt(process.pid, output, on_lines)
+        return self.translate(process.pid, output, on_lines)
 
-    def adopt(self, pid: int, output: int, on_lines: OnLines) -> Child:
+    def translate(self, pid: int, output: int, on_lines: OnLines) -> Child:
         """Track a child that was started elsewhere. `output` is the read end of its pipe."""
         child = self._started[pid] = Child(pid, output, on_lines)
         return child

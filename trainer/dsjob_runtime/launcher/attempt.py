@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure, JobError
-from dsjob_runtime.host.container import own_address, say
+from dsjob_runtime.host.container import log_lines, own_address
 from dsjob_runtime.launcher.agents import (
     AgentConnection,
     AgentRegistry,
@@ -220,7 +220,7 @@ class Attempt:
     def _on_mpi_output(self, lines: list[str]) -> None:
         self._mpi_output = [*self._mpi_output, *lines][-20:]
         if not self._reaping:  # during cleanup it only complains that its daemons were killed
-            say(*(f"[mpiexec] {line}" for line in lines))
+            log_lines(*(f"[mpiexec] {line}" for line in lines))
 
     async def _request_all(
         self, request: Callable[[int], p.ToAgent], reply_type: type[T]

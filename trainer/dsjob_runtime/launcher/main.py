@@ -17,7 +17,7 @@ from dsjob_runtime.launcher.mpi import Mpiexec, find_mpi
 from dsjob_runtime.launcher.run_log import RunLog
 from dsjob_runtime.launcher.status import StatusTracker
 from dsjob_runtime.rank.records import Notice
-from dsjob_runtime.retry import pause_after
+from dsjob_runtime.retry import backoff_seconds
 from dsjob_runtime.wire import exits
 from dsjob_runtime.wire.plan import LauncherPlan
 from dsjob_runtime.wire.protocol import Append, Dismiss, RunDaemon
@@ -48,7 +48,7 @@ class Launcher:
             await mpiexec.listen(self._run_on_worker)
 
         code = await self._run_attempts(mpiexec)
-        Path(plan.last_report_path).write_text(self._tracker.current().abridged())
+        Path(plan.last_report_path).write_text(self._tracker.current().to_truncated_json())
         # Dismissed workers exit on their own, which frees their GPUs even if the operator is down.
         channels = [agent.channel for agent in self._registry.present.values()]
         if code != exits.INTERRUPTED:
@@ -95,14 +95,14 @@ class Launcher:
                 return exits.JOB_FAILED
             failures_in_a_row = 1 if progressed or failure.mended else failures_in_a_row + 1
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._terminating.wait(), pause_after(failures_in_a_row))
+                await asyncio.wait_for(self._terminating.wait(), backoff_seconds(failures_in_a_row))
         tracker.enter("interrupted", "Stopped before the job ended")
         return exits.INTERRUPTED
 
     def _may_retry(self, failure: Failure, repeats: int) -> bool:
         """Apply the retry policy, record its decision, and return whether to retry."""
         report = self._tracker.report
-        decision = self._plan.retry.judge(failure, report.retries_spent, repeats)
+        decision = self._plan.retry.decide(failure, report.retries_spent, repeats)
         report.failure, report.retries_spent = decision.failure, decision.retries_spent
         if decision.retry:
             message = f"Attempt {report.attempts} failed: {failure.message}"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dsjob_runtime.rank.records import Step
-from dsjob_runtime.wire.report import CHRONICLE_VERSION, Progress
+from dsjob_runtime.wire.report import RUN_LOG_VERSION, Progress
 
 # The sampling interval is the attempt's age divided by this, so the file grows logarithmically.
 _INTERVAL_DIVISOR = 2000
@@ -71,7 +71,7 @@ class RunLog:
         self._add("stepped", step=progress.step, **(metrics if is_script else {}))
 
     def _add(self, event: str, **fields: Any) -> None:
-        line = {"formatVersion": CHRONICLE_VERSION, "time": time.time(), "event": event}
+        line = {"formatVersion": RUN_LOG_VERSION, "time": time.time(), "event": event}
         line |= {"attempt": self._attempt, **fields}
         if self._buffered is None:
             self._write(line)

@@ -1,6 +1,6 @@
 """Keep the launcher's report up to date, and log each change."""
 
-from dsjob_runtime.host.container import log_event, say
+from dsjob_runtime.host.container import log_event, log_lines
 from dsjob_runtime.launcher.progress import combine
 from dsjob_runtime.launcher.run_log import RunLog
 from dsjob_runtime.launcher.stragglers import Stragglers
@@ -73,7 +73,7 @@ class StatusTracker:
     def on_message(self, event: Output | Stepped | Noted) -> None:
         if isinstance(event, Output):
             who = f"worker {self._plan.workers[0]}" if self._plan.per_worker else "rank 0"
-            say(*(f"[{who}] {line}" for line in event.lines))
+            log_lines(*(f"[{who}] {line}" for line in event.lines))
         elif isinstance(event, Stepped):
             self._latest_steps[event.rank] = event.step
             self._phases = event.phases if event.rank == 0 else self._phases

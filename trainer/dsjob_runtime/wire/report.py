@@ -14,8 +14,8 @@ State = Literal["starting", "running", "restarting", "succeeded", "failed", "int
 # containers. This fits with the init container and two sidecars.
 LAST_REPORT_BYTES = 3000
 NOTICES_KEPT = 20
-CHRONICLE_FILE = "dsjob-log.jsonl"  # see launcher/run_log.py
-CHRONICLE_VERSION = 1
+RUN_LOG_FILE = "dsjob-log.jsonl"  # see launcher/run_log.py
+RUN_LOG_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Report:
         self.notices = [*self.notices, notice][-NOTICES_KEPT:]
         self.notice_count += 1
 
-    def abridged(self, limit: int = LAST_REPORT_BYTES) -> str:
+    def to_truncated_json(self, limit: int = LAST_REPORT_BYTES) -> str:
         """Return JSON of at most `limit` bytes, dropping old notices first, then log lines."""
         report = dataclasses.replace(self)
         while len(text := codec.dumps(report)) > limit:

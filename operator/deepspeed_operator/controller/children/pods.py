@@ -6,8 +6,8 @@ from deepspeed_operator.api.pod import Opaque
 from deepspeed_operator.api.status import Status
 from deepspeed_operator.controller import names
 from deepspeed_operator.controller.children import common, gang_scheduling, templates
-from deepspeed_operator.controller.children.merging import merge
 from deepspeed_operator.controller.children.secrets import find_secret_sources
+from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_operator.controller.children.templates import main_container
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import Slot

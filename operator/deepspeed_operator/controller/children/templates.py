@@ -13,7 +13,7 @@ from kubernetes.utils import parse_quantity
 from deepspeed_operator.api.pod import CODE_ARCHIVE, MAIN_CONTAINER, Opaque, PodTemplate
 from deepspeed_operator.api.status import Images
 from deepspeed_operator.controller.children import common, gang_scheduling
-from deepspeed_operator.controller.children.merging import merge
+from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.settings import JobSettings
 from deepspeed_operator.job_files import STORAGE_DIR, file_variables, output_dir, rank_command

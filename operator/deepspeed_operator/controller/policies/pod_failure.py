@@ -13,7 +13,7 @@ from deepspeed_operator.controller.policies.reports import to_last_failure
 from deepspeed_operator.controller.report import printable
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.retry import pause_after
+from dsjob_runtime.retry import backoff_seconds
 from dsjob_runtime.wire import exits
 
 # The kubelet's failure reasons that are the pod's fault, unless it also marked a disruption.
@@ -67,7 +67,7 @@ def handle_pod_failure(job: Job, status: Status, job_pods: JobPods, now: datetim
     # A script that reports no steps may still have made progress. `train` always reports them.
     stalled = (step or 0) <= (furthest or 0) and bool(step or job.spec.train)
     repeats = status.run.repeats + 1 if same_reason and stalled else 1
-    decision = job.policy.retry_policy().judge(failure, status.run.retries_spent, repeats)
+    decision = job.policy.retry_policy().decide(failure, status.run.retries_spent, repeats)
     last_failure = to_last_failure(decision.failure, job_pods, pod)
     if not decision.retry:
         return failed(status, last_failure)
@@ -76,7 +76,7 @@ def handle_pod_failure(job: Job, status: Status, job_pods: JobPods, now: datetim
     members = usable_workers(job, job_pods) if job.spec.min_workers and not started else None
     abandoned = [p.uid for p in job_pods.current + job_pods.stale_pods if p.abandoned]
     setbacks = status.run.setbacks + 1
-    pause = pause_after(setbacks)
+    pause = backoff_seconds(setbacks)
     reasons = dict(Counter(status.restarts_by_reason) + Counter([failure.reason]))
     return (
         next_generation(status, keep_workers=job.scheduling.provider != "kueue")
@@ -126,7 +126,7 @@ def _diagnose(slot: Slot, pod: Pod | None) -> Failure:
         return Failure(failures.NODE_LOST, f"{who} was on a node that is gone, {pod.node}")
     if pod and pod.disruption:
         return Failure(failures.EVICTED, f"{who} was evicted: {pod.disruption.message}")
-    if not pod or pod.deleted_by:
+    if not pod or pod.deletion_time:
         return Failure(failures.EVICTED, f"{who} lost its pod, which was deleted")
     if pod.kubelet_failure:
         reason = (

@@ -70,7 +70,7 @@ def next_check(status: Status, now: datetime) -> datetime | None:
 
 
 def _is_dead_standby(pod: Pod, job_pods: JobPods) -> bool:
-    return pod.worker not in job_pods.required and pod.terminal and not pod.deleted_by
+    return pod.worker not in job_pods.required and pod.terminal and not pod.deletion_time
 
 
 def _resizing(status: Status, message: str) -> Status:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from deepspeed_trainer.config.base import explain
+from deepspeed_trainer.config.base import format_errors
 from deepspeed_trainer.config.train import Train
 
 
@@ -75,7 +75,7 @@ class Merge:
         try:
             return Train.model_validate(settings)
         except ValidationError as error:
-            field, _, problem = explain(error, Train)[0].partition(": ")
+            field, _, problem = format_errors(error, Train)[0].partition(": ")
             raise ConfigError(f"{self.source(field.partition('[')[0])}: {problem}") from error
 
 

@@ -6,8 +6,8 @@ from collections.abc import Container, Iterator
 import torch
 from torch.optim.adam import adam
 
-from deepspeed_trainer.config.optimizing import Optimizer
-from deepspeed_trainer.contracts import GRADIENT, WEIGHT, Rates, TensorShard
+from deepspeed_trainer.config.optimizer import Optimizer
+from deepspeed_trainer.engines.base import GRADIENT, WEIGHT, Rates, TensorShard
 from deepspeed_trainer.engines.chunked.kinds import STATE
 from deepspeed_trainer.engines.chunked.shards import Shards
 from deepspeed_trainer.engines.chunked.trace import Key
@@ -26,8 +26,8 @@ class ChunkedAdam:
         self._has_moments = False
 
     @torch.no_grad()
-    def step(self, rates: Rates, factor: float, reached: Container[str]) -> None:
-        """Update the parameters named in `reached`. `factor` unscales and clips the gradients."""
+    def step(self, rates: Rates, factor: float, with_gradient: Container[str]) -> None:
+        """Update the parameters in `with_gradient`. `factor` unscales and clips the gradients."""
         shards = self._shards
         resident = self._count_chunks_in_fastest_tier()
         self._has_moments = True
@@ -36,7 +36,7 @@ class ChunkedAdam:
             keys = [Key(kind, chunk) for kind in shards.kinds.updated]
             with shards.hold(*keys, tier=tier, write=True) as (gradient, *state):
                 for slot, _, span in shards.parts[chunk]:
-                    if slot.name in reached:
+                    if slot.name in with_gradient:
                         grad = gradient[span].float()
                         if factor != 1:
                             grad.mul_(factor)
@@ -45,7 +45,7 @@ class ChunkedAdam:
                     state[-1].copy_(state[0])  # refresh the 16-bit weights
             shards.store.discard(Key(GRADIENT, chunk))
 
-    def pieces(self, updates: int | None = None) -> Iterator[TensorShard]:
+    def tensor_shards(self, updates: int | None = None) -> Iterator[TensorShard]:
         """Yield the weights and the optimizer state of this rank.
 
         Pass `updates`, the number of steps taken, to load a checkpoint into the yielded tensors.
@@ -55,7 +55,7 @@ class ChunkedAdam:
             self._has_moments = updates > 0
         for chunk in range(self._shards.layout.trained):
             for kind in STATE if self._has_moments else (WEIGHT,):
-                yield from self._shards.pieces(Key(kind, chunk), write=updates is not None)
+                yield from self._shards.tensor_shards(Key(kind, chunk), write=updates is not None)
 
     def _update(
         self, name: str, gradient: torch.Tensor, state: list[torch.Tensor], rates: Rates

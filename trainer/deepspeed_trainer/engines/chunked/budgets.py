@@ -19,30 +19,30 @@ class Limit(NamedTuple):
     ranks: int = 1  # that share the configured size
 
     @property
-    def most(self) -> int:
+    def usable(self) -> int:
         if self.configured is None:
             return self.free
         return min(self.free, self.configured // self.ranks)
 
 
-def floors(needs: Needs, limits: dict[str, Limit]) -> dict[str, int]:
+def minimum_budgets(needs: Needs, limits: dict[str, Limit]) -> dict[str, int]:
     """Return the minimum budget of each tier to be used. Raise JobError if the model can't fit."""
     minimum = {HOST: needs.in_use}
     if GPU in limits:  # the host also stages one chunk in transit
         minimum = {GPU: needs.in_use, HOST: needs.in_use + needs.largest}
     for tier, size in minimum.items():
-        if limits[tier].most < size:
+        if limits[tier].usable < size:
             requirement = _describe_requirement(tier, size, limits[tier])
             raise _capacity_error(f"The chunks in use at once need {requirement}.")
-    if DISK in limits and limits[DISK].most >= needs.state:
+    if DISK in limits and limits[DISK].usable >= needs.state:
         return minimum | {DISK: needs.state}
 
     total = needs.state + needs.in_use
     if GPU in limits:  # two chunks must be able to swap tiers
         total += 2 * needs.largest
-        minimum[GPU] = max(minimum[GPU], min(limits[GPU].most, total - limits[HOST].most))
+        minimum[GPU] = max(minimum[GPU], min(limits[GPU].usable, total - limits[HOST].usable))
     minimum[HOST] = max(minimum[HOST], total - minimum.get(GPU, 0))
-    if limits[HOST].most >= minimum[HOST]:
+    if limits[HOST].usable >= minimum[HOST]:
         return minimum
     disk = f"chunks.path on a disk with {_format_size(needs.state * limits[HOST].ranks)} free"
     if DISK in limits:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from deepspeed_trainer.config.chunks import Chunks, in_bytes
-from deepspeed_trainer.engines.chunked.budgets import Limit, floors
+from deepspeed_trainer.config.chunks import Chunks, parse_size
+from deepspeed_trainer.engines.chunked.budgets import Limit, minimum_budgets
 from deepspeed_trainer.engines.chunked.kinds import Kinds
 from deepspeed_trainer.engines.chunked.store import Store
 from deepspeed_trainer.engines.chunked.tiers import DISK, GPU, HOST, Disk, Memory
@@ -43,18 +43,18 @@ class Capacity:
         hostname = socket.gethostname()
         self._ranks_on_machine = _all_gather(hostname).count(hostname)
         on_gpu = device.type == "cuda"
-        local = {GPU: Limit(self._free(GPU, 0), in_bytes(config.gpu_memory))} if on_gpu else {}
-        local[HOST] = Limit(self._free(HOST, 0), in_bytes(config.host_memory), local_ranks)
+        local = {GPU: Limit(self._free(GPU, 0), parse_size(config.gpu_memory))} if on_gpu else {}
+        local[HOST] = Limit(self._free(HOST, 0), parse_size(config.host_memory), local_ranks)
         if folder:
             free = shutil.disk_usage(folder).free // self._ranks_on_machine
-            local[DISK] = Limit(free, in_bytes(config.disk_space), local_ranks)
+            local[DISK] = Limit(free, parse_size(config.disk_space), local_ranks)
         gathered = _all_gather(local)
         self._limits = {tier: min(limits[tier] for limits in gathered) for tier in local}
-        self._floors = floors(kinds.needs(), self._limits)
+        self._floors = minimum_budgets(kinds.needs(), self._limits)
 
         memories = [Memory(GPU, device, 0)] if on_gpu else []
         memories.append(Memory(HOST, torch.device("cpu"), 0, pins=on_gpu))
-        disk = Disk(folder, self._limits[DISK].most) if folder and DISK in self._floors else None
+        disk = Disk(folder, self._limits[DISK].usable) if folder and DISK in self._floors else None
         if disk:
             _return_freed_memory()
         self.store = Store(kinds.sizes, memories, disk)
@@ -76,9 +76,9 @@ class Capacity:
 
     def _measure(self) -> None:
         for memory in self.store.memories:
-            taken, limit = memory.taken, self._limits[memory.name]
-            free = self._free(memory.name, taken)
-            if memory.taken == taken:  # otherwise a chunk moved during the measurement
+            allocated, limit = memory.allocated, self._limits[memory.name]
+            free = self._free(memory.name, allocated)
+            if memory.allocated == allocated:  # otherwise a chunk moved during the measurement
                 self._limits[memory.name] = limit._replace(free=min(limit.free, free))
 
     def _set_budgets(self) -> None:
@@ -86,17 +86,17 @@ class Capacity:
             limit = self._limits[memory.name]
             if not self._is_measured and (memory.name == GPU or self.store.disk):
                 limit = limit._replace(free=int(limit.free * _FIRST_STEP_FRACTION))
-            self.store.set_budget(memory, max(self._floors[memory.name], limit.most))
+            self.store.set_budget(memory, max(self._floors[memory.name], limit.usable))
 
-    def _free(self, tier: str, taken: int) -> int:
-        """Return the bytes of a tier available to this rank's chunks, including those `taken`."""
+    def _free(self, tier: str, allocated: int) -> int:
+        """Return the bytes of a tier that this rank's chunks can use, including `allocated`."""
         if tier == HOST:
             share = (free_memory() - _RESERVED_BYTES[HOST]) / self._ranks_on_machine
-            return int(_USABLE_FRACTION * (taken + share))
+            return int(_USABLE_FRACTION * (allocated + share))
         reserved = torch.cuda.memory_reserved(self._device)
         cached = reserved - torch.cuda.memory_allocated(self._device)
         free = torch.cuda.mem_get_info(self._device)[0] + cached
-        return int(_USABLE_FRACTION * (taken + free - _RESERVED_BYTES[GPU]))
+        return int(_USABLE_FRACTION * (allocated + free - _RESERVED_BYTES[GPU]))
 
 
 def disk_folder(config: Chunks, storage: Path) -> Path | None:

@@ -33,7 +33,7 @@ from deepspeed_trainer.engines.devices import init_device, init_process_group, r
 from deepspeed_trainer.engines.passes import ForwardRunner, cast_floats, checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_shards, init_buffers, trained_parameters
 from deepspeed_trainer.engines.timing import StepTimer
-from deepspeed_trainer.weights import DTYPES, without_values
+from deepspeed_trainer.weights import DTYPES, meta_parameters
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import records
@@ -56,7 +56,7 @@ class ChunkedEngine(Engine):
             raise JobError(failures.INVALID_SPEC, problem)
 
         torch.manual_seed(config.seed)
-        with without_values() if workload.weights_by_name else contextlib.nullcontext():
+        with meta_parameters() if workload.weights_by_name else contextlib.nullcontext():
             self._model = model = workload.build_model()
         self.parameter_count = sum(p.numel() for p in model.parameters())
         self.trained_count = sum(p.numel() for p in trained_parameters(model).values())
@@ -70,7 +70,7 @@ class ChunkedEngine(Engine):
 
         shards = Shards(kinds, self._store, self.data_rank)
         self._weights = Weights(shards, self._exchange)
-        self._weights.take_over(model, args.initial_weights, device)
+        self._weights.initialize(model, args.initial_weights, device)
         _place_buffers(model, args.initial_weights, device, kinds.dtype)
         if config.activation_checkpointing:
             checkpoint_activations(model)
@@ -88,11 +88,11 @@ class ChunkedEngine(Engine):
         rates: Rates,
         on_gradient: ShardCallback | None = None,
     ) -> Update:
-        self._weights.require_values()
+        self._weights.check_initialized()
         self._model.train()
         total = self._runner.new_accumulator()
         waited = 0.0
-        with self._capacity.step(), self._store.following(learns=True):
+        with self._capacity.step(), self._store.tracing(learns=True):
             for batch in micro_batches:
                 self._exchange.waited = 0
                 with self._timer.phase(records.FORWARD), self._offloading():
@@ -108,7 +108,7 @@ class ChunkedEngine(Engine):
         self._timer.end_step()
         mean_loss = self._runner.all_reduce(total) / weight
         phases, forward_seconds = self._timer.read()
-        stats = self._store.figures()
+        stats = self._store.stats()
         metrics = {
             "bytes": stats.held,
             "budgets": stats.budgets,
@@ -127,7 +127,7 @@ class ChunkedEngine(Engine):
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         def traced_batches() -> Iterator[Batch]:
             for batch in micro_batches:
-                with self._store.following(learns=False):
+                with self._store.tracing(learns=False):
                     yield batch
                     self._exchange.finish()
 
@@ -135,11 +135,11 @@ class ChunkedEngine(Engine):
         return self._runner.evaluate(traced_batches())
 
     def shards(self, updates: int | None = None) -> Iterator[TensorShard]:
-        return itertools.chain(buffer_shards(self._model), self._adam.pieces(updates))
+        return itertools.chain(buffer_shards(self._model), self._adam.tensor_shards(updates))
 
     def load(self, fill: ShardCallback, updates: int) -> None:
-        self._weights.outdate()
-        self._weights.blank -= trained_parameters(self._model).keys()
+        self._weights.invalidate()
+        self._weights.uninitialized -= trained_parameters(self._model).keys()
         super().load(fill, updates)
 
     @contextlib.contextmanager
@@ -166,12 +166,12 @@ class ChunkedEngine(Engine):
         """Unscale, clip and apply the gradient, and return its norm."""
         norm = self._gradients.norm() / rates.loss_scale
         if on_gradient:
-            for shard in self._gradients.pieces():
+            for shard in self._gradients.tensor_shards():
                 on_gradient(shard)
         if math.isfinite(norm):
-            self._weights.outdate()
+            self._weights.invalidate()
             factor = min(1.0, self._max_norm / (norm + 1e-6)) / rates.loss_scale
-            self._adam.step(rates, factor, self._gradients.reached)
+            self._adam.step(rates, factor, self._gradients.with_gradient)
         self._gradients.clear()
         return norm
 

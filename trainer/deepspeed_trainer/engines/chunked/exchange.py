@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from deepspeed_trainer.engines.devices import PATIENCE
+from deepspeed_trainer.engines.devices import COLLECTIVE_TIMEOUT
 
 _NO_REQUEST = -1
 
@@ -26,7 +26,7 @@ class Exchange:
         self._collectives: list[Collective] = []
         self._group = None
         if device.type == "cuda" and self._ranks > 1:  # NCCL would synchronize with the GPU
-            self._group = torch.distributed.new_group(backend="gloo", timeout=PATIENCE)
+            self._group = torch.distributed.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
     def register(self, collective: Collective) -> None:
         """Register a collective. All ranks must register the same ones in the same order."""

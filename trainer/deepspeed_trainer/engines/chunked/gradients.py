@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from deepspeed_trainer.contracts import GRADIENT, TensorShard
+from deepspeed_trainer.engines.base import GRADIENT, TensorShard
 from deepspeed_trainer.engines.chunked.exchange import Exchange
 from deepspeed_trainer.engines.chunked.kinds import MAX_OPEN_CHUNKS, UNREDUCED, WORKING
 from deepspeed_trainer.engines.chunked.layout import Slot
@@ -28,11 +28,11 @@ class Gradients:
         # The gradients that each unreduced chunk has received, least recently updated first.
         self._open: dict[int, set[str]] = {}
         self._squared_norms: dict[int, torch.Tensor] = {}  # by chunk
-        self.reached: set[str] = set()  # the parameters that have a gradient
+        self.with_gradient: set[str] = set()  # the parameters that have a gradient
         exchange.register(self._reduce)
         for slots in self._layout.chunks[: self._layout.trained]:
             for slot in slots:
-                take = functools.partial(self._take, slot)
+                take = functools.partial(self._accumulate, slot)
                 trained[slot.name].register_post_accumulate_grad_hook(take)
 
     def end_pass(self) -> None:
@@ -42,28 +42,30 @@ class Gradients:
         self._exchange.finish()
 
     def norm(self) -> float:
-        """Return the global gradient norm, and extend `reached` to the union over all ranks."""
-        sums = torch.tensor([0, *(name in self.reached for name in self._names)])
+        """Return the global gradient norm, and make `with_gradient` the union over all ranks."""
+        sums = torch.tensor([0, *(name in self.with_gradient for name in self._names)])
         sums = sums.to(self._device, torch.float64)
         sums[0] = sum(square for _, square in sorted(self._squared_norms.items()))
         torch.distributed.all_reduce(sums)
         square, *counts = sums.tolist()
-        self.reached = {name for name, count in zip(self._names, counts, strict=True) if count}
+        self.with_gradient = {
+            name for name, count in zip(self._names, counts, strict=True) if count
+        }
         return float(square**0.5)
 
-    def pieces(self) -> Iterator[TensorShard]:
+    def tensor_shards(self) -> Iterator[TensorShard]:
         """Yield this rank's shards of the gradients."""
         for chunk in sorted(self._squared_norms):
-            pieces = self._shards.pieces(Key(GRADIENT, chunk))
-            yield from (piece for piece in pieces if piece.name in self.reached)
+            tensor_shards = self._shards.tensor_shards(Key(GRADIENT, chunk))
+            yield from (shard for shard in tensor_shards if shard.name in self.with_gradient)
 
     def clear(self) -> None:
         self._store.discard(*(Key(GRADIENT, chunk) for chunk in self._squared_norms))
         self._squared_norms = {}
-        self.reached = set()
+        self.with_gradient = set()
 
     @torch.no_grad()
-    def _take(self, slot: Slot, parameter: torch.Tensor) -> None:
+    def _accumulate(self, slot: Slot, parameter: torch.Tensor) -> None:
         """Move a parameter's gradient into its chunk."""
         chunk = slot.chunk
         gradient = parameter.grad
@@ -75,7 +77,7 @@ class Gradients:
         with self._shards.hold(key, write=True) as (sums,):
             slot.within(sums).view(slot.shape).add_(gradient)
         parameter.grad = None
-        self.reached.add(slot.name)
+        self.with_gradient.add(slot.name)
         self._open[chunk] = received = self._open.pop(chunk, set()) | {slot.name}
         if len(received) == len(self._layout.chunks[chunk]):
             self._close(chunk)

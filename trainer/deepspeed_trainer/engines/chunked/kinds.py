@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from deepspeed_trainer.contracts import GRADIENT, WEIGHT
+from deepspeed_trainer.engines.base import GRADIENT, WEIGHT
 from deepspeed_trainer.engines.chunked.layout import Layout
 from deepspeed_trainer.engines.chunked.trace import Key
 

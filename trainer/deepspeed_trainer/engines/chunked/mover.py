@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from deepspeed_trainer.contracts import Placement
+from deepspeed_trainer.engines.chunked.placements import Placement
 from deepspeed_trainer.engines.chunked.tiers import DISK, Disk, Memory
 from deepspeed_trainer.engines.chunked.trace import Key
 

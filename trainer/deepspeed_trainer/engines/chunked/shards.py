@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from deepspeed_trainer.contracts import TensorShard
+from deepspeed_trainer.engines.base import TensorShard
 from deepspeed_trainer.engines.chunked.kinds import Kinds
 from deepspeed_trainer.engines.chunked.layout import Part
 from deepspeed_trainer.engines.chunked.store import Store
@@ -31,7 +31,7 @@ class Shards:
         with self.store.hold(*keys, tier=tier, write=write, recomputable=recomputable) as buffers:
             yield [b.view(self.kinds.types[k.kind]) for k, b in zip(keys, buffers, strict=True)]
 
-    def pieces(self, key: Key, write: bool = False) -> Iterator[TensorShard]:
+    def tensor_shards(self, key: Key, write: bool = False) -> Iterator[TensorShard]:
         """Yield the part of each parameter that lies in this rank's shard of a chunk."""
         with self.hold(key, tier=self.store.nearest_tier(key), write=write) as (shard,):
             for slot, start, span in self.parts[key.chunk]:

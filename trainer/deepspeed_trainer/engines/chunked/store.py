@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from deepspeed_trainer.contracts import Placement
 from deepspeed_trainer.engines.chunked.mover import Chunk, Mover
+from deepspeed_trainer.engines.chunked.placements import Placement
 from deepspeed_trainer.engines.chunked.tiers import DISK, Disk, Memory
 from deepspeed_trainer.engines.chunked.trace import Access, Key, Trace
 from dsjob_runtime.rank import records
@@ -79,7 +79,7 @@ class Store:
                 self._mover.drop(chunk)
 
     @contextlib.contextmanager
-    def following(self, learns: bool) -> Iterator[None]:
+    def tracing(self, learns: bool) -> Iterator[None]:
         """Prefetch by the trace during a step, or during a pass that starts like a step.
 
         With `learns`, the accesses in the block become the new trace.
@@ -103,7 +103,7 @@ class Store:
             self._free_up(memory, 0)
             self._mover.wait(self._mover.submit(lambda: memory.trim(budget)))
 
-    def figures(self) -> records.Chunks:
+    def stats(self) -> records.Chunks:
         """Return each tier's usage, and the bytes moved and time waited since the last call."""
         mover = self._mover
         held = {memory.name: memory.reserved for memory in self.memories}

@@ -25,7 +25,7 @@ class Memory:
         self.budget = budget
         self._pins = pins
         self.reserved = 0  # bytes, once all submitted moves have completed
-        self.taken = 0  # bytes allocated now, including cached buffers
+        self.allocated = 0  # bytes allocated now, including cached buffers
         self._cached: list[torch.Tensor] = []  # new memory is slow to fault in and to pin
 
     def acquire(self, size: int) -> torch.Tensor:
@@ -35,7 +35,7 @@ class Memory:
                 return self._cached.pop(index)
         self.trim(self.budget - size)
         buffer = self._allocate(size)
-        self.taken += size
+        self.allocated += size
         return buffer
 
     def release(self, buffer: torch.Tensor) -> None:
@@ -43,9 +43,9 @@ class Memory:
 
     def trim(self, limit: int) -> None:
         """Free cached buffers until at most `limit` bytes are allocated, or none is cached."""
-        while self._cached and self.taken > limit:
+        while self._cached and self.allocated > limit:
             buffer = self._cached.pop()
-            self.taken -= len(buffer)
+            self.allocated -= len(buffer)
             if self._pins:
                 torch.cuda.check_error(_cuda().cudaHostUnregister(buffer.data_ptr()))
 

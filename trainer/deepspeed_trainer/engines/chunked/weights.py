@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from deepspeed_trainer.contracts import GRADIENT, WEIGHT, FirstWeights
+from deepspeed_trainer.engines.base import GRADIENT, WEIGHT, WeightInitializer
 from deepspeed_trainer.engines.chunked.exchange import Exchange
 from deepspeed_trainer.engines.chunked.kinds import GATHERED, WORKING
 from deepspeed_trainer.engines.chunked.proxy_tensor import ProxyTensor, replace_parameters
@@ -24,10 +24,12 @@ class Weights:
         self._kinds = shards.kinds
         self._layout = shards.layout
         self._store = shards.store
-        self.blank: set[str] = set()  # uninitialized parameters, which a checkpoint must fill
+        self.uninitialized: set[str] = set()  # parameters that a checkpoint must fill
         exchange.register(self._gather)
 
-    def take_over(self, model: torch.nn.Module, first: FirstWeights, device: torch.device) -> None:
+    def initialize(
+        self, model: torch.nn.Module, first: WeightInitializer, device: torch.device
+    ) -> None:
         """Copy the initial weights into chunks, and replace the parameters with proxy tensors.
 
         It loads one weight at a time, and only those of which this rank has a shard.
@@ -36,11 +38,11 @@ class Weights:
         proxies = {}
         for chunk, slots in enumerate(self._layout.chunks):
             key = Key(WEIGHT, chunk) if chunk < self._layout.trained else self._kinds.working(chunk)
-            for shard in self._shards.pieces(key, write=True):
+            for shard in self._shards.tensor_shards(key, write=True):
                 initial = first(shard.name, parameters[shard.name].shape)
                 full = parameters[shard.name].detach() if initial is None else initial
                 if full.is_meta:
-                    self.blank.add(shard.name)
+                    self.uninitialized.add(shard.name)
                 else:
                     shard.values.copy_(full.flatten().narrow(0, shard.start, len(shard.values)))
             for slot in slots:
@@ -50,13 +52,13 @@ class Weights:
                 proxies[old] = torch.nn.Parameter(proxy, old.requires_grad)
         replace_parameters(model, proxies)
 
-    def require_values(self) -> None:
+    def check_initialized(self) -> None:
         """Raise JobError if a parameter is still uninitialized."""
-        if self.blank:
-            problem = f"it has weights_by_name, but no initial_weight for {min(self.blank)}"
+        if self.uninitialized:
+            problem = f"it has weights_by_name, but no initial_weight for {min(self.uninitialized)}"
             raise JobError(failures.INVALID_SPEC, f"spec.train.custom.class: {problem}")
 
-    def outdate(self) -> None:
+    def invalidate(self) -> None:
         """Discard the copies derived from the fp32 weights, which are about to change."""
         for chunk in range(self._layout.trained):
             self._store.discard(Key(WORKING, chunk), Key(GATHERED, chunk))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.config.zero import fitting_stage, is_left_open
+from deepspeed_trainer.config.zero import choose_stage, is_stage_automatic
 from deepspeed_trainer.contracts import Batch, Workload
 from deepspeed_trainer.engines.base import (
     Engine,
@@ -52,12 +52,12 @@ class DeepSpeedEngine(Engine):
         internals.init_distributed(self.device)
         rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         parallel = config.parallel
-        copies, sequence, tensor = parallel.copies, parallel.sequence, parallel.tensor
+        copies, sequence, tensor = parallel.model_parallel_size, parallel.sequence, parallel.tensor
         self.data_rank, self.data_ranks = rank // copies, ranks // copies
         if sequence > 1:
             workload.sequence_group = Ulysses(sequence)
         self.precision = resolve_precision(config.precision, self.device)
-        if is_left_open(config) and workload.weights_by_name:
+        if is_stage_automatic(config) and workload.weights_by_name:
             config = config.at_stage(self._fitting_stage(args, ranks))
         self._stage = config.zero_stage
         self._max_norm = config.optimizer.gradient_clipping or math.inf
@@ -169,7 +169,7 @@ class DeepSpeedEngine(Engine):
         local_memory = rank_memory(self.device, args.env.local_world_size)
         memory = torch.tensor(local_memory, device=self.device)
         torch.distributed.all_reduce(memory, torch.distributed.ReduceOp.MIN)
-        return fitting_stage(args.config, self.precision, ranks, parameters, trained, memory.item())
+        return choose_stage(args.config, self.precision, ranks, parameters, trained, memory.item())
 
     def _build(self, config: Train, workload: Workload, settings: DeepSpeedConfig) -> Any:
         torch.manual_seed(config.seed)

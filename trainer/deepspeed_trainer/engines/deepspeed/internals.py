@@ -16,7 +16,7 @@ import torch
 from deepspeed_trainer.engines.base import GRADIENT, WEIGHT, Rates, TensorShard
 from deepspeed_trainer.engines.deepspeed import gloo
 from deepspeed_trainer.engines.deepspeed.library import deepspeed
-from deepspeed_trainer.engines.devices import PATIENCE, backend
+from deepspeed_trainer.engines.devices import COLLECTIVE_TIMEOUT, backend
 from deepspeed_trainer.engines.optimizers import init_state, set_rates, state_tensors
 from deepspeed_trainer.engines.replicas import ReplicatedState
 
@@ -30,7 +30,9 @@ def init_distributed(device: torch.device) -> None:
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     if device.type == "cpu":  # DeepSpeed requires fast fp16 kernels, but PyTorch's slow ones work
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    deepspeed.init_distributed(backend(device), auto_mpi_discovery=False, timeout=PATIENCE)
+    deepspeed.init_distributed(
+        backend(device), auto_mpi_discovery=False, timeout=COLLECTIVE_TIMEOUT
+    )
     if device.type == "cpu":
         collectives = deepspeed.comm.comm.cdb
         collectives.all_gather_function = gloo.all_gather

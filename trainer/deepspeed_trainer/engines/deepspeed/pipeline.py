@@ -28,7 +28,7 @@ from deepspeed_trainer.engines.optimizers import optimizer_for, parameter_groups
 from deepspeed_trainer.engines.passes import checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_shards, init_buffers, trained_parameters
 from deepspeed_trainer.engines.timing import StepTimer
-from deepspeed_trainer.weights import DTYPES, without_values
+from deepspeed_trainer.weights import DTYPES, meta_parameters
 from dsjob_runtime.rank import records
 
 _BATCHES_IN_FLIGHT = 4  # for each stage, in validation
@@ -49,7 +49,7 @@ class PipelineEngine(Engine):
         self.precision = resolve_precision(config.precision, self.device)
         self._max_norm = config.optimizer.gradient_clipping or math.inf
 
-        with without_values():
+        with meta_parameters():
             self._model = model = workload.build_model()
         if config.activation_checkpointing:
             checkpoint_activations(model)

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.contracts import Attention
-from deepspeed_trainer.engines.devices import PATIENCE
+from deepspeed_trainer.engines.devices import COLLECTIVE_TIMEOUT
 
 
 class Ulysses:
     """A `SequenceGroup` of adjacent ranks, which are the most likely to share a machine."""
 
     def __init__(self, size: int) -> None:
-        self._group, _ = torch.distributed.new_subgroups(size, timeout=PATIENCE)
+        self._group, _ = torch.distributed.new_subgroups(size, timeout=COLLECTIVE_TIMEOUT)
 
     def across(self, attention: Attention) -> Attention:
         from deepspeed.sequence.layer import DistributedAttention

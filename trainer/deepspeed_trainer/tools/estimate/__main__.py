@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.config.zero import fitting_stage, is_left_open
+from deepspeed_trainer.config.zero import choose_stage, is_stage_automatic
 from deepspeed_trainer.tools.estimate.gpus import GIB, GPUS, Gpu
 from deepspeed_trainer.tools.estimate.memory import ModelSize, cheapest, memory
 from deepspeed_trainer.tools.estimate.samples import Probe, probe_workload
@@ -17,7 +17,7 @@ from deepspeed_trainer.tools.estimate.tracing import trace
 from deepspeed_trainer.weights import DTYPES
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.measuring.device import peak_flops
+from dsjob_runtime.perf.device import peak_flops
 
 _MAX_DOUBLINGS = 11
 
@@ -33,9 +33,9 @@ def estimate(train: Train, ranks: int, gpu: Gpu, mfu: float, probe: Probe) -> di
     except (RuntimeError, NotImplementedError) as error:
         problem = f"can't be estimated, because its model does not run on the meta device: {error}"
         raise _invalid(f"{train.workload_name}: {problem}") from error
-    if is_left_open(train) and probe.workload.weights_by_name:
+    if is_stage_automatic(train) and probe.workload.weights_by_name:
         gpu_bytes = gpu.gib * GIB
-        stage = fitting_stage(train, precision, ranks, model.parameters, model.trained, gpu_bytes)
+        stage = choose_stage(train, precision, ranks, model.parameters, model.trained, gpu_bytes)
         train = train.at_stage(stage)
     return {
         "parameters": model.parameters,

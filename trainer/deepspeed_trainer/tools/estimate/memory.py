@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from deepspeed_trainer.config.conflicts import conflicts
-from deepspeed_trainer.config.placement import Offload
+from deepspeed_trainer.config.parallel import Offload
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.zero import LARGEST_BUCKET, MANY_MICRO_BATCHES, bucket_size
+from deepspeed_trainer.engines.conflicts import conflicts
 
 # DeepSpeed's stage3_max_live_parameters and sub_group_size.
 _MAX_LIVE = _SUB_GROUP = 1_000_000_000
@@ -114,7 +114,7 @@ def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
 
 def cheapest(model: ModelSize, train: Train, ranks: int, limit: float) -> Train | None:
     """Return the first candidate that fits, with the largest micro-batch size that does."""
-    share = -(-train.global_batch_size // (ranks // train.parallel.copies))
+    share = -(-train.global_batch_size // (ranks // train.parallel.model_parallel_size))
     sizes = [share, *(2**n for n in reversed(range((share - 1).bit_length())))]
     for candidate, size in itertools.product(_candidates(model, train, ranks), sizes):
         sized: Train = candidate.model_copy(update={"micro_batch_size": size})

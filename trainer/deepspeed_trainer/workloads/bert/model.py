@@ -149,7 +149,12 @@ class Encoder:
             return not name.startswith(encoder) or ".pooler." in name
 
         return PretrainedWeights(
-            PRETRAINED, self._folder, self._meta_model, cache, is_optional=is_head
+            PRETRAINED,
+            self._folder,
+            self._meta_model,
+            cache,
+            self._context.local_ranks,
+            is_optional=is_head,
         )
 
 

@@ -47,6 +47,7 @@ class PretrainedWeights:
         folder: Path,
         model: Any,
         cache: Path,
+        local_ranks: int,
         is_optional: Callable[[str], bool] = lambda _: False,
         prefix: str = "",
     ) -> None:
@@ -61,7 +62,7 @@ class PretrainedWeights:
         self._tensors = stored_tensors(model)
         if not self._open(folder):
             if not (cache / _COMPLETE).exists():
-                self._convert(folder, model, cache)
+                self._convert(folder, model, cache, local_ranks)
             self._open(cache)
 
     def get(self, name: str) -> torch.Tensor | None:
@@ -82,7 +83,7 @@ class PretrainedWeights:
             raise bad_data(self._field, str(error)) from error
         return all(self._key(name) or self._is_optional(name) for name in self._tensors)
 
-    def _convert(self, folder: Path, model: Any, cache: Path) -> None:
+    def _convert(self, folder: Path, model: Any, cache: Path, local_ranks: int) -> None:
         """Load the model once through transformers, and save its weights to `cache`.
 
         transformers renames and fuses some weights as it loads them, such as MoE experts, and it
@@ -108,5 +109,6 @@ class PretrainedWeights:
             )
         shutil.rmtree(cache, ignore_errors=True)
         tensors = stored_tensors(loaded).items()
-        write_weights(((n, t.detach().clone()) for n, t in tensors if n not in absent), cache)
+        loaded_weights = ((n, t.detach().clone()) for n, t in tensors if n not in absent)
+        write_weights(loaded_weights, cache, local_ranks=local_ranks)
         (cache / _COMPLETE).touch()

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.data.sources import find_one
 from deepspeed_trainer.data.tables import SUFFIXES, read_table
 from deepspeed_trainer.weights import WeightFiles

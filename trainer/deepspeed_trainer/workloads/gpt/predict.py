@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.data.fields import read_inputs
 from deepspeed_trainer.workloads.common.language_model import DEFAULT_NEW_TOKENS
 

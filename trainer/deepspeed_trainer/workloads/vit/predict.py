@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.data import images
 from deepspeed_trainer.data.labels import top_classes
 from deepspeed_trainer.data.sources import bad_data

@@ -50,10 +50,6 @@ class LabelledSamples(Samples):
     def __len__(self) -> int:
         return len(self.keys)
 
-    @property
-    def store(self) -> SampleReader:
-        return self.reader
-
     def for_validation(self) -> Samples:
         return dataclasses.replace(self, augmentations=())
 

@@ -20,8 +20,8 @@ class Block(nn.Module):
         self._attention = attention
         self.attention_norm, self.feed_forward_norm = nn.LayerNorm(hidden), nn.LayerNorm(hidden)
         self.qkv, self.out = nn.Linear(hidden, 3 * hidden), nn.Linear(hidden, hidden)
-        self.up = nn.Linear(hidden, settings.inner_width)
-        self.down = nn.Linear(settings.inner_width, hidden)
+        self.up = nn.Linear(hidden, settings.intermediate_size)
+        self.down = nn.Linear(settings.intermediate_size, hidden)
         self.dropout = nn.Dropout(settings.dropout)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -103,7 +103,7 @@ def training_flops(patches: Patches, classes: int, recomputes: bool) -> tuple[fl
     settings, tokens = patches.options.model, patches.tokens
     assert settings.sizes
     layers, hidden, _ = settings.sizes
-    mlp_weights = hidden * settings.inner_width
+    mlp_weights = hidden * settings.intermediate_size
     head = 6 * hidden * (hidden + classes)
 
     def forward(queries: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from deepspeed_trainer.config.predicting import Request
+from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.data import records
 from deepspeed_trainer.data.sources import bad_data, local_source
 from deepspeed_trainer.data.text.conversations import BadRecord

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dsjob_runtime.measuring.language_models import (
+from dsjob_runtime.perf.language_models import (
     Formula,
     attention_flops,
     products,

@@ -63,7 +63,7 @@ def unplaced(worker, **fields):
     return pod(worker, node=None, running=False, **fields)
 
 
-def running_crew():
+def running_pods():
     return (pod(None), pod(0), pod(1))
 
 

@@ -5,7 +5,7 @@ import contextlib
 from dsjob_runtime.rank.heartbeat import COMPILING, Heartbeat
 
 
-def tell_of_compiling(heart: Heartbeat) -> None:
+def report_compilation(heart: Heartbeat) -> None:
     """Switch the heartbeat to the compiling phase during each compilation."""
     from torch._dynamo import callback
 

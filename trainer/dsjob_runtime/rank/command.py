@@ -60,7 +60,7 @@ class RankCommand:
         return [*self.program, *self.arguments]
 
 
-def for_each_rank(command: Sequence[str]) -> RankCommand:
+def parse_rank_command(command: Sequence[str]) -> RankCommand:
     """Return what each rank runs for `command`. A command with no launcher tool is unchanged."""
     name = os.path.basename(command[0])
     rest = list(command[1:])

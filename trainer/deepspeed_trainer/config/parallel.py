@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from deepspeed_trainer.config.base import FilePath, Model
-from deepspeed_trainer.config.workload import Split
+from deepspeed_trainer.config.workload import Parallelism
 
 OffloadDevice = Literal["none", "cpu", "nvme"]
 
@@ -31,9 +31,9 @@ class Parallel(Model):
     worker's, and gather from it when it is up to date (ZeRO++ hpZ). Requires ZeRO stage 3."""
 
     @property
-    def splits(self) -> dict[Split, int]:
+    def splits(self) -> dict[Parallelism, int]:
         """The size of each kind of model parallelism that is enabled."""
-        sizes: dict[Split, int] = {
+        sizes: dict[Parallelism, int] = {
             "tensor": self.tensor,
             "sequence": self.sequence,
             "pipeline": self.pipeline,
@@ -41,13 +41,13 @@ class Parallel(Model):
         return {split: size for split, size in sizes.items() if size > 1}
 
     @property
-    def copies(self) -> int:
+    def model_parallel_size(self) -> int:
         """The model parallel size: the number of ranks that work on the same samples."""
         return self.tensor * self.sequence * self.pipeline
 
-    def suits(self, ranks: int) -> bool:
+    def divides(self, ranks: int) -> bool:
         """Return whether this many ranks divide evenly into all the parallel groups."""
-        return ranks % self.copies == 0 and ranks % (self.shard_group_size or 1) == 0
+        return ranks % self.model_parallel_size == 0 and ranks % (self.shard_group_size or 1) == 0
 
 
 class Offload(Model):
@@ -65,7 +65,7 @@ class Offload(Model):
         return "nvme" in (self.optimizer, self.parameters)
 
     @property
-    def least_stage(self) -> int:
+    def min_zero_stage(self) -> int:
         """The lowest ZeRO stage that supports these settings, or 0 if nothing is offloaded."""
         if self.uses_disk or self.parameters != "none":
             return 3

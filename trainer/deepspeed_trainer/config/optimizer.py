@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Model, Text, refusal
+from deepspeed_trainer.config.base import Model, Text, field_error
 from deepspeed_trainer.config.span import Interval, Span
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -45,13 +45,13 @@ class Optimizer(Model):
     """Whether to apply bias correction to the moment estimates. Only for lamb."""
 
     @property
-    def needs_whole_weights(self) -> bool:
+    def needs_unsharded_weights(self) -> bool:
         return self.name in ("lamb", "adafactor")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.min_trust > self.max_trust:
-            raise refusal("must not be more than maxTrust", "minTrust")
+            raise field_error("must not be more than maxTrust", "minTrust")
         return self
 
 

@@ -11,24 +11,24 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from deepspeed_trainer.config.base import leaves
+from deepspeed_trainer.config.base import flatten
 from deepspeed_trainer.config.deepspeed import keys
 from deepspeed_trainer.config.deepspeed.merge import ConfigError, Merge
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.config.zero import is_left_open
+from deepspeed_trainer.config.zero import is_stage_automatic
 
 
 @dataclass(frozen=True)
-class Adopted:
+class Translation:
     """A DeepSpeed config, split into the settings of `train` and those passed to DeepSpeed."""
 
     train: Train
-    passed_on: dict[str, Any]
+    passthrough: dict[str, Any]
     unused: list[str]  # keys that have no effect, to warn the user about
     notices: dict[str, str] = dataclasses.field(default_factory=dict)  # by reason
 
 
-def adopt(train: Train, config: dict[str, Any], ranks: int) -> Adopted:
+def translate(train: Train, config: dict[str, Any], ranks: int) -> Translation:
     """Merge a DeepSpeed config into `train`.
 
     Raise ConfigError if it conflicts or is unsupported.
@@ -56,16 +56,16 @@ def adopt(train: Train, config: dict[str, Any], ranks: int) -> Adopted:
         raise ConfigError(_unsupported_message(key, rest[key]))
     if not isinstance(rest.get("zero_optimization", {}), dict):
         raise ConfigError("zero_optimization must be an object")
-    for key, value in leaves(rest.get("zero_optimization", {})):
+    for key, value in flatten(rest.get("zero_optimization", {})):
         is_default_ratio = key == "offload_optimizer.ratio" and value == 1
         if not (keys.ZERO_PASSTHROUGH.fullmatch(key) or is_default_ratio):
             raise ConfigError(f"zero_optimization.{key} is not supported with spec.train")
     train = merge.train()
-    if rest and is_left_open(train):  # the passthrough keys may not suit another stage
+    if rest and is_stage_automatic(train):  # the passthrough keys may not suit another stage
         train = train.at_stage(train.zero_stage)
     if merge.peek("data_types.grad_accum_dtype") == "fp32" and train.zero_stage < 2:
         raise ConfigError("data_types.grad_accum_dtype: with train, fp32 needs ZeRO stage 2 or 3")
-    return Adopted(train, passed_on=rest, unused=unused, notices=notices)
+    return Translation(train, passthrough=rest, unused=unused, notices=notices)
 
 
 def _merge_shard_groups(merge: Merge) -> dict[str, str]:
@@ -157,7 +157,7 @@ def _merge_accumulation(merge: Merge, ranks: int, accumulation_omitted: bool) ->
     train = merge.train()
     if not isinstance(count, int | None) or (count is not None and count < 1):
         raise ConfigError(f"{key} must be a positive integer")
-    data_ranks = max(1, ranks // train.parallel.copies)
+    data_ranks = max(1, ranks // train.parallel.model_parallel_size)
     if train.micro_batch_size and merge.given("globalBatchSize") is None:
         if count or (accumulation_omitted and merge.source("microBatchSize").startswith("train_")):
             merge.assign(key, "globalBatchSize", train.micro_batch_size * (count or 1) * data_ranks)

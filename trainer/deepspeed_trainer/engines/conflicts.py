@@ -32,18 +32,18 @@ def conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
 def _sharding_conflicts(train: Train) -> Iterator[Conflict]:
     stage, offload = train.zero_stage, train.offload
     replicates = ENGINES[train.engine].replicates_state
-    if replicates or train.optimizer.needs_whole_weights:
+    if replicates or train.optimizer.needs_unsharded_weights:
         cause = f"the {train.engine} engine" if replicates else train.optimizer.name
         shards_weights = {
             "parallel.zero": stage > 0,
             "parallel.tensor": train.parallel.tensor > 1,
-            "offload": offload.least_stage > 0,
+            "offload": offload.min_zero_stage > 0,
         }
         for field, is_used in shards_weights.items():
             if is_used:
                 yield field, f"can't be used with {cause}, which needs unsharded weights"
-    if stage < offload.least_stage:
-        yield "offload", f"needs ZeRO stage {offload.least_stage}, not {stage}"
+    if stage < offload.min_zero_stage:
+        yield "offload", f"needs ZeRO stage {offload.min_zero_stage}, not {stage}"
     if offload.uses_disk and not offload.path:
         yield "offload.path", "is required for nvme"
 
@@ -65,11 +65,11 @@ def _parallel_conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
             yield f"parallel.{split}", f"can't be used with parallel.{other}"
         if stage > _MAX_ZERO_STAGE[split]:
             yield f"parallel.{split}", f"can't be used with ZeRO stage {stage}"
-        if reason := train.workload.cannot_split(split, size):
+        if reason := train.workload.parallelism_error(split, size):
             yield f"parallel.{split}", reason
     if group and stage < 3:
         yield "parallel.shardGroupSize", f"needs ZeRO stage 3, not {stage}"
-    if "pipeline" in splits and train.offload.least_stage:
+    if "pipeline" in splits and train.offload.min_zero_stage:
         yield "offload", "can't be used with parallel.pipeline"
-    if "pipeline" in splits and train.optimizer.needs_whole_weights:
+    if "pipeline" in splits and train.optimizer.needs_unsharded_weights:
         yield "optimizer.name", "must be adamw or adam with parallel.pipeline"
