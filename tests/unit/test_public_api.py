@@ -24,9 +24,9 @@ from pathlib import Path
 import pytest
 import typer
 import yaml
-from deepspeed_trainer.training.state import RunState
 from typer.testing import CliRunner
 
+from deepspeed_trainer.checkpoint.state import RunState
 from dsjob_runtime.wire import exits
 from dsjob_runtime.wire.report import Report
 from tests.commands import run_command

@@ -192,14 +192,14 @@ class Workload(ABC):
 _MOVED = {
     "Block": "deepspeed_trainer.engines.base:Block",
     "Chunks": "dsjob_runtime.rank.records:Chunks",
-    "Engine": "deepspeed_trainer.engines.base:Engine",
+    "Engine": "deepspeed_trainer.engines.compat:Engine",
     "FirstWeights": "deepspeed_trainer.engines.base:WeightInitializer",
     "GRADIENT": "deepspeed_trainer.engines.base:GRADIENT",
-    "MovesChunks": "deepspeed_trainer.engines.chunked.placements:MovesChunks",
+    "MovesChunks": "deepspeed_trainer.engines.compat:MovesChunks",
     "Piece": "deepspeed_trainer.engines.base:TensorShard",
     "Placement": "deepspeed_trainer.engines.chunked.placements:Placement",
     "Rates": "deepspeed_trainer.engines.base:Rates",
-    "Update": "deepspeed_trainer.engines.base:Update",
+    "Update": "deepspeed_trainer.engines.compat:Update",
     "WEIGHT": "deepspeed_trainer.engines.base:WEIGHT",
 }
 

@@ -147,7 +147,7 @@ def test_other_keys_are_passed_through_or_reported_as_unused():
             {"offload": {"parameters": "cpu"}, "parallel": {"zero": 2}},
             "train.offload: needs ZeRO stage 3",
         ),
-        (None, {"offload": {"optimizer": "nvme"}}, "train.offload.path: is needed"),
+        (None, {"offload": {"optimizer": "nvme"}}, "train.offload.path: is required"),
         (
             None,
             {"parallel": {"tensor": 3}},

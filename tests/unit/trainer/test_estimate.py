@@ -98,6 +98,7 @@ def test_the_trace_matches_the_tensors_that_a_real_pass_saves(workload, tmp_path
         assert traced == pytest.approx(real, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_model_too_large_to_build_is_estimated_without_its_data():
     settings = ["train.gpt.model={preset: 175b}", "train.gpt.tokenizer=null", "workers=1"]
     flags = [flag for setting in settings for flag in ("--set", setting)]

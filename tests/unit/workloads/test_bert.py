@@ -142,7 +142,7 @@ def test_shards_are_prefetched_and_read_once_with_a_held_out_split(bert, tmp_pat
         assert {number // 10 for number in numbers} <= loaded
         rows += numbers
         upcoming = order.next_shard_start(step)
-    assert sorted(rows) == list(map(samples.place, range(99)))
+    assert sorted(rows) == list(map(samples.source_index, range(99)))
     shards._reader.shutdown()  # waits for any read in progress
     assert reader_threads == ["shards_0"] * 12  # all 11, and the next epoch's first
 

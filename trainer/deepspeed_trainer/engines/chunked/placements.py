@@ -1,7 +1,6 @@
 """The record of where each chunk was during a profiled step."""
 
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 
 class Placement(NamedTuple):
@@ -11,14 +10,6 @@ class Placement(NamedTuple):
     kind: str
     chunk: int
     tier: str | None  # None if the chunk was discarded
-
-
-@runtime_checkable
-class MovesChunks(Protocol):
-    """Something that can record the placements of its chunks."""
-
-    def placements(self) -> AbstractContextManager[list[Placement]]:
-        """Record each chunk's current tier, and then every move until the context exits."""
 
 
 def chunk_histories(placements: list[Placement], start: float) -> list[dict[str, Any]]:
