@@ -9,8 +9,8 @@ import subprocess
 import zlib
 from pathlib import Path
 
-from tests.helpers import ROOT
-
+# Not from tests.helpers: `python3 -m tests.cluster.images` runs before pytest is installed.
+ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "dsjob")
 TOOLS = CACHE / "cluster" / "tools"
 _SCRIPT = Path(__file__).parent / "own" / "cluster.sh"

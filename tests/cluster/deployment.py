@@ -167,7 +167,12 @@ class Space:
         kinds = "pods,services,secrets,networkpolicies"
         return [item["kind"] for item in self.items(kinds, "-l", f"dsjob.io/job={job}")]
 
+    def wait_for_containers(self, job):
+        """Wait until the kubelet has seen the job's pods start: a short job can finish first."""
+        eventually(lambda: all(pod["status"]["phase"] != "Pending" for pod in self.pods(job)))
+
     def logs(self, job, role):
+        self.wait_for_containers(job)
         return [self.kubectl("logs", name) for name in self.pod_names(job, role)]
 
     def events(self, job):

@@ -1,13 +1,17 @@
-"""Builds the images, with buildah where we are root and otherwise with Docker or Podman."""
+"""Builds the images, with buildah where we are root and otherwise with Docker or Podman.
+
+`python3 -m tests.cluster.images NAME...` installs the test cluster's programs and builds these
+images ahead of the tests. It needs only the standard library.
+"""
 
 import os
 import shutil
 import ssl
+import sys
 import tempfile
 from pathlib import Path
 
-from tests.cluster.clusters import CACHE, CommandFailed, find_tool, run
-from tests.helpers import ROOT
+from tests.cluster.clusters import CACHE, ROOT, CommandFailed, OwnCluster, find_tool, run
 
 _STORE = CACHE / "images"
 _BUILDAH = ["unshare", "--mount", "buildah", "--root", _STORE / "root", "--runroot", _STORE / "run"]
@@ -19,17 +23,29 @@ def tag(name):
 
 
 def provide(cluster, name):
-    """Build the image of that name and load it on every node. Returns its id.
+    """Build an image, load it on every node, and return its ID."""
+    image_id = build(name)
+    if not cluster.has(image_id):
+        _, save_command = _commands()
+        with tempfile.TemporaryDirectory(dir=_STORE) as scratch:
+            archive = Path(scratch, "image.tar")
+            run(*save_command(tag(name), archive))
+            cluster.load(archive, image_id)
+    return image_id
+
+
+def build(name):
+    """Build an image, and return its ID.
 
     `trainer` has none of DeepSpeed's ops, and `trainer-full` has them prebuilt.
     """
     dockerfile = ROOT / "docker" / f"{name.removesuffix('-full')}.Dockerfile"
     if not dockerfile.exists():
         dockerfile = Path(__file__).parent / "images" / dockerfile.name
-    build, save = _buildah() if not os.geteuid() and shutil.which("mmdebstrap") else _engine()
+    command, _ = _commands()
     _STORE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=_STORE) as scratch:
-        context, id_file, archive = ROOT, Path(scratch, "id"), Path(scratch, "image.tar")
+        context, id_file = ROOT, Path(scratch, "id")
         if name == "prometheus":
             context = Path(shutil.copy(find_tool(name), scratch)).parent
         # With no compiler, a job fails if it needs an op that the image lacks.
@@ -37,12 +53,13 @@ def provide(cluster, name):
         if name == "trainer":
             settings.append("OPS=none")
         arguments = [word for setting in settings for word in ("--build-arg", setting)]
-        run(*build, *arguments, "--iidfile", id_file, "-f", dockerfile, "-t", tag(name), context)
-        image_id = id_file.read_text().rpartition(":")[2]
-        if not cluster.has(image_id):
-            run(*save(tag(name), archive))
-            cluster.load(archive, image_id)
-    return image_id
+        run(*command, *arguments, "--iidfile", id_file, "-f", dockerfile, "-t", tag(name), context)
+        return id_file.read_text().rpartition(":")[2]
+
+
+def _commands():
+    """Return the command that builds an image, and a function that gives the one to save it."""
+    return _buildah() if not os.geteuid() and shutil.which("mmdebstrap") else _engine()
 
 
 def _engine():
@@ -61,8 +78,8 @@ def _buildah():
             run(*_BUILDAH, "add", container, files, "/")
             run(*_BUILDAH, "commit", "--rm", container, _BASE)
 
-    build = [*_BUILDAH, "bud", "--layers", "--isolation", "chroot", "--pull-never"]
-    build += ["--build-arg", f"BASE_IMAGE={_BASE}"]
+    command = [*_BUILDAH, "bud", "--layers", "--isolation", "chroot", "--pull-never"]
+    command += ["--build-arg", f"BASE_IMAGE={_BASE}"]
     # The build trusts what this machine trusts, and sees its wheels, such as a CPU build of torch.
     host_paths = {
         "PIP_CERT": os.environ.get("PIP_CERT") or ssl.get_default_verify_paths().cafile,
@@ -71,10 +88,16 @@ def _buildah():
     for variable, source in host_paths.items():
         if source and Path(source).exists():
             target = f"/run/{variable.lower()}"
-            build += ["--volume", f"{source}:{target}:ro", "--build-arg", f"{variable}={target}"]
-    return build, lambda image, archive: [
+            command += ["--volume", f"{source}:{target}:ro", "--build-arg", f"{variable}={target}"]
+    return command, lambda image, archive: [
         *_BUILDAH,
         "push",
         image,
         f"docker-archive:{archive}:{image}",
     ]
+
+
+if __name__ == "__main__":
+    OwnCluster.install_tools()
+    for image_name in sys.argv[1:]:
+        build(image_name)

@@ -84,6 +84,7 @@ def test_a_script_goes_from_a_folder_to_the_cluster_in_one_line(user, space):
 
     printed = "héllo a b; $HOME ['.gitignore', 'lib', 'train.py']"
     assert f"[rank 0] {printed}" in user("submit", "--follow", *words, *command).stdout
+    space.wait_for_containers("j")
     assert user("logs", "j", "--rank", 1).stdout == f"[rank 1] {printed}\n"
     assert "already exists" in user("submit", *words, *command, code=1).stderr
     user("delete", "j", "--dry-run")
@@ -97,6 +98,7 @@ def test_a_script_goes_from_a_folder_to_the_cluster_in_one_line(user, space):
     assert not space.items("dsjob")
 
 
+@pytest.mark.slow
 def test_a_job_is_followed_through_its_life(user, space):
     user("submit", "-", job=small_job("j", python(TRAINING), workers=1))
     follower, followed = user.start("logs", "j", "--follow")
@@ -133,6 +135,7 @@ def test_a_job_is_followed_through_its_life(user, space):
     assert "the job has finished" in user("suspend", "j", code=1).stderr
 
 
+@pytest.mark.slow
 def test_a_sweep_is_a_loop_and_the_client_reads_its_results(user, space):
     code = (
         "import sys; from dsjob_runtime import job; job.report(step=1, validation_loss=sys.argv[1])"
@@ -149,10 +152,13 @@ print([client.wait(name, timeout=200).figures.validation_loss for name in "ab"])
 try:
     client.wait("c")
 except JobFailed as error:
-    print(error.job.status.reason, client.status("c").phase, "oops" in "".join(client.logs("c")))
+    print(error.job.status.reason, client.status("c").phase)
 """
     printed = run_command([*user.shell, sys.executable, "-c", program]).stdout
-    assert printed == "[0.7, 0.2]\nProgramError Failed True\n"
+    assert printed == "[0.7, 0.2]\nProgramError Failed\n"
+    space.wait_for_containers("c")
+    program = "from deepspeed_operator.client import Client; print(*Client().logs('c'))"
+    assert "oops" in run_command([*user.shell, sys.executable, "-c", program]).stdout
     listed = user("list", "-l", "sweep=lr", "--sort-by", "validation-loss").stdout.splitlines()
     assert [line.split()[0:5:4] for line in listed] == [
         ["NAME", "VAL-LOSS"],

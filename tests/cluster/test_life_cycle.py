@@ -3,6 +3,8 @@
 import json
 from datetime import UTC, datetime
 
+import pytest
+
 from tests.cluster.jobs import small_job
 from tests.helpers import eventually, python, script
 
@@ -52,6 +54,7 @@ def test_lost_pods_are_replaced_and_spend_no_retry(space):
     space.wait("j", phase="Succeeded")
 
 
+@pytest.mark.slow
 def test_an_eviction_that_ends_the_job_frees_every_worker(space):
     rules = [{"action": "Fail", "reasons": ["Evicted"]}]
     space.apply(small_job("j", TICKER, workers=3, runPolicy={"failureRules": rules}))
@@ -81,6 +84,7 @@ def test_retries_count_attempts_and_follow_the_rules(space):
     }
 
 
+@pytest.mark.slow
 def test_the_cause_outlives_the_pods_and_a_finished_job_stays_finished(space):
     command = python("print('the disk is on fire'); raise SystemExit(4)")
     space.apply(
@@ -141,6 +145,7 @@ def test_suspend_and_resume(space):
     assert "saved rank 1 attempt 2" in notes(space, "j")
 
 
+@pytest.mark.slow
 def test_the_deadline_and_the_time_to_live_fire_with_no_other_event(space):
     policy = {"activeDeadlineSeconds": 12}
     space.apply(small_job("j", TICKER, runPolicy=policy))
@@ -153,6 +158,7 @@ def test_the_deadline_and_the_time_to_live_fire_with_no_other_event(space):
     eventually(lambda: not space.owned("j"))
 
 
+@pytest.mark.slow
 def test_only_our_container_is_judged_and_a_sidecar_holds_no_gpu_for_long(space):
     def sidecar(name, *command):
         confined = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}

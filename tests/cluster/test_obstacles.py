@@ -51,6 +51,7 @@ def test_each_obstacle_is_reported_and_delays_no_other_job(space):
     eventually(lambda: not space.owned("image"))
 
 
+@pytest.mark.slow
 def test_a_job_over_its_quota_starts_when_the_quota_allows(space):
     space.apply(manifest("ResourceQuota", "few", spec={"hard": {"pods": 1}}))
     eventually(lambda: space.items("resourcequotas")[0]["status"].get("used"))
@@ -60,6 +61,7 @@ def test_a_job_over_its_quota_starts_when_the_quota_allows(space):
     space.wait("j", phase="Succeeded", restarts=0)
 
 
+@pytest.mark.slow
 def test_storage_that_the_workers_do_not_share_is_explained(space, own_cluster):
     # Each node has a folder of its own at this path. The kubelet gives it to the pods' group.
     everywhere = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
@@ -89,6 +91,7 @@ def test_an_image_without_python_fails_at_once(space, own_cluster):
 
 
 @pytest.mark.parametrize("late", ["launcherTemplate", "workerTemplate"])
+@pytest.mark.slow
 def test_pods_wait_for_a_late_peer_uncounted(space, late):
     space.apply(small_job("j", script("ticker.py"), runPolicy={"backoffLimit": 0}, **{late: GATED}))
     space.wait("j", phase="Queued")

@@ -60,6 +60,7 @@ def lists_of_jobs(cluster):
     )
 
 
+@pytest.mark.slow
 def test_it_has_metrics_and_json_logs_and_is_quiet_at_rest(space, deployment):
     space.apply(small_job("j", TICKER))
     space.wait("j", phase="Running", workers=2)

@@ -12,6 +12,7 @@ from tests.helpers import SAMPLES, eventually, python, script
 DEADLINES = {"startDeadlineSeconds": 3600, "activeDeadlineSeconds": 3600}
 
 
+@pytest.mark.slow
 def test_two_jobs_that_each_hold_half_of_the_gpus_both_finish(space, gpus):
     names = ["older", "younger"]
     for name in names:
@@ -42,6 +43,7 @@ def test_two_jobs_that_each_hold_half_of_the_gpus_both_finish(space, gpus):
         ("coscheduling", "scheduler-plugins-podgroups.yaml", "scheduling.x-k8s.io"),
     ],
 )
+@pytest.mark.slow
 def test_a_pod_group_fits_the_real_crd(space, gpus, provider, file, group):
     if not SAMPLES.exists():
         pytest.skip("the schedulers' CRDs are absent")

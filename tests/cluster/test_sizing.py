@@ -45,6 +45,7 @@ def test_a_job_is_scaled_up_and_down_and_keeps_its_workers(space):
             space.kubectl("scale", "dsjob/j", f"--replicas={replicas}")
 
 
+@pytest.mark.slow
 def test_an_elastic_job_follows_the_free_capacity(space, gpus):
     space.apply(small_job("other", TICKER, workers=1, **WHOLE_NODE))
     wait_for_size(space, "other", 1)

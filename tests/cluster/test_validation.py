@@ -53,7 +53,7 @@ def test_a_mistake_in_an_opaque_part_is_named_too(space):
 def test_the_examples_are_accepted_and_explained(space):
     space.kubectl("apply", "--dry-run=server", "-f", ROOT / "examples")
     explained = eventually(lambda: space.kubectl("explain", "dsjob.spec.train.checkpoint.keep"))
-    assert "newest checkpoints" in explained
+    assert "most recent checkpoints" in explained
     assert "Default: 2." in " ".join(explained.split())
 
 
