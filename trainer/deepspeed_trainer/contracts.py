@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 
 Tensors = dict[str, torch.Tensor]
 
+# Raised when the same settings and files come to mean other tokens or other trained weights.
+RUN_VERSION = 2
+
 
 class Work(NamedTuple):
     """The size of a batch. All of it is known before the forward pass."""
@@ -99,6 +102,8 @@ class Context:
     stage: Share = WHOLE  # this rank's pipeline stage
     needs_weights: bool = True  # an estimate needs only the shapes of a pretrained model
     local_ranks: int = 1  # the ranks that share this worker's memory
+    # The version of the rules that the run began with. Its checkpoints depend on them.
+    run_version: int = RUN_VERSION
 
 
 class Layer(NamedTuple):

@@ -12,12 +12,12 @@ from deepspeed_trainer.checkpoint.initial_weights import (
     init_from_error,
 )
 from deepspeed_trainer.checkpoint.manager import CheckpointManager
-from deepspeed_trainer.checkpoint.run_directory import RunDirectory
+from deepspeed_trainer.checkpoint.run_directory import RunDirectory, RunIdentity
 from deepspeed_trainer.checkpoint.shards import ShardReader
 from deepspeed_trainer.checkpoint.state import LossScaler, RunState
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import Context, Share
+from deepspeed_trainer.contracts import RUN_VERSION, Context, Share
 from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.data.splits import split
 from deepspeed_trainer.engines.base import Engine, EngineArgs
@@ -77,8 +77,8 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
     directory = RunDirectory(FolderStorage(env.output_dir))
     previous = comm.run_on_rank_zero(lambda: directory.check_settings(config))
     fence = Fence(directory.root, env)
-    pins = dict(previous.pins) if previous else {}
-    workload = make_workload(config, _workload_context(config, env, directory, pins))
+    context = _workload_context(config, env, directory, previous)
+    workload, pins = make_workload(config, context), context.pins
     comm.run_per_output_dir(workload.prepare)
     pins.update(comm.run_on_rank_zero(lambda: pins))
     comm.run_on_all(workload.open)
@@ -141,19 +141,20 @@ def start_engine(run: Run, overrides: dict[str, Any]) -> Engine:
 
 
 def _workload_context(
-    config: Train, env: RankEnv, directory: RunDirectory, pins: dict[str, str]
+    config: Train, env: RankEnv, directory: RunDirectory, previous: RunIdentity | None
 ) -> Context:
     sequence, stages = config.parallel.sequence, config.parallel.pipeline
     return Context(
         seed=config.seed,
         storage=env.storage_dir,
         cache=directory.cache.local_path("data"),
-        pins=pins,
+        pins=dict(previous.pins) if previous else {},
         init_from=config.init_from,
         recomputes=config.activation_checkpointing,
         sequence=Share(env.rank % sequence, sequence),
         stage=Share(env.rank * stages // env.world_size, stages),
         local_ranks=env.local_world_size,
+        run_version=previous.version if previous else RUN_VERSION,
     )
 
 

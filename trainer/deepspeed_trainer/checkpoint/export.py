@@ -82,6 +82,7 @@ def export_checkpoint(
             pins=manifest.run.pins,
             init_from=config.init_from,
             local_ranks=local_ranks,
+            run_version=manifest.run.version,
         )
         workload = make_workload(config, context)
         for setting, digest in workload.model_fingerprints().items():

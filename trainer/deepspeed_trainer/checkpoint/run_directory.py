@@ -10,6 +10,7 @@ from typing import Any
 from deepspeed_trainer.checkpoint import formats
 from deepspeed_trainer.config.base import flatten
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.contracts import RUN_VERSION
 from deepspeed_trainer.engines.registry import ENGINE_SECTIONS
 from deepspeed_trainer.storage.base import Storage
 from dsjob_runtime import failures
@@ -51,6 +52,7 @@ class RunIdentity:
     train: dict[str, Any]  # with every default filled in
     data: dict[str, str]  # the workload's fingerprints
     pins: dict[str, str]
+    version: int = 1  # `Context.run_version`, which release 0.1 did not store
 
 
 class RunDirectory:
@@ -89,7 +91,11 @@ class RunDirectory:
         """Write a new run's identity, or check that the existing run has the same data."""
         if not (existing := self._existing_run()):
             identity = RunIdentity(
-                id=secrets.token_hex(6), train=config.as_json(), data=fingerprints, pins=pins
+                id=secrets.token_hex(6),
+                train=config.as_json(),
+                data=fingerprints,
+                pins=pins,
+                version=RUN_VERSION,
             )
             formats.save(self.root, IDENTITY, dataclasses.asdict(identity))
             return identity
@@ -119,7 +125,11 @@ class RunDirectory:
         if not stored:
             raise self.conflict("holds files of another program, or its run.json is damaged")
         return RunIdentity(
-            id=stored["id"], train=stored["train"], data=stored["data"], pins=stored["pins"]
+            id=stored["id"],
+            train=stored["train"],
+            data=stored["data"],
+            pins=stored["pins"],
+            version=stored.get("version", 1),
         )
 
     def _has_contents(self, name: str) -> bool:

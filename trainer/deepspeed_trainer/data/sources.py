@@ -29,6 +29,7 @@ class Source:
     name: str  # for messages
     filesystem: Any
     path: str
+    encoding: str | None = None  # of a text file, if the spec sets it
 
     @property
     def suffix(self) -> str:

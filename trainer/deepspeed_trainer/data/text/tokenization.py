@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deepspeed_trainer.config.gpt import GptData
+from deepspeed_trainer.config.gpt_data import GptData
 from deepspeed_trainer.data import records
 from deepspeed_trainer.data.sources import Source, bad_data
 from deepspeed_trainer.data.text import conversations

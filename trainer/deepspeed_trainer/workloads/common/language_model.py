@@ -1,15 +1,17 @@
 """The language model of `gpt` and `vlm`: its tokenizer, initial weights and export."""
 
 import copy
+import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from deepspeed_trainer.config.gpt import Gpt, GptData
+from deepspeed_trainer.config.gpt import Gpt
+from deepspeed_trainer.config.gpt_data import GptData
 from deepspeed_trainer.config.vlm import Vlm
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sources import bad_spec
@@ -75,6 +77,23 @@ class LanguageModel:
             vocab_size = data.synthetic.vocabulary
         assert sizes
         return architecture.llama_config(sizes, vocab_size, data.sequence_length, self.tokenizer)
+
+    @cached_property
+    def eos_token_ids(self) -> list[int]:
+        """The tokens on which the base model's generation stops, or that its tokenizer calls EOS."""
+        given = [self.config.get_text_config().eos_token_id]
+        if self._folder and (file := self._folder / "generation_config.json").exists():
+            given.insert(0, json.loads(file.read_bytes()).get("eos_token_id"))
+        ids = [self.tokenizer.eos_token_id]
+        for value in given:
+            ids += value if isinstance(value, list) else [value]
+        return [i for i in dict.fromkeys(ids) if i is not None and 0 <= i < len(self.tokenizer)]
+
+    def use_tokens(self, special: Iterable[int], stop: Iterable[int]) -> None:
+        """Pin the added tokens that occur in the training data, and those that end its answers."""
+        pins = self._context.pins
+        pins.setdefault(f"{self._workload}.specialTokens", json.dumps(sorted(special)))
+        pins.setdefault(f"{self._workload}.stopTokens", json.dumps(sorted(stop)))
 
     @cached_property
     def adapter(self) -> lora.Adapter | None:

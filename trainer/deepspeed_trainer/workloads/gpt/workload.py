@@ -9,17 +9,14 @@ import transformers
 
 from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.contracts import Context, Layer, Samples, Tensors, Workload
-from deepspeed_trainer.data.sources import find_splits
-from deepspeed_trainer.data.text import corpus, tokenization
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.weights import weight_files
 from deepspeed_trainer.workloads.common import lora
 from deepspeed_trainer.workloads.common.causal_lm import layers, packing
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
 from deepspeed_trainer.workloads.common.losses import summed_cross_entropy
-from deepspeed_trainer.workloads.gpt import predict, samples
-
-_TRAINING, _VALIDATION = "gpt.data", "gpt.data.validationPath"
+from deepspeed_trainer.workloads.gpt import predict
+from deepspeed_trainer.workloads.gpt.data import Data
 
 
 class GptWorkload(Workload):
@@ -33,60 +30,30 @@ class GptWorkload(Workload):
         super().__init__(options, context)
         transformers.logging.disable_progress_bar()
         self._model = LanguageModel(options, context)
+        self._data = Data(options.data, context, self._model)
 
     def prepare(self) -> None:
-        data, storage = self.options.data, self.context.storage
-        # Find the data first: a wrong path should fail before a model is downloaded.
-        found = find_splits(_TRAINING, data, storage, tokenization.SUFFIXES)
+        self._data.find()  # first, because a wrong path should fail before a model is downloaded
         if self.context.stage.ranks > 1:
-            layers.check_supported("parallel.pipeline", self._model.config, data.sequence_length)
+            length = self.options.data.sequence_length
+            layers.check_supported("parallel.pipeline", self._model.config, length)
         self._model.check()
-        tokenizer = self._model.tokenizer
-        for name, sources in found.items():
-            settings = [data.sequence_length, data.text_field, tokenizer.chat_template]
-            cache_key = [
-                *(source.stamp() for source in sources),
-                self.model_fingerprints(),
-                settings,
-            ]
-            folder = self.context.cache / name
-            if not corpus.is_cached(folder, cache_key):
-                corpus.write(
-                    name,
-                    tokenization.tokenize(sources, data, tokenizer),
-                    vocab_size=len(tokenizer),
-                    length=data.sequence_length,
-                    folder=folder,
-                    cache_key=cache_key,
-                )
 
     def open(self) -> None:
+        self._data.open()
         self._model.check()
-        data = self.options.data
-        splits = [] if data.synthetic else [_TRAINING]
-        if data.validation_path:
-            splits.append(_VALIDATION)
-        self._corpora = {name: corpus.Corpus(self.context.cache / name) for name in splits}
 
     def data_fingerprints(self) -> dict[str, str]:
-        return {name: tokens.digest for name, tokens in self._corpora.items()}
+        return self._data.fingerprints()
 
     def model_fingerprints(self) -> dict[str, str]:
         return self._model.fingerprints()
 
     def training_samples(self) -> Samples:
-        if not (synthetic := self.options.data.synthetic):
-            return self._samples(self._corpora[_TRAINING])
-        return samples.RandomTokens(
-            flops=self._model.flops,
-            count=synthetic.samples,
-            length=self.options.data.sequence_length,
-            vocabulary=self._model.config.get_text_config().vocab_size,
-            seed=self.context.seed,
-        )
+        return self._data.training_samples(packed=self._can_pack)
 
     def validation_samples(self) -> Samples | None:
-        return self._samples(self._corpora[_VALIDATION]) if _VALIDATION in self._corpora else None
+        return self._data.validation_samples(packed=self._can_pack)
 
     def build_model(self) -> torch.nn.Module:
         model: torch.nn.Module = self._model.build()
@@ -126,7 +93,7 @@ class GptWorkload(Workload):
         if 2 * sum(file.stat().st_size for file in weight_files(model)) > free_memory():
             raise MemoryError("the model is too large to generate gpt.sample in host memory")
         tokenizer, loaded = predict.load(model)
-        is_chat = _TRAINING in self._corpora and self._corpora[_TRAINING].has_conversations
+        is_chat = self._data.has_conversations
         prompt = predict.prompt_tokens(tokenizer, sample.prompt, is_chat)
         torch.manual_seed(self.context.seed)
         sampling = {"temperature": sample.temperature} if sample.temperature else {}
@@ -139,9 +106,3 @@ class GptWorkload(Workload):
     @property
     def _can_pack(self) -> bool:
         return not layers.unsupported_reason(self._model.config, self.options.data.sequence_length)
-
-    def _samples(self, tokens: corpus.Corpus) -> Samples:
-        if tokens.has_conversations:
-            samples_class = samples.PackedConversations if self._can_pack else samples.Conversations
-            return samples_class(self._model.flops, tokens)
-        return samples.PackedText(self._model.flops, tokens, self.options.data.sequence_length)
