@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
 from deepspeed_operator.cli.trainer import call_trainer
+from deepspeed_trainer.config.base import Encoding
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -43,10 +45,17 @@ def predict(
         Literal["point", "comma"] | None,
         typer.Option(help="forecast: the decimal mark in numbers such as 1,234."),
     ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="Encoding of a text input or a table, such as cp1251.")
+    ] = None,
 ) -> None:
     """Run a trained model, and print its forecasts, labels or answers."""
     if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise typer.BadParameter(f"it must end in {', '.join(_PLOT_SUFFIXES)}", param_hint="--plot")
+    try:
+        TypeAdapter(Encoding | None).validate_python(encoding)
+    except ValidationError as error:
+        raise typer.BadParameter(error.errors()[0]["msg"], param_hint="--encoding") from error
     request = {
         "model": model,
         "input": inputs,
@@ -57,5 +66,6 @@ def predict(
         "plot": plot,
         "date_order": date_order,
         "decimal": decimal,
+        "encoding": encoding,
     }
     raise typer.Exit(call_trainer("predict", json.dumps(request, default=str)))

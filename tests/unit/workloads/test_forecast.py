@@ -130,7 +130,7 @@ INVALID = {
     "must be a time in the form 2024-01-17": (CLEAN, {"validationFrom": "01/10/2024"}),
     "the file is empty": ("", {}),
     "has no rows": ("date,level\n", {}),
-    "not text": (b"\0\1\2", {}),
+    "line 1: byte 0x00 is not UTF-8 text": (b"\0\1\2", {}),
 }
 
 

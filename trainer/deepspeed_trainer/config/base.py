@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
 
@@ -13,6 +13,17 @@ from pydantic_core import PydanticCustomError
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 FilePath = Annotated[Text, Field(min_length=1, max_length=1024)]
 Name = Annotated[Text, Field(min_length=1, max_length=256)]  # of a field or a column
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, UnicodeError):
+        raise field_error("must be the name of a text encoding, such as utf-8 or cp1252") from None
+    return name
+
+
+Encoding = Annotated[Text, Field(min_length=1, max_length=64), AfterValidator(_check_encoding)]
 
 
 @dataclass(frozen=True)

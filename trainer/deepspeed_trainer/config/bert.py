@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, Name, field_error, one_of
+from deepspeed_trainer.config.base import Cel, Encoding, FilePath, Model, Name, field_error, one_of
 from deepspeed_trainer.config.workload import (
     HEADS_DIVIDE,
     Pretrained,
@@ -82,6 +82,9 @@ class BertData(Model):
     synthetic: BertSynthetic | None = None
     validation_path: FilePath | None = None
     """Validation data, in the same format as `path`."""
+    encoding: Encoding | None = None
+    """Encoding of the text files, such as cp1251 or shift_jis. Defaults to UTF-8 or what a
+    byte-order mark says, and to Windows-1252 for a table that is neither."""
     sequence_length: int = Field(128, ge=3, le=1 << 20)
     """Tokens per sample, including the two special tokens. Ignored with `shards`."""
     text_field: Name = "text"
@@ -109,7 +112,13 @@ class Classify(Model):
 class Bert(WorkloadSettings):
     """A BERT-style encoder, for masked language modeling or sequence classification."""
 
-    changeable_on_resume = ("data.path", "data.shards", "data.validationPath", "tokenizer")
+    changeable_on_resume = (
+        "data.path",
+        "data.shards",
+        "data.validationPath",
+        "data.encoding",
+        "tokenizer",
+    )
 
     model: BertModel
     data: BertData

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, Name, Text, field_error
+from deepspeed_trainer.config.base import Cel, Encoding, FilePath, Model, Name, Text, field_error
 from deepspeed_trainer.config.workload import WorkloadSettings
 
 DateOrder = Literal["dayFirst", "monthFirst", "yearFirst"]
@@ -50,6 +50,9 @@ class ForecastData(Model):
     gaps: Literal["split", "fill", "ignore", "refuse"] = "split"
     """How to handle gaps in time: `split` lets no window cross a gap, `fill` inserts rows of
     missing values, `ignore` treats the rows as consecutive, and `refuse` fails the job."""
+    encoding: Encoding | None = None
+    """Encoding of the tables, such as cp1251 or shift_jis. Defaults to UTF-8 or what a byte-order
+    mark says, or else to Windows-1252."""
     date_order: DateOrder | None = None
     """How to parse dates such as 01/02/24, if the file is ambiguous."""
     decimal: DecimalMark | None = None
@@ -81,7 +84,13 @@ class ForecastModel(Model):
 class Forecast(WorkloadSettings):
     """Time series forecasting of one column of a table. The schedule defaults to oneCycle."""
 
-    changeable_on_resume = ("data.path", "data.validationPath", "data.dateOrder", "data.decimal")
+    changeable_on_resume = (
+        "data.path",
+        "data.validationPath",
+        "data.dateOrder",
+        "data.decimal",
+        "data.encoding",
+    )
 
     data: ForecastData
     window: int = Field(24, ge=1, le=100_000)

@@ -14,6 +14,7 @@ class Request(BaseModel):
     input: str
     output: Literal["csv", "json"] = "csv"
 
+    encoding: str | None = None
     plot: str | None = None
     date_order: DateOrder | None = None
     decimal: DecimalMark | None = None

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import FilePath, Model, Text, field_error, one_of
+from deepspeed_trainer.config.base import Encoding, FilePath, Model, Text, field_error, one_of
 from deepspeed_trainer.config.gpt import GptModel, Lora
 from deepspeed_trainer.config.workload import (
     HEADS_DIVIDE,
@@ -75,6 +75,9 @@ class VlmData(Model):
     """Several files, folders, globs or URLs, instead of `path`."""
     validation_path: FilePath | None = None
     """Validation data, in the same format as the training data."""
+    encoding: Encoding | None = None
+    """Encoding of the data files, such as cp1251 or shift_jis. Defaults to UTF-8 or what a
+    byte-order mark says."""
     media_root: FilePath | None = None
     """Folder that the records' media paths are relative to. Defaults to the data file's folder."""
     sequence_length: int = Field(2048, ge=2, le=1 << 24)
@@ -96,7 +99,13 @@ class VlmData(Model):
 class Vlm(WorkloadSettings):
     """A vision encoder, a connector and a Llama-, Mistral- or Qwen-style language model."""
 
-    changeable_on_resume = ("data.path", "data.validationPath", "data.mediaRoot", "tokenizer")
+    changeable_on_resume = (
+        "data.path",
+        "data.validationPath",
+        "data.mediaRoot",
+        "data.encoding",
+        "tokenizer",
+    )
 
     vision: Vision
     connector: Connector = Connector()

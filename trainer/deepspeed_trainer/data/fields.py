@@ -30,12 +30,14 @@ def read_fields(source: Source, names: Sequence[str]) -> Iterator[tuple[str, lis
         yield location, [_as_text(record[name]) for name in names]
 
 
-def read_inputs(path: str, fields: Sequence[str]) -> Iterator[list[str]]:
+def read_inputs(
+    path: str, fields: Sequence[str], encoding: str | None = None
+) -> Iterator[list[str]]:
     """Yield the input texts of `dsjob predict`: the given fields of each record or row.
 
     Any other kind of file has one input per line, with tabs between its fields.
     """
-    source = find_one("", path, Path(), (".txt", *records.SUFFIXES))
+    source = find_one("", path, Path(), (".txt", *records.SUFFIXES), encoding)
     if source.suffix in SUFFIXES:
         yield from (values for _, values in read_fields(source, fields))
         return

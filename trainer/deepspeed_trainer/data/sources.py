@@ -41,7 +41,8 @@ class Source:
         with self.reading():
             info = self.filesystem.info(self.path)
         keys = ("size", "mtime", "ETag", "etag", "LastModified", "generation")
-        return [self.name, *(str(info[key]) for key in keys if key in info)]
+        stamp = [self.name, *(str(info[key]) for key in keys if key in info)]
+        return [*stamp, self.encoding] if self.encoding else stamp
 
     def size(self) -> int | None:
         with self.reading():
@@ -75,13 +76,15 @@ def bad_spec(field: str, problem: str) -> JobError:
 
 
 def find_splits(
-    field: str, data: Any, storage: Path, suffixes: tuple[str, ...]
+    field: str, data: Any, storage: Path, suffixes: tuple[str, ...], encoding: str | None = None
 ) -> dict[str, list[Source]]:
     """Return a workload's training and validation files.
 
     The key `field` has the files of `data.path` or `data.paths`, and the key
     `{field}.validationPath` has those of `data.validation_path`. Unset ones are omitted.
+    `encoding` defaults to `data.encoding`.
     """
+    encoding = encoding or getattr(data, "encoding", None)
     paths = {f"{field}.paths[{number}]": path for number, path in enumerate(data.paths or ())}
     validation = f"{field}.validationPath"
     splits = {
@@ -92,23 +95,30 @@ def find_splits(
         split: [
             source
             for path_field, path in split_paths.items()
-            for source in find_sources(path_field, path, storage, suffixes)
+            for source in find_sources(path_field, path, storage, suffixes, encoding=encoding)
         ]
         for split, split_paths in splits.items()
         if split_paths
     }
 
 
-def find_one(field: str, location: str, storage: Path, suffixes: tuple[str, ...]) -> Source:
+def find_one(
+    field: str, location: str, storage: Path, suffixes: tuple[str, ...], encoding: str | None = None
+) -> Source:
     """Like `find_sources`, but require exactly one file."""
-    first, *others = find_sources(field, location, storage, suffixes)
+    first, *others = find_sources(field, location, storage, suffixes, encoding=encoding)
     if others:
         raise bad_data(field, f"it must be one file, but is {first.name} and {len(others)} more")
     return first
 
 
 def find_sources(
-    field: str, location: str, storage: Path, suffixes: tuple[str, ...], quiet: bool = False
+    field: str,
+    location: str,
+    storage: Path,
+    suffixes: tuple[str, ...],
+    quiet: bool = False,
+    encoding: str | None = None,
 ) -> list[Source]:
     """Return the matching files, sorted by name.
 
@@ -125,7 +135,7 @@ def find_sources(
         except (ImportError, ValueError) as error:
             raise bad_data(field, f"can't read {display_name}: {error}") from error
         if filesystem.isfile(path):
-            return [Source(field, display_name, filesystem, path)]
+            return [Source(field, display_name, filesystem, path, encoding)]
         if is_folder := filesystem.isdir(path):
             found = filesystem.find(path) if is_url else _glob_files(Path(path), "**")
         else:
@@ -136,7 +146,7 @@ def find_sources(
 
     def source(file: str) -> Source:
         name = _redact(filesystem.unstrip_protocol(file)) if is_url else file
-        return Source(field, name, filesystem, file)
+        return Source(field, name, filesystem, file, encoding)
 
     sources = [source(file) for file in sorted(found)]
     if is_folder:
@@ -160,8 +170,8 @@ def sampled_digest(sources: Iterable[Source], probes: int = 64) -> str:
     return digest.hexdigest()
 
 
-def local_source(field: str, path: Path) -> Source:
-    return Source(field, str(path), fsspec.filesystem("file"), str(path))
+def local_source(field: str, path: Path, encoding: str | None = None) -> Source:
+    return Source(field, str(path), fsspec.filesystem("file"), str(path), encoding)
 
 
 def _glob_files(root: Path, pattern: str) -> list[str]:

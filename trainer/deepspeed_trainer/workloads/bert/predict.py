@@ -14,7 +14,7 @@ from deepspeed_trainer.data.sources import bad_data
 from deepspeed_trainer.workloads.bert import architecture
 from deepspeed_trainer.workloads.bert.model import FIELDS
 
-OPTIONS = ("top",)
+OPTIONS = ("top", "encoding")
 
 
 def predict(folder: Path, request: Request, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -28,7 +28,7 @@ def predict(folder: Path, request: Request, device: torch.device) -> Iterator[di
     fields = getattr(config, FIELDS) if classifies else ["text"]
     max_length = architecture.longest_sample(model)
 
-    for texts in read_inputs(request.input, fields):
+    for texts in read_inputs(request.input, fields, request.encoding):
         encoded = tokenizer(*texts, truncation=True, max_length=max_length, return_tensors="pt")
         logits = model(**encoded.to(device)).logits[0]
         row = dict(zip(fields, texts, strict=True))

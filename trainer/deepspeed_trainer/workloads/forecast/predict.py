@@ -16,7 +16,7 @@ from deepspeed_trainer.workloads.forecast import windows
 from deepspeed_trainer.workloads.forecast.model import ExportConfig, Forecaster
 from deepspeed_trainer.workloads.forecast.series import read_series
 
-OPTIONS = ("plot", "date_order", "decimal")
+OPTIONS = ("plot", "date_order", "decimal", "encoding")
 
 _FLAGS = {"decimal": "--decimal", "dateOrder": "--date-order"}
 _BATCH_SIZE = 1024
@@ -27,7 +27,7 @@ def predict(folder: Path, request: Request, device: torch.device) -> Iterator[di
     options, encoding = saved.settings, saved.encoding
     # This table may be formatted differently from the training table.
     formats = {"decimal": request.decimal, "date_order": request.date_order}
-    source = find_one("", request.input, Path(), SUFFIXES)
+    source = find_one("", request.input, Path(), SUFFIXES, request.encoding)
     table = read_table(source, options.data.target)
     series = read_series(table, encoding.columns, options.data.model_copy(update=formats), _FLAGS)
     all_windows = windows.from_series(series, encoding, options, with_targets=False)

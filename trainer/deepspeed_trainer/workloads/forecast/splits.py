@@ -30,7 +30,7 @@ class Splits:
 def read_splits(options: Forecast, storage: Path) -> Splits:
     """Read the tables, fit the encoding on the training rows and make the windows."""
     data = options.data
-    source = find_one("forecast.data.path", data.path, storage, SUFFIXES)
+    source = find_one("forecast.data.path", data.path, storage, SUFFIXES, data.encoding)
     table = read_table(source, data.target)
     if data.time:
         table.column(data.time)  # raises if there is no such column
@@ -61,7 +61,9 @@ def read_splits(options: Forecast, storage: Path) -> Splits:
             ),
         )
 
-    source = find_one("forecast.data.validationPath", data.validation_path, storage, SUFFIXES)
+    source = find_one(
+        "forecast.data.validationPath", data.validation_path, storage, SUFFIXES, data.encoding
+    )
     other = read_series(read_table(source, data.target), columns, data, _SETTINGS)
     validation = windows.from_series(other, fitted, options)
     _report(source, other, validation)

@@ -11,13 +11,13 @@ from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.data.fields import read_inputs
 from deepspeed_trainer.workloads.common.language_model import DEFAULT_NEW_TOKENS
 
-OPTIONS = ("tokens",)
+OPTIONS = ("tokens", "encoding")
 
 
 def predict(folder: Path, request: Request, device: torch.device) -> Iterator[dict[str, Any]]:
     tokenizer, model = load(folder)
     model.to(device)
-    for (text,) in read_inputs(request.input, ["text"]):
+    for (text,) in read_inputs(request.input, ["text"], request.encoding):
         prompt = prompt_tokens(tokenizer, text, is_chat=bool(tokenizer.chat_template)).to(device)
         tokens = model.generate(
             prompt, max_new_tokens=request.tokens or DEFAULT_NEW_TOKENS, do_sample=False

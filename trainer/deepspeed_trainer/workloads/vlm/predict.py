@@ -17,7 +17,7 @@ from deepspeed_trainer.workloads.vlm.conversations import MARKER, SampleEncoder
 from deepspeed_trainer.workloads.vlm.media import VIDEO_SUFFIXES, read_pixels
 from deepspeed_trainer.workloads.vlm.samples import model_inputs
 
-OPTIONS = ("question", "tokens")
+OPTIONS = ("question", "tokens", "encoding")
 
 
 def predict(folder: Path, request: Request, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -30,7 +30,9 @@ def predict(folder: Path, request: Request, device: torch.device) -> Iterator[di
     model.to(device)
     encoder = SampleEncoder(tokenizer, design.image_tokens)
     examples = (
-        _read_records(path) if has_records else [_question_record(path, request.question or "")]
+        _read_records(path, request.encoding)
+        if has_records
+        else [_question_record(path, request.question or "")]
     )
     for location, record in examples:
         try:
@@ -61,9 +63,10 @@ def _question_record(file: Path, question: str) -> tuple[str, records.Record]:
     return "", {kind: file.name, "instruction": marked, "output": ""}
 
 
-def _read_records(file: Path) -> Iterator[tuple[str, records.Record]]:
+def _read_records(file: Path, encoding: str | None) -> Iterator[tuple[str, records.Record]]:
     """Yield each record with its location, adding an empty last answer if it has none."""
-    for number, (location, record) in enumerate(records.read_records(local_source("", file)), 1):
+    source = local_source("", file, encoding)
+    for number, (location, record) in enumerate(records.read_records(source), 1):
         if isinstance(record.get("instruction"), str):
             record.setdefault("output", "")
         for turns in (record.get("conversations"), record.get("messages")):
