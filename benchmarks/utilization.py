@@ -14,7 +14,7 @@ import torch
 from benchmarks import cases
 from benchmarks.jobs import result_of
 from benchmarks.summary import spread
-from dsjob_runtime.agent.cpus import usable_cpus
+from dsjob_runtime.host.cpus import usable_cpus
 from dsjob_runtime.perf.device import peak_flops
 
 ROUNDS, SECONDS = 3, 3

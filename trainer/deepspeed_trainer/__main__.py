@@ -42,13 +42,13 @@ def run(file: Path, env: RankEnv) -> int:
     # A DeepSpeed config may set the batch size per rank. A resized job keeps its global batch size.
     settings = read_settings(file, env.deepspeed_config, env.first_world_size)
     if comm.rank == 0:
-        _report_adjustments(settings)
+        report_adjustments(settings)
     finished = train(settings.train, env, comm, engine_overrides=settings.passthrough)
     comm.close()
     return exits.SUCCEEDED if finished else exits.INTERRUPTED
 
 
-def _report_adjustments(settings: Translation) -> None:
+def report_adjustments(settings: Translation) -> None:
     if settings.unused:
         unused = ", ".join(settings.unused)
         message = f"With spec.train, these keys have no effect in spec.deepspeed: {unused}"

@@ -2,15 +2,18 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dsjob_runtime.rank import records
+
+T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
 
 # Raised when the same settings and files come to mean other tokens or other trained weights.
@@ -60,6 +63,13 @@ class Samples(ABC):
         """
         return None
 
+    def mixture(self) -> Sequence[tuple[int, float]] | None:
+        """Return the size and the weight of each source, if the samples are several in a row.
+
+        Each step then draws from the sources in proportion to their weights.
+        """
+        return None
+
     def prefetch(self, index: int) -> None:  # noqa: B027 (optional)
         """Start loading the shard that holds this sample, which is read next."""
 
@@ -87,6 +97,30 @@ class SequenceGroup(Protocol):
         """All-reduce a tensor, with gradients. Every rank must compute the same loss from it."""
 
 
+class CacheGroup:
+    """The ranks that see the same cache, and can share the work of filling it in `Workload.open`.
+
+    Every rank of the job must make the same calls. If an action raises JobError, all ranks do.
+    This class is a group of one.
+    """
+
+    share = WHOLE
+    cores = 1  # that each rank may use
+
+    def run_on_all(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank, and return the group's results."""
+        return [action()]
+
+    def run_on_first(self, action: Callable[[], T]) -> T:
+        """Run `action` on the group's first rank, and return its result on all."""
+        return self.run_on_all(lambda: [] if self.share.rank else [action()])[0][0]
+
+    def warn(self, notices: Iterable[records.Notice]) -> None:
+        """Send notices that every rank has, once."""
+        for notice in () if self.share.rank else notices:
+            records.send(notice)
+
+
 @dataclass(frozen=True)
 class Context:
     """What a workload knows about its run."""
@@ -104,6 +138,16 @@ class Context:
     local_ranks: int = 1  # the ranks that share this worker's memory
     # The version of the rules that the run began with. Its checkpoints depend on them.
     run_version: int = RUN_VERSION
+    fingerprints: Mapping[str, str] = field(default_factory=dict)  # of the run that is resumed
+    shared_cache: Path | None = None  # a folder that outlives the run, and that other jobs use too
+    group: CacheGroup = field(default_factory=CacheGroup)
+
+
+class Segment(NamedTuple):
+    """A piece of a sample's text."""
+
+    text: str
+    trained: bool  # whether the loss counts its tokens
 
 
 class Layer(NamedTuple):
@@ -150,6 +194,14 @@ class Workload(ABC):
 
     def validation_samples(self) -> Samples | None:
         return None
+
+    def describe_data(self) -> dict[str, dict[str, Any]]:
+        """Return statistics of the data behind each setting, for `dsjob inspect`."""
+        return {}
+
+    def show_sample(self, tensors: Tensors) -> list[Segment]:
+        """Return a batch of one sample as text, for `dsjob inspect` and the job's log."""
+        return []
 
     @abstractmethod
     def build_model(self) -> torch.nn.Module:

@@ -1,6 +1,7 @@
 """A `train` job on one rank, from its config to its result."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from deepspeed_trainer.budget import Budget
@@ -17,9 +18,9 @@ from deepspeed_trainer.checkpoint.shards import ShardReader
 from deepspeed_trainer.checkpoint.state import LossScaler, RunState
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import RUN_VERSION, Context, Share
-from deepspeed_trainer.data.sampling import SampleOrder
-from deepspeed_trainer.data.splits import split
+from deepspeed_trainer.contracts import RUN_VERSION, CacheGroup, Context, Share, T
+from deepspeed_trainer.data.preview import log_sample
+from deepspeed_trainer.data.splits import split, training_order
 from deepspeed_trainer.engines.base import Engine, EngineArgs
 from deepspeed_trainer.engines.registry import ENGINES
 from deepspeed_trainer.env import RankEnv
@@ -33,8 +34,11 @@ from deepspeed_trainer.training.result import write_result
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.weights import WeightFiles, weight_files
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.host.cpus import usable_cpus
 from dsjob_runtime.perf.device import device_name
 from dsjob_runtime.rank import heartbeat, records
+
+TOKEN_CACHE = ".dsjob-tokens"  # in the storage
 
 
 def train(
@@ -77,7 +81,7 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
     directory = RunDirectory(FolderStorage(env.output_dir))
     previous = comm.run_on_rank_zero(lambda: directory.check_settings(config))
     fence = Fence(directory.root, env)
-    context = _workload_context(config, env, directory, previous)
+    context = _workload_context(config, env, comm, directory, previous)
     workload, pins = make_workload(config, context), context.pins
     comm.run_per_output_dir(workload.prepare)
     pins.update(comm.run_on_rank_zero(lambda: pins))
@@ -89,13 +93,7 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
     identity = comm.run_on_rank_zero(lambda: directory.claim(config, fingerprints, pins))
     comm.run_on_rank_zero(fence.acquire)
 
-    order = SampleOrder(
-        len(training),
-        config.global_batch_size,
-        seed=config.seed if config.loader.shuffle else None,
-        lengths=training.lengths() if config.loader.group_by_length else None,
-        shard_sizes=training.stretches(),
-    )
+    order = training_order(config, training)
     budget = Budget(config.stop, order.steps_per_epoch)
     checkpoints = CheckpointManager(directory, identity, comm, fence, keep=config.checkpoint.keep)
     state = checkpoints.find_latest() or RunState(LossScaler(config.loss_scale.initial))
@@ -140,10 +138,29 @@ def start_engine(run: Run, overrides: dict[str, Any]) -> Engine:
     return make_engine(args)
 
 
+class _RankGroup(CacheGroup):
+    """All ranks, or those of this worker if each has its own output directory."""
+
+    def __init__(self, env: RankEnv, comm: Communicator) -> None:
+        self._comm = comm
+        everyone, worker = (env.rank, env.world_size), (env.local_rank, env.local_world_size)
+        self.share = Share(*(everyone if env.shares_output else worker))
+        self.cores = max(1, usable_cpus() // env.local_world_size)
+
+    def run_on_all(self, action: Callable[[], T]) -> list[T]:
+        first = self._comm.rank - self.share.rank
+        return self._comm.run_on_all(action)[first : first + self.share.ranks]
+
+
 def _workload_context(
-    config: Train, env: RankEnv, directory: RunDirectory, previous: RunIdentity | None
+    config: Train,
+    env: RankEnv,
+    comm: Communicator,
+    directory: RunDirectory,
+    previous: RunIdentity | None,
 ) -> Context:
     sequence, stages = config.parallel.sequence, config.parallel.pipeline
+    is_on_storage = env.output_dir.is_relative_to(env.storage_dir)
     return Context(
         seed=config.seed,
         storage=env.storage_dir,
@@ -155,6 +172,10 @@ def _workload_context(
         stage=Share(env.rank * stages // env.world_size, stages),
         local_ranks=env.local_world_size,
         run_version=previous.version if previous else RUN_VERSION,
+        fingerprints=previous.data if previous else {},
+        # Only the output is known to be shared, and so the storage is if the output lies in it.
+        shared_cache=env.storage_dir / TOKEN_CACHE if is_on_storage else None,
+        group=_RankGroup(env, comm),
     )
 
 
@@ -201,6 +222,7 @@ def _start_logging(run: Run, engine: Engine) -> MetricsLogger:
         f"on {run.comm.size} rank(s) ({device_name(engine.device)}), "
         f"on {len(run.training):,} samples, in {run.order.steps_per_epoch:,} step(s) an epoch"
     )
+    log_sample(run.workload, run.training, run.order.share(1)[0])
     if engine.settings:
         settings = json.dumps(engine.settings, indent=2) + "\n"
         run.directory.root.write(f"{run.config.engine}.json", settings.encode())

@@ -1,7 +1,6 @@
 """`dsjob estimate`."""
 
 import json
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,7 +9,7 @@ import typer
 
 from deepspeed_operator.cli import options
 from deepspeed_operator.cli.formatting import duration, print_data, size, table
-from deepspeed_operator.cli.trainer import call_trainer
+from deepspeed_operator.cli.trainer import ask_trainer
 from deepspeed_operator.errors import BadInput
 from deepspeed_trainer.tools.estimate.gpus import GPUS
 
@@ -48,14 +47,7 @@ def estimate(
     spec = manifest.load(file, manifest.parse_changes(settings or [])).spec
     ranks = spec.workers * spec.ranks_on_a_worker
     inputs = {"train": _train(spec, ranks).as_given(), "storage": str(storage.resolve())}
-    with tempfile.TemporaryDirectory() as folder:
-        request, reply = Path(folder, "request.json"), Path(folder, "answer.json")
-        request.write_text(
-            json.dumps(inputs | {"ranks": ranks, "gpu": gpu, "gib": gib, "mfu": mfu})
-        )
-        if code := call_trainer("estimate", request, reply):
-            raise typer.Exit(code)
-        answer = json.loads(reply.read_bytes())
+    answer = ask_trainer("estimate", inputs | {"ranks": ranks, "gpu": gpu, "gib": gib, "mfu": mfu})
     if output:
         print_data(answer, output)
     else:

@@ -11,6 +11,7 @@ from deepspeed_operator.cli.convert import convert
 from deepspeed_operator.cli.estimate import estimate
 from deepspeed_operator.cli.export import export
 from deepspeed_operator.cli.init import init
+from deepspeed_operator.cli.inspect import inspect
 from deepspeed_operator.cli.list_jobs import list_jobs
 from deepspeed_operator.cli.logs import logs
 from deepspeed_operator.cli.operator import operator
@@ -76,6 +77,7 @@ def _global_options(
 
 app.command()(init)
 app.command()(validate)
+app.command()(inspect)
 app.command()(estimate)
 app.command()(convert)
 app.command()(run)

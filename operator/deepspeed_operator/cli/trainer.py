@@ -1,8 +1,12 @@
 """Run the trainer's tools in a subprocess, so that the CLI never imports PyTorch."""
 
 import importlib.util
+import json
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -22,3 +26,13 @@ def call_trainer(module: str, *arguments: object) -> int:
         *map(str, arguments),
     ]
     return subprocess.call(command)
+
+
+def ask_trainer(module: str, request: dict[str, Any]) -> Any:
+    """Run a tool that reads a request and writes an answer, both as JSON. Exit if it fails."""
+    with tempfile.TemporaryDirectory() as folder:
+        request_file, answer_file = Path(folder, "request.json"), Path(folder, "answer.json")
+        request_file.write_text(json.dumps(request))
+        if code := call_trainer(module, request_file, answer_file):
+            raise typer.Exit(code)
+        return json.loads(answer_file.read_bytes())

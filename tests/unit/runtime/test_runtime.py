@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.local.environment import CannotRunHere, assign_gpus, expand
-from dsjob_runtime.agent import cpus
 from dsjob_runtime.agent.redaction import Redactor
 from dsjob_runtime.failures import Failure
+from dsjob_runtime.host import cpus
 from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.retry import RetryPolicy, Rule, backoff_seconds
 from dsjob_runtime.wire import codec

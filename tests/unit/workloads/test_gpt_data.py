@@ -1,71 +1,21 @@
 """The `gpt` workload: from data files to tokens."""
 
 import gzip
-import io
-import itertools
 import json
 import re
 
-import pyarrow.parquet
 import pytest
-import torch
-import transformers
 
 from deepspeed_trainer.data import records, text_files
-from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
 from deepspeed_trainer.workloads.common.losses import NO_TARGET
 from dsjob_runtime.failures import JobError
-from dsjob_runtime.rank import records as agent
+from tests.chats import CHATML, turns
+from tests.data_files import arrow, csv, jsonl, parquet, tokenizer_with_bos
 from tests.helpers import CORPUS
-from tests.train_jobs import GPT
-from tests.training import open_gpt
 
 TEXT = "Größe — 大きさ 🙂\n" + CORPUS[:3000].rstrip("\n") + "\n"
 DOCUMENTS = [{"text": line + "\n", "id": [n]} for n, line in enumerate(TEXT.split("\n")[:-1])]
 LINES = "".join(json.dumps(document, ensure_ascii=False) + "\n" for document in DOCUMENTS)
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-
-
-def parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO())
-    return file.getvalue()
-
-
-def jsonl(*rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
-@pytest.fixture
-def notices(monkeypatch):
-    monkeypatch.setattr(agent, "send", (sent := []).append)
-    return sent
-
-
-@pytest.fixture
-def open_data(tmp_path):
-    storage = tmp_path / "runs [1]"
-
-    def open_files(files, tokenizer=None, **data):
-        for name, contents in files.items():
-            (storage / name).parent.mkdir(parents=True, exist_ok=True)
-            (storage / name).write_bytes(
-                contents if isinstance(contents, bytes) else contents.encode()
-            )
-        if not data.keys() & {"path", "paths", "synthetic"}:
-            data["path"] = next(iter(files))
-        if tokenizer:
-            created = byte_tokenizer()
-            special = ["<|im_start|>", "<|im_end|>"]
-            created.add_special_tokens({"eos_token": "</s>", "extra_special_tokens": special})
-            created.save_pretrained(storage / tokenizer)
-        options = {"data": {"sequenceLength": 32, **data}, "tokenizer": tokenizer}
-        return open_gpt(GPT["gpt"] | options, storage)
-
-    open_files.storage = storage
-    return open_files
 
 
 def stream(workload):
@@ -93,6 +43,8 @@ FORMATS = {
     "list.json": json.dumps(DOCUMENTS, indent=2),
     "one line.json": json.dumps(DOCUMENTS).encode("utf-16"),
     "a.parquet": parquet(DOCUMENTS),
+    "a.arrow": arrow(DOCUMENTS),
+    "a.csv": csv(DOCUMENTS),
 }
 
 
@@ -111,7 +63,7 @@ def test_folders_globs_and_several_sources(open_data, notices):
     }
     files |= {"d/README.md": "no", "d/._a.txt": b"\0", "d/_temporary/x.txt": "no", "e.txt": "four"}
     assert bytes(stream(open_data(files, path="d"))) == b"one\ntwo\n3\n"
-    assert re.search(r"1 file\(s\) .*README", notices[0].message)
+    assert re.search(r"1 file\(s\) .*README", notices["FilesPassedOver"])
     assert bytes(stream(open_data({}, paths=["e.txt", "d/**/*.jsonl"]))) == b"four\ntwo\n"
 
 
@@ -137,107 +89,19 @@ def test_synthetic_tokens_depend_on_their_index_alone(open_data):
     assert 256 < one.max() < 1000
 
 
-def turns(*contents):
-    roles = itertools.cycle(["user", "assistant"])
-    return {"messages": [{"role": next(roles), "content": content} for content in contents]}
+@pytest.mark.parametrize("text", ["a", "<bos>a", "a<eos>", "<bos>a<eos>"])
+def test_a_document_has_one_bos_and_one_eos(open_data, text):
+    tokenizer = tokenizer_with_bos()
+    tokenizer.save_pretrained(open_data.storage / "bos")
+    workload = open_data({"a.jsonl": jsonl({"text": text})}, "bos")
+    assert tokenizer.decode(stream(workload)) == "<bos>a<eos>"
 
 
-def trained_spans(workload):
-    """Decode each conversation, with the tokens that are trained on in brackets."""
-    samples, texts = workload.training_samples(), []
-    tokenizer = transformers.AutoTokenizer.from_pretrained(workload.context.storage / "words")
-    batch = samples.batch(range(len(samples)), 0)
-    row, rows = batch.tensors["inputs"][0], batch.tensors["rows"]
-    answers = torch.full_like(row, -100).index_put(
-        [batch.tensors["chosen"]], batch.tensors["targets"]
-    )
-    for inputs, targets, length in zip(row[rows], answers[rows], samples.lengths(), strict=True):
-        parts = [tokenizer.decode(inputs[0])]
-        for at, target in enumerate(targets[:length].tolist(), 1):
-            parts.append(
-                tokenizer.decode(inputs[at])
-                if target == NO_TARGET
-                else f"[{tokenizer.decode(target)}]"
-            )
-        texts.append("".join(parts).replace("][", ""))
-    return texts
-
-
-CONVERSATION_FORMATS = {
-    "messages": turns("Hi\n\nyou", "Yes"),
-    "parts": turns([{"type": "text", "text": "Hi\n\n"}, {"type": "text", "text": "you"}], "Yes"),
-    "ShareGPT": {
-        "conversations": [{"from": "human", "value": "Hi\n\nyou"}, {"from": "GPT", "value": "Yes"}]
-    },
-    "Dolly": {"instruction": "Hi", "context": "you", "response": "Yes", "category": "qa"},
-    "Alpaca": {"instruction": "Hi", "input": "you", "output": "Yes", "text": "not this"},
-}
-
-
-@pytest.mark.parametrize(
-    "files",
-    [{"a.jsonl": jsonl(row)} for row in CONVERSATION_FORMATS.values()]
-    + [{"a.parquet": parquet([CONVERSATION_FORMATS["ShareGPT"]])}],
-    ids=[*CONVERSATION_FORMATS, "Parquet"],
-)
-def test_every_conversation_format_reads_the_same(open_data, files):
-    workload = open_data(files, "words", chatTemplate=CHATML, sequenceLength=99)
-    assert trained_spans(workload) == [
-        "<|im_start|>user\nHi\n\nyou<|im_end|>\n<|im_start|>assistant\n[Yes<|im_end|>]"
-    ]
-
-
-QA_TEMPLATE = (
-    "{% for m in messages %}{% if m.role == 'user' %}Q:{{ m.content }} A:"
-    "{% else %}ANSWER{% endif %}{% endfor %}"
-)
-
-
-@pytest.mark.parametrize(
-    ("answer", "expected"),
-    [
-        ("{{ m.content }}</s>", "Q:A A:[A</s>]Q:b A:[ A: </s>]"),
-        ("{{ m.content | trim }} </s>", "Q:A A:[A </s>]Q:b A:[A: </s>]"),
-        ("{{ m.content }}{{ '\n' }}", "Q:A A:[A\n]Q:b A:[ A: \n]"),
-        ("{{ m.content }}</a></s>.", "Q:A A:[A</a></s>].Q:b A:[ A: </a></s>]"),
-        # Like Qwen3's, this template renders the last turn differently from the others.
-        (
-            "{{ '<think>' if loop.index == 4 }}{{ m.content }}</s>",
-            "Q:A A:[A</s>]Q:b A:[<think> A: </s>]",
-        ),
-        ("{% generation %}>{{ m.content }}{% endgeneration %}</s>", "Q:A A:[>A]</s>Q:b A:[> A: ]"),
-    ],
-)
-def test_only_answers_are_trained_on_with_any_template(open_data, answer, expected):
-    files = {"a.jsonl": jsonl(turns("A", "A", "b", " A: ", "unanswered"))}
-    template = QA_TEMPLATE.replace("ANSWER", answer)
-    assert trained_spans(open_data(files, "words", chatTemplate=template, sequenceLength=99)) == [
-        expected
-    ]
-
-
-def test_history_weights_and_tools_are_read(open_data):
-    call = {"function": {"name": "f", "arguments": '{"a": 1}'}}
-    calling = turns("a", None) | {"tools": '[{"name": "f"}]'}
-    calling["messages"][1]["tool_calls"] = [call]
-    unweighted = turns("a", "b", "c", "d")
-    unweighted["messages"][1]["weight"] = 0
-    rows = [{"instruction": "c", "output": "d", "history": [["a", "b"]]}, unweighted, calling]
-    answer = "{{ m.tool_calls[0].function.arguments | tojson if m.tool_calls else m.content }}</s>"
-    template = "{{ tools[0].name if tools }}" + QA_TEMPLATE.replace("ANSWER", answer)
-    assert trained_spans(open_data({"a.jsonl": jsonl(*rows)}, "words", chatTemplate=template)) == [
-        "Q:a A:[b</s>]Q:c A:[d</s>]",
-        "Q:a A:b</s>Q:c A:[d</s>]",
-        'fQ:a A:[{"a": 1}</s>]',
-    ]
-
-
-def test_long_conversations_are_truncated_or_dropped_and_counted(open_data, notices):
-    files = {"a.jsonl": jsonl(turns("a", "b"), turns("a", "b" * 20), turns("a" * 20, "b"))}
-    template = QA_TEMPLATE.replace("ANSWER", "{{ m.content }}</s>")
-    workload = open_data(files, "words", chatTemplate=template, sequenceLength=9)
-    assert trained_spans(workload) == ["Q:a A:[b</s>]", "Q:a A:[bbbb]"]
-    assert re.search("Of 3 .* 1 are truncated .* 1 are dropped", notices[0].message)
+def test_a_table_with_no_known_column_stays_text_with_a_warning(open_data, notices):
+    table = "name,age\nAda,36\n"
+    assert bytes(stream(open_data({"a.csv": table}))) == table.encode()
+    assert "a.csv has no column 'text' or" in notices["TableReadAsText"]
+    assert bytes(stream(open_data({}, path="a.csv", textField="Name"))) == b"Ada\n"
 
 
 GOOD = jsonl(turns("a", "b"))
@@ -273,9 +137,13 @@ GOOD = jsonl(turns("a", "b"))
         ("a.jsonl", '{"a":' * 9999, "nested too deeply"),
         ("a.jsonl", '{"text": "' + "a" * (4 << 20), "line 1: the record is longer than"),
         ("a.jsonl", GOOD + '{"text": "a"}', "line 2: this is text, but the earlier records are"),
-        ("a.jsonl", GOOD + jsonl(turns("a")), "line 2: the conversation has no answer"),
+        ("a.jsonl", jsonl(turns("a")), "no text to train on. 1 of 1 .* no answer .*line 1"),
         ("a.jsonl", jsonl(turns("a", 7)), r"in messages\[1\], `content` must be text, not int"),
-        ("a.jsonl", GOOD.replace('"user"', '"usr"'), "has the role 'usr'"),
+        ("a.jsonl", jsonl({"messages": "hello"}), "`messages` is text, but not JSON"),
+        ("a.jsonl", jsonl({"prompt": "a"}), "there is no `completion`"),
+        ("a.jsonl", jsonl(turns("a", "\ud83d")), "an unpaired surrogate"),
+        ("a.jsonl", jsonl(turns("a", "b") | {"chat_template_kwargs": {"tokenize": 1}}), "variable"),
+        ("a.arrow", "text", "can't read .*a.arrow"),
         ("a.jsonl", jsonl({"instruction": "a"}), "there is no `output`"),
         ("a.jsonl", jsonl(turns("a" * 40, "b")), r"no conversation has an answer within"),
     ],
@@ -296,7 +164,7 @@ def test_bad_data_is_reported_with_its_location(open_data, monkeypatch, name, co
         (None, "chatTemplate: the data is conversations, and the tokenizer has no chat template"),
         ("{{ raise_exception('no') }}", "line 1: the chat template fails: no"),
         ("{% for %}", "line 1: the chat template fails"),
-        ("{{ messages[0].content }}", "omits the assistant's turn"),
+        ("{{ messages[0].content }}", "have text of the assistant that the chat template drops"),
     ],
 )
 def test_a_bad_template_is_reported(open_data, template, message):

@@ -89,6 +89,9 @@ class VlmData(Model):
     """Training augmentations."""
     chat_template: Text | None = Field(None, min_length=1, max_length=65536)
     """Jinja chat template that overrides the tokenizer's."""
+    allow_dropped: bool = False
+    """Whether to train on what is left, with a warning, if part of a record would not reach the
+    model, such as tool calls that the chat template drops. By default that fails the job."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

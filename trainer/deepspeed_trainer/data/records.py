@@ -1,15 +1,17 @@
-"""Stream records from JSON Lines, a JSON list or Parquet."""
+"""Stream records from JSON Lines, a JSON list, Parquet or Arrow."""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from deepspeed_trainer.data.sources import Source
 from deepspeed_trainer.data.text_files import read_blocks
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-MAX_RECORD_CHARACTERS = 64 << 20  # characters
+_ARROW_SUFFIXES = (".parquet", ".arrow", ".feather")
+SUFFIXES = (".jsonl", ".ndjson", ".json", *_ARROW_SUFFIXES)
+MAX_RECORD_CHARACTERS = 64 << 20
+_ROWS_PER_BATCH = 256
 
 Record = dict[str, Any]
 
@@ -20,21 +22,53 @@ _LIST_SEPARATOR = re.compile(r"[\s,]*")
 
 def read_records(source: Source) -> Iterator[tuple[str, Record]]:
     """Yield each record with its location in the file, such as "line 3"."""
-    for location, record in (
-        _read_parquet(source) if source.suffix == ".parquet" else _read_json(source)
-    ):
+    read = _read_arrow if source.suffix in _ARROW_SUFFIXES else _read_json
+    for location, record in read(source):
         if not isinstance(record, dict):
             raise source.error("a record must be a JSON object, {...}", location)
         yield location, record
 
 
-def _read_parquet(source: Source) -> Iterator[tuple[str, Any]]:
+def _read_arrow(source: Source) -> Iterator[tuple[str, Any]]:
+    with source.reading(), source.open() as file:
+        number = 0
+        for batch in _arrow_batches(source, file):
+            for row in batch.to_pylist():
+                number += 1
+                yield f"row {number}", {f.name: _as_json(row[f.name], f.type) for f in batch.schema}
+
+
+def _arrow_batches(source: Source, file: BinaryIO) -> Iterator[Any]:
+    import pyarrow.ipc
     import pyarrow.parquet
 
-    with source.reading(), source.open() as file:
-        batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
-        for number, record in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
-            yield f"row {number}", record
+    if source.suffix == ".parquet":
+        reader = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        yield from reader.iter_batches(batch_size=_ROWS_PER_BATCH)
+        return
+    # Arrow's file format is its stream format, which `datasets` writes, after a signature.
+    file.seek(8 if file.read(6) == b"ARROW1" else 0)
+    for batch in pyarrow.ipc.open_stream(file):
+        for start in range(0, len(batch), _ROWS_PER_BATCH):
+            yield batch.slice(start, _ROWS_PER_BATCH)
+
+
+def _as_json(value: Any, kind: Any) -> Any:
+    """Return an Arrow value as it was in JSON.
+
+    A struct has the fields of all rows, with nulls for those that its own row lacks.
+    """
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {k: _as_json(v, kind.field(k).type) for k, v in value.items() if v is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # a map
+        return {key: _as_json(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_json(item, kind.value_type) for item in value]
+    return value
 
 
 def _read_json(source: Source) -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,9 @@ Stored runs resume in this order, so it must never change.
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -106,6 +108,58 @@ class SampleOrder:
         if self._seed is not None:
             order = _permute(order, len(order), f"{self._seed} {epoch} stretches")
         return order, sizes[order].cumsum()
+
+
+class MixtureOrder(SampleOrder):
+    """Draws from several sources, so that each step has them in the proportions of their weights.
+
+    An epoch lasts until every sample has been drawn. A source that runs out earlier is reshuffled
+    and drawn from again.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[tuple[int, float]],
+        batch_size: int,
+        seed: int | None,
+        lengths: NDArray[np.integer] | None = None,
+    ) -> None:
+        """`sources` has each source's size and weight. Their samples are numbered consecutively."""
+        self._sizes = [size for size, _ in sources]
+        self._draws = draws_per_epoch(sources)
+        super().__init__(sum(self._draws), batch_size, seed, lengths)
+
+    def _shuffled(self, positions: Indices, epoch: int) -> Indices:
+        indices = np.empty_like(positions)
+        slots = np.arange(len(positions))
+        places = positions.astype(object)  # Python's integers, because the products may be large
+        remaining = self._samples
+        for source, (size, draws) in enumerate(zip(self._sizes, self._draws, strict=True)):
+            # The source takes evenly spaced places among those that earlier sources left.
+            before = places * draws // remaining
+            is_drawn = (places + 1) * draws // remaining > before
+            drawn = (before[is_drawn] + epoch * draws).astype(np.int64)
+            passes, within = np.divmod(drawn, size)
+            for number in np.unique(passes) if self._seed is not None else ():
+                key = f"{self._seed} {number} source {source}"
+                within[passes == number] = _permute(within[passes == number], size, key)
+            indices[slots[is_drawn]] = sum(self._sizes[:source]) + within
+            slots, places = slots[~is_drawn], (places - before)[~is_drawn]
+            remaining -= draws
+        return indices
+
+
+def draws_per_epoch(sources: Sequence[tuple[int, float]]) -> list[int]:
+    """Return how many samples an epoch draws from each source of the given size and weight."""
+    weights = [Fraction(str(weight)) for _, weight in sources]
+    scale = max(size / weight for (size, _), weight in zip(sources, weights, strict=True))
+    # With integer counts in exactly these proportions, if that does not lengthen the epoch much.
+    unit = Fraction(
+        math.lcm(*(w.denominator for w in weights)), math.gcd(*(w.numerator for w in weights))
+    )
+    if unit <= scale:
+        scale = math.ceil(scale / unit) * unit
+    return [math.ceil(scale * weight) for weight in weights]
 
 
 def _permute(positions: Indices, count: int, key: str) -> Indices:

@@ -19,6 +19,7 @@ from dsjob_runtime.rank import records
 
 _URL = re.compile(r"[a-z][a-z0-9+]*(://|::)", re.IGNORECASE)
 _PROBE_BYTES = 1 << 16
+_VERSION_KEYS = ("mtime", "ETag", "etag", "LastModified", "generation")
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,13 @@ class Source:
         """Return metadata that changes when the contents do, for use in a cache key."""
         with self.reading():
             info = self.filesystem.info(self.path)
-        keys = ("size", "mtime", "ETag", "etag", "LastModified", "generation")
-        stamp = [self.name, *(str(info[key]) for key in keys if key in info)]
+        stamp = [self.name, *(str(info[key]) for key in ("size", *_VERSION_KEYS) if key in info)]
         return [*stamp, self.encoding] if self.encoding else stamp
+
+    def is_versioned(self) -> bool:
+        """Return whether the stamp has more than the size. A web server may give nothing else."""
+        with self.reading():
+            return any(key in self.filesystem.info(self.path) for key in _VERSION_KEYS)
 
     def size(self) -> int | None:
         with self.reading():

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from deepspeed_trainer.config.monitoring import Validation
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Batch, Samples, Workload
+from deepspeed_trainer.data.sampling import MixtureOrder, SampleOrder
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
@@ -37,14 +38,24 @@ class Subset(Samples):
     def stretches(self) -> list[int] | None:
         if (sizes := self.source.stretches()) is None:
             return None
+        return [size for size in self._sizes_within(sizes) if size]
+
+    def mixture(self) -> list[tuple[int, float]] | None:
+        if (sources := self.source.mixture()) is None:
+            return None
+        sizes, weights = zip(*sources, strict=True)
+        return list(zip(self._sizes_within(sizes), weights, strict=True))
+
+    def prefetch(self, index: int) -> None:
+        self.source.prefetch(self.source_index(index))
+
+    def _sizes_within(self, sizes: Sequence[int]) -> list[int]:
+        """Return how many samples the view has of each consecutive part of the source."""
         starts = itertools.accumulate(sizes, initial=0)
         bounds = [
             bisect.bisect_left(range(self.count), start, key=self.source_index) for start in starts
         ]
-        return [end - start for start, end in itertools.pairwise(bounds) if end > start]
-
-    def prefetch(self, index: int) -> None:
-        self.source.prefetch(self.source_index(index))
+        return [end - start for start, end in itertools.pairwise(bounds)]
 
 
 def split(config: Train, workload: Workload) -> tuple[Samples, Samples | None]:
@@ -58,6 +69,8 @@ def split(config: Train, workload: Workload) -> tuple[Samples, Samples | None]:
         if validation is not None:
             raise _invalid("validation.holdOut", "the workload already has validation data")
         training, validation = hold_out(training, settings.hold_out)
+        if not all(size for size, _ in training.mixture() or ()):
+            raise _invalid("validation.holdOut", "it takes all the samples of a source of the mix")
     if validation is None:
         stop = config.early_stop
         needs_validation = {
@@ -73,6 +86,16 @@ def split(config: Train, workload: Workload) -> tuple[Samples, Samples | None]:
         limit, count = settings.limit, len(validation)
         validation = Subset(validation, limit, lambda index: index * count // limit)
     return training, validation
+
+
+def training_order(config: Train, training: Samples) -> SampleOrder:
+    """Return the order in which a run takes its training samples."""
+    size = config.global_batch_size
+    seed = config.seed if config.loader.shuffle else None
+    lengths = training.lengths() if config.loader.group_by_length else None
+    if sources := training.mixture():
+        return MixtureOrder(sources, size, seed, lengths)
+    return SampleOrder(len(training), size, seed, lengths, shard_sizes=training.stretches())
 
 
 def hold_out(samples: Samples, fraction: float) -> tuple[Samples, Samples]:

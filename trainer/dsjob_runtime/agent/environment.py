@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from dsjob_runtime.agent.cpus import thread_defaults
+from dsjob_runtime.host.cpus import thread_defaults
 from dsjob_runtime.rank import records
 from dsjob_runtime.rank.heartbeat import STACKS_VARIABLE
 from dsjob_runtime.wire.plan import AgentPlan

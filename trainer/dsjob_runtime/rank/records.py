@@ -7,6 +7,7 @@ fields must not change.
 import contextlib
 import os
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dsjob_runtime.failures import Failure
@@ -117,9 +118,24 @@ class Exiting:
 Record = Step | Figures | Saved | Beat | Notice | Result | Failure | Exiting
 
 
+_collectors: list[list[Notice]] = []
+
+
+@contextlib.contextmanager
+def collect_notices() -> Iterator[list[Notice]]:
+    """Put the notices that are sent in this context in a list, instead of sending them."""
+    _collectors.append([])
+    try:
+        yield _collectors[-1]
+    finally:
+        _collectors.pop()
+
+
 def send(record: Record) -> None:
     """Send a record to the agent, if there is one. Never raises: it must not break training."""
-    if path := os.environ.get(SOCKET_VARIABLE):
+    if _collectors and isinstance(record, Notice):
+        _collectors[-1].append(record)
+    elif path := os.environ.get(SOCKET_VARIABLE):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
             out.settimeout(1)
             out.sendto(

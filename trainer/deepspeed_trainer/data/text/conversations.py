@@ -1,19 +1,25 @@
-"""Parse conversations (OpenAI, ShareGPT or Alpaca format) and mask all but their answers."""
+"""Parse a record as a conversation: OpenAI's, ShareGPT's, Alpaca's, or a prompt and completion."""
 
+import ast
+import contextlib
 import json
-import os
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from deepspeed_trainer.data.records import Record
+from deepspeed_trainer.data.text.findings import BadRecord, Finding
 
-Messages = list[dict[str, Any]]
+Message = dict[str, Any]
+Messages = list[Message]
 
-_TURN_KEYS = ("messages", "conversations", "conversation")
+TURN_KEYS = ("messages", "conversations", "conversation")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # transformers treats them alike
 _PROMPT_KEYS = ("instruction", "input", "context")  # the last is Dolly's
+_CONTEXT_KEYS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
+_ALPACA_KEYS = (*_PROMPT_KEYS, "output", "response", "history")
+KEYS = (*TURN_KEYS, *_ALPACA_KEYS, "prompt", "completion", *_CONTEXT_KEYS)
+
 _ROLES = {
     "system": "system",
     "developer": "developer",
@@ -23,42 +29,64 @@ _ROLES = {
     "gpt": "assistant",
     "chatgpt": "assistant",
     "model": "assistant",
+    "function_call": "assistant",
+    "tool_call": "assistant",
     "tool": "tool",
     "observation": "tool",
+    "function": "tool",
+    "function_response": "tool",
+    "tool_response": "tool",
+    "ipython": "ipython",
 }
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_PLACEHOLDER = "\ue000"  # a character that no answer begins or ends with
+_WEIGHT_KEYS = ("weight", "train", "loss")  # OpenAI's, Axolotl's and ms-swift's
+_LOOKS_LIKE_TURNS = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']""", re.DOTALL)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_THOUGHT_AND_CALL = re.compile(r"\s*(<think>.*?</think>\s*)?(.*)", re.DOTALL)
 
 
-class BadRecord(Exception):
-    """An invalid record. The caller adds the file and the location."""
+@dataclass
+class Conversation:
+    """What a chat template is given, and which of the assistant's messages to train on."""
+
+    messages: Messages
+    answers: list[int]  # indices of messages
+    variables: dict[str, Any] = field(default_factory=dict)  # tools, documents and others
+    used_keys: tuple[str, ...] = ()  # of the record
+    findings: list[Finding] = field(default_factory=list)
 
 
 def is_conversation(record: Record) -> bool:
-    return any(record.get(key) is not None for key in (*_TURN_KEYS, "instruction"))
+    if any(record.get(key) not in (None, "") for key in TURN_KEYS):
+        return True
+    return record.get("instruction") is not None or (
+        record.get("text") is None and any(map(_is_turns, _prompt_and_completion(record)))
+    )
 
 
-def as_messages(record: Record) -> Messages:
-    """Convert a record in any supported format to a list of `role` and `content` messages."""
-    if key := next((key for key in _TURN_KEYS if record.get(key) is not None), None):
-        if not isinstance(record[key], list):
-            raise BadRecord(f"`{key}` must be a list of turns")
-        messages = [
-            _parse_turn(turn, f"{key}[{number}]") for number, turn in enumerate(record[key])
-        ]
-    else:  # Alpaca
-        parts = [text_of(record, key) for key in _PROMPT_KEYS if record.get(key)]
-        answer = text_of(record, "response" if "response" in record else "output")
-        messages = [
-            *_history(record),
-            _message("user", "\n\n".join(parts)),
-            _message("assistant", answer),
-        ]
-    if record.get("system") and not (messages and messages[0]["role"] == "system"):
-        messages.insert(0, _message("system", text_of(record, "system")))
-    if not any(message["role"] == "assistant" for message in messages):
-        raise BadRecord("the conversation has no answer to train on: it has no assistant turn")
-    return messages
+def parse(record: Record) -> Conversation:
+    """Convert a record in any supported format to `role` and `content` messages."""
+    prompt_turns: list[tuple[str, Any]] = []  # context, even where the assistant speaks
+    used: tuple[str, ...]
+    if key := next((key for key in TURN_KEYS if record.get(key) not in (None, "")), None):
+        used, turns = (key,), _turns(record, key)
+    elif record.get("instruction") is not None:
+        used, turns = _ALPACA_KEYS, _alpaca_turns(record)
+    else:
+        used, prompt_turns = ("prompt", "completion"), _turns_or_text(record, "prompt", "user")
+        turns = [*prompt_turns, *_turns_or_text(record, "completion", "assistant")]
+
+    parsed = Conversation([], [], _variables(record), (*used, *_CONTEXT_KEYS))
+    messages = [_parse_turn(turn, where, parsed.findings) for where, turn in turns]
+    if record.get("system"):
+        system = _message("system", text_of(record, "system"))
+        if system not in messages[:1]:
+            parsed.messages.append(system)
+    for number, message in enumerate(messages):
+        is_trained = _is_trained(message, parsed.findings)
+        if message["role"] == "assistant" and is_trained and number >= len(prompt_turns):
+            parsed.answers.append(len(parsed.messages))
+        parsed.messages.append(message)
+    return parsed
 
 
 def text_of(record: Record, key: str) -> str:
@@ -69,137 +97,140 @@ def text_of(record: Record, key: str) -> str:
         raise BadRecord(
             f"`{key}` must be text, not {'null' if text is None else type(text).__name__}"
         )
-    if not text.isascii() and (surrogate := re.search("[\ud800-\udfff]", text)):
-        raise BadRecord(f"`{key}` has \\u{ord(surrogate[0]):x}, which is an unpaired surrogate")
+    check_text(text, f"`{key}`")
     return text
 
 
-def tools_of(record: Record) -> list[Any] | None:
-    """Return the record's tool definitions, if it has any."""
-    tools = _parse_if_json(record.get("tools") or None, "`tools`")
-    if not isinstance(tools, list | None):
-        raise BadRecord("`tools` must be a list")
-    return tools or None
+def check_text(text: str, what: str) -> None:
+    """Raise BadRecord for text that JSON can hold, but UTF-8 can't."""
+    if not text.isascii() and (surrogate := _SURROGATE.search(text)):
+        raise BadRecord(f"{what} has \\u{ord(surrogate[0]):x}, which is an unpaired surrogate")
 
 
-def _parse_if_json(value: Any, what: str) -> Any:
-    """Parse a string as JSON. Nested JSON is often saved as text, but templates expect values."""
+def function_of(entry: Any) -> Any:
+    """Return the part of a tool or a tool call that has its name. OpenAI's format nests it."""
+    return (entry.get("function") or entry) if isinstance(entry, dict) else {}
+
+
+def _structured(value: Any, what: str) -> Any:
+    """Parse a list or an object that was saved as text: as JSON, or as pandas writes it in CSV."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value)
         raise BadRecord(f"{what} is text, but not JSON: {error}") from error
 
 
-def _history(record: Record) -> Messages:
-    match pairs := record.get("history") or []:
-        case list() if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            roles = ("user", "assistant")
-            return [
-                _parse_turn(_message(role, content), "history")
-                for pair in pairs
-                for role, content in zip(roles, pair, strict=True)
-            ]
-    raise BadRecord("`history` must be a list of pairs: a question and its answer")
+def _list(record: Record, key: str) -> list[Any]:
+    value = _structured(record.get(key) or [], f"`{key}`")
+    if not isinstance(value, list):
+        raise BadRecord(f"`{key}` must be a list")
+    return value
 
 
-def _message(role: str, content: str) -> dict[str, Any]:
+def _prompt_and_completion(record: Record) -> tuple[Any, Any]:
+    return record.get("prompt"), record.get("completion")
+
+
+def _is_turns(value: Any) -> bool:
+    if isinstance(value, str) and _LOOKS_LIKE_TURNS.match(value):
+        with contextlib.suppress(BadRecord):
+            value = _structured(value, "")
+    return isinstance(value, list)
+
+
+def _turns(record: Record, key: str) -> list[tuple[str, Any]]:
+    """Return each turn with its name for messages."""
+    return [(f"{key}[{number}]", turn) for number, turn in enumerate(_list(record, key))]
+
+
+def _turns_or_text(record: Record, key: str, role: str) -> list[tuple[str, Any]]:
+    if _is_turns(record.get(key)):
+        return _turns(record, key)
+    return [(key, _message(role, text_of(record, key)))]
+
+
+def _alpaca_turns(record: Record) -> list[tuple[str, Any]]:
+    history = _list(record, "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRecord("`history` must be a list of pairs: a question and its answer")
+    question = "\n\n".join(text_of(record, key) for key in _PROMPT_KEYS if record.get(key))
+    has_response = record.get("response") or (record.get("output") is None and "response" in record)
+    answer = text_of(record, "response" if has_response else "output")
+    return [
+        ("history", _message(role, content))
+        for pair in [*history, (question, answer)]
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _variables(record: Record) -> dict[str, Any]:
+    arguments = _structured(record.get("chat_template_kwargs") or {}, "`chat_template_kwargs`")
+    if not isinstance(arguments, dict):
+        raise BadRecord("`chat_template_kwargs` must be an object")
+    functions = [{"type": "function", "function": f} for f in _list(record, "functions")]
+    tools = [_structured(tool, "a tool") for tool in _list(record, "tools")] + functions
+    lists = {"tools": tools, "documents": _list(record, "documents")}
+    return arguments | {name: entries for name, entries in lists.items() if entries}
+
+
+def _message(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
-def _parse_turn(turn: Any, where: str) -> dict[str, Any]:
+def _parse_turn(turn: Any, where: str, findings: list[Finding]) -> Message:
     if not isinstance(turn, dict):
         raise BadRecord(f"{where} must be an object with a role and content")
-    turn = {key: value for key, value in turn.items() if value is not None}  # Parquet adds nulls
-    role_key, content_key = ("from", "value") if "from" in turn else ("role", "content")
-    parts = turn.get(content_key)
-    if isinstance(parts, list) and all(isinstance(p, dict) and "text" in p for p in parts):
-        turn[content_key] = "".join(text_of(part, "text") for part in parts)
+    message = {key: value for key, value in turn.items() if value is not None}
+    role_key, content_key = ("from", "value") if "from" in message else ("role", "content")
     try:
-        role = text_of(turn, role_key).strip()
-        content = (
-            "" if "tool_calls" in turn and content_key not in turn else text_of(turn, content_key)
-        )
+        role = text_of(message, role_key).strip()
+        if role.lower() in ("function_call", "tool_call"):
+            message |= _parse_sharegpt_calls(message.get(content_key), content_key)
+        if calls := _parse_calls(message):
+            message["tool_calls"] = calls
+        if calls or any(message.get(key) for key in REASONING_KEYS):
+            message.setdefault(content_key, "")
+        is_result = _ROLES.get(role.lower()) == "tool" and content_key in message
+        if not (is_result or isinstance(message.get(content_key), list)):
+            text_of(message, content_key)
     except BadRecord as error:
         raise BadRecord(f"in {where}, {error}") from error
     if role.lower() not in _ROLES:
-        raise BadRecord(f"{where} has the role {role!r}, not one of {', '.join(_ROLES)}")
-    for call in turn.get("tool_calls") or ():
-        if isinstance(call, dict) and "arguments" in (function := call.get("function") or call):
-            function["arguments"] = _parse_if_json(
-                function["arguments"] or {}, f"{where}'s arguments"
-            )
-    others = {key: value for key, value in turn.items() if key not in (role_key, content_key)}
-    return others | _message(_ROLES[role.lower()], content)
+        problem = f"have the role {role[:40]!r}, whose turns are not trained on"
+        findings.append(Finding("UnknownRole", problem, "An answer's role must be `assistant`."))
+    del message[role_key]
+    content = message.pop(content_key)
+    return _message(_ROLES.get(role.lower(), role), content) | message
 
 
-def _common_prefix_length(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these are not paths)
+def _parse_sharegpt_calls(value: Any, content_key: str) -> Message:
+    """Parse a turn whose content is a call or a list of them, after any reasoning."""
+    thought = ""
+    if isinstance(value, str) and (parts := _THOUGHT_AND_CALL.match(value)):
+        thought, value = parts[1] or "", _structured(parts[2], "the call")
+    calls = value if isinstance(value, list) else [value]
+    wrapped = [{"type": "function", "function": function_of(call)} for call in calls]
+    return {content_key: thought, "tool_calls": wrapped}
 
 
-class ChatEncoder:
-    """Tokenizes conversations through the chat template, exactly as the model is prompted."""
+def _parse_calls(message: Message) -> list[Any]:
+    """Remove a message's calls in any form, and return them as a list."""
+    calls = _list(message, "tool_calls")
+    message.pop("tool_calls", None)
+    if older := message.pop("function_call", None):  # OpenAI's earlier format
+        calls = [*calls, {"type": "function", "function": _structured(older, "`function_call`")}]
+    if not all(isinstance(f := function_of(c), dict) and f.get("name") for c in calls):
+        raise BadRecord("a tool call must be an object with a `name` and `arguments`")
+    return calls
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._has_generation_tags = bool(_GENERATION_TAG.search(tokenizer.get_chat_template()))
-        special = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
-        ends = "|".join(map(re.escape, sorted(filter(str.strip, special), key=len, reverse=True)))
-        self._turn_end = re.compile(rf"\s*(?:{ends})|\s*" if ends else r"\s*")
 
-    def encode(self, messages: Messages, tools: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """Return the token ids, and a loss mask that is true for the tokens of answers."""
-        if self._has_generation_tags:
-            encoded_chat = self._apply(messages, tools, return_assistant_tokens_mask=True)
-            return np.array(encoded_chat["input_ids"]), np.array(
-                encoded_chat["assistant_masks"], bool
-            )
-        text = self._apply(messages, tools, tokenize=False)
-        encoded = self._tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
-        loss_mask = np.zeros(len(starts), bool)
-        for number, message in enumerate(messages):
-            if message["role"] == "assistant" and message.get("weight") != 0:
-                first, last = self._answer_span(text, messages, number, tools)
-                # Some tokenizers give a whitespace token an empty span.
-                loss_mask |= (ends > first) & ((starts < last) | (ends == last))
-        return np.array(encoded["input_ids"]), loss_mask
-
-    def _answer_span(
-        self, text: str, messages: Messages, number: int, tools: Any
-    ) -> tuple[int, int]:
-        """Return the character span of the answer `messages[number]` in the rendered `text`.
-
-        The span is where the text would differ with another answer, which works with any template.
-        It includes the end-of-turn token, or the model would never learn to stop.
-        """
-        other = [*messages[:number], _message("assistant", _PLACEHOLDER), *messages[number + 1 :]]
-        changed = self._apply(other, tools, tokenize=False)
-        if _PLACEHOLDER not in changed:
-            raise BadRecord("the chat template omits the assistant's turn")
-        first = _common_prefix_length(text, changed)
-        after = _common_prefix_length(text[first:][::-1], changed[first:][::-1])
-        # Include whatever the model must generate after the prompt, such as <think>.
-        prompt = (
-            self._apply(messages[:number], tools, tokenize=False, add_generation_prompt=True)
-            if number
-            else ""
-        )
-        if prompt and text.startswith(prompt):
-            first = min(first, len(prompt))
-        # The end-of-turn text is what follows the answer when it is the last message.
-        ending = self._apply(other[: number + 1], tools, tokenize=False).rpartition(_PLACEHOLDER)[2]
-        last = len(text) - after
-        closing = ending[: _common_prefix_length(ending, text[last:])]
-        if (eos := self._tokenizer.eos_token) and eos in closing:
-            return first, last + closing.index(eos) + len(eos)
-        end = self._turn_end.match(text, last)
-        assert end
-        return first, end.end()
-
-    def _apply(self, messages: Messages, tools: Any, **options: Any) -> Any:
-        try:
-            return self._tokenizer.apply_chat_template(messages, tools=tools, **options)
-        except Exception as error:  # a template can raise anything
-            raise BadRecord(f"the chat template fails: {error}") from error
+def _is_trained(message: Message, findings: list[Finding]) -> bool:
+    weights = [message[key] for key in _WEIGHT_KEYS if key in message]
+    if any(weight not in (0, 1, "0", "1") for weight in weights):
+        problem = "have a turn whose weight is neither 0 nor 1, and counts as 1"
+        findings.append(Finding("FieldsIgnored", problem))
+    return not any(weight in (0, "0") for weight in weights)

@@ -1,94 +1,221 @@
-"""A token cache on disk, so that data is tokenized once and need not fit in memory."""
+"""Tokens on disk, so that data is tokenized once and need not fit in memory.
 
+A corpus is a folder of flat arrays, joined from chunks that any number of processes wrote.
+"""
+
+import contextlib
 import hashlib
-import json
-import shutil
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import TypeAdapter
 
 from deepspeed_trainer.data.sources import bad_data
-from deepspeed_trainer.data.text.tokenization import Tokens
-from dsjob_runtime.rank import records
+from deepspeed_trainer.data.text.findings import Findings
+from deepspeed_trainer.data.text.labels import IGNORED, Labelled
+from dsjob_runtime.rank.records import Notice
 
-INDEX = "index.json"  # written last, so it marks the cache as complete
+INDEX = "index.json"  # written last, so it marks the corpus as complete
+TEXT, CHAT, COMPLETION = "text", "a conversation", "a prompt and its completion"
+
+_ARRAYS = {
+    "tokens": np.int32,
+    "labels": np.int32,  # only examples have them
+    "sizes": np.int32,  # of each example
+    "lengths": np.int32,  # of each record, before any truncation
+}
+
+
+@dataclass
+class Summary:
+    """What tokenizing some records found."""
+
+    records: int = 0
+    kinds: dict[str, str] = field(default_factory=dict)  # where each first occurs
+    findings: Findings = field(default_factory=Findings)
+    notices: list[Notice] = field(default_factory=list)  # about whole files
+    truncated: int = 0
+    dropped: int = 0  # because no answer begins within the sequence length
+    tokens_cut: int = 0  # that would have been trained on
+    stop_tokens: set[int] = field(default_factory=set)
+
+    def merge(self, later: "Summary") -> None:
+        self.records += later.records
+        self.kinds |= {kind: at for kind, at in later.kinds.items() if kind not in self.kinds}
+        self.findings.merge(later.findings)
+        self.notices += [notice for notice in later.notices if notice not in self.notices]
+        self.truncated += later.truncated
+        self.dropped += later.dropped
+        self.tokens_cut += later.tokens_cut
+        self.stop_tokens |= later.stop_tokens
+
+    def warnings(self, setting: str, length: int) -> list[Notice]:
+        """Return the warnings about the data, which every job that uses it gives."""
+        notices = self.notices + self.findings.notices(setting, self.records)
+        if self.truncated or self.dropped:
+            message = (
+                f"Of {self.records:,} records in {setting}, {self.truncated:,} are truncated at "
+                f"sequenceLength ({length}), and {self.dropped:,} are dropped because no answer "
+                "begins within it."
+            )
+            notices.append(Notice("ConversationsCut", message, warning=True))
+        return notices
+
+    def describe(self, tokens: int, trained: int, lengths: NDArray[np.integer]) -> dict[str, Any]:
+        """Return the statistics that `dsjob inspect` shows."""
+        return {
+            "records": self.records,
+            "tokens": tokens,
+            "trainedTokens": trained,
+            "truncated": self.truncated,
+            "dropped": self.dropped,
+            "skipped": 0 if TEXT in self.kinds else self.records - len(lengths),
+            "trainedTokensCut": self.tokens_cut,
+            "lengths": _distribution(lengths),
+        }
+
+
+@dataclass
+class Chunk:
+    """The tokens of some consecutive records."""
+
+    summary: Summary = field(default_factory=Summary)
+    arrays: dict[str, list[Any]] = field(default_factory=lambda: {name: [] for name in _ARRAYS})
+
+    def add_text(self, ids: Any, is_document: bool) -> None:
+        self._append(tokens=ids, lengths=[len(ids)] if is_document else [])
+
+    def add_example(self, example: Labelled, length: int) -> None:
+        self._append(lengths=[len(example.ids) - 1])
+        cut = int(np.count_nonzero(example.labels[length + 1 :] != IGNORED))
+        self.summary.tokens_cut += cut
+        if not (kept := example.truncated(length)):
+            self.summary.dropped += 1
+            return
+        self.summary.truncated += bool(cut)
+        self.summary.stop_tokens |= example.stops
+        self._append(tokens=kept.ids, labels=kept.labels, sizes=[len(kept.ids)])
+
+    def save(self, file: Path) -> None:
+        arrays: dict[str, Any] = {
+            name: np.concatenate([[], *self.arrays[name]], dtype=dtype, casting="unsafe")
+            for name, dtype in _ARRAYS.items()
+        }
+        np.savez(file, summary=_SUMMARY.dump_json(self.summary), **arrays)
+
+    def _append(self, **values: ArrayLike) -> None:
+        for name, value in values.items():
+            self.arrays[name].append(value)
+
+
+@dataclass(frozen=True)
+class Index:
+    """The contents of a corpus's index.json."""
+
+    summary: Summary
+    dtype: str  # of the tokens
+    digest: str
+    trained_tokens: int
+    special_tokens: list[int]  # the added tokens that occur
+
+
+_SUMMARY, _INDEX = TypeAdapter(Summary), TypeAdapter(Index)
 
 
 class Corpus:
-    """Memory-mapped tokens: one stream of text, or conversations with a loss mask."""
+    """Memory-mapped tokens: one stream of text, or examples with labels."""
 
     def __init__(self, folder: Path) -> None:
-        index = json.loads((folder / INDEX).read_bytes())
-        self.digest: str = index["digest"]
-        self.tokens = np.memmap(folder / "tokens", index["dtype"], mode="r")
-        self.has_conversations: bool = index["conversations"] > 0
-        if self.has_conversations:  # "learnt" is the loss mask's file
-            self.loss_mask = np.memmap(folder / "learnt", np.bool_, mode="r")
-            self.bounds = np.memmap(folder / "bounds", np.int64, mode="r")  # offsets, N + 1
+        self.folder = folder
+        self.index = _INDEX.validate_json((folder / INDEX).read_bytes())
+        self.digest = self.index.digest
+        self.tokens = self._map("tokens", self.index.dtype)
+        self.labels = self._map("labels", np.int32)
+        self.bounds = self._map("bounds", np.int64)  # where each example begins, and the last ends
+        self.record_lengths = self._map("lengths", np.int32)
+        self.has_examples = len(self.bounds) > 1
+
+    @classmethod
+    def find(cls, folder: Path) -> Self | None:
+        """Open a corpus, unless it is incomplete."""
+        try:
+            return cls(folder)
+        except (OSError, ValueError):
+            return None
+
+    def describe(self) -> dict[str, Any]:
+        index = self.index
+        return index.summary.describe(len(self.tokens), index.trained_tokens, self.record_lengths)
+
+    def _map(self, name: str, dtype: Any) -> NDArray[Any]:
+        file = self.folder / name
+        return np.memmap(file, dtype, mode="r") if file.stat().st_size else np.zeros(0, dtype)
 
 
-def is_cached(folder: Path, cache_key: Any) -> bool:
-    """Return whether `folder` holds a complete cache that was written with `cache_key`."""
-    try:
-        return bool(json.loads((folder / INDEX).read_bytes())["origin"] == cache_key)
-    except (OSError, ValueError):
-        return False
+def _distribution(lengths: NDArray[np.integer]) -> dict[str, Any] | None:
+    """Return percentiles of the lengths, and a histogram whose bins end at powers of two."""
+    if not len(lengths):
+        return None
+    names = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+    values = np.percentile(lengths, list(names.values()), method="inverted_cdf")
+    counts = np.bincount(np.ceil(np.log2(np.maximum(lengths, 1))).astype(np.int64))
+    bins = [{"upTo": 1 << n, "count": int(count)} for n, count in enumerate(counts)]
+    histogram = bins[int(np.flatnonzero(counts)[0]) :]
+    return dict(zip(names, map(int, values), strict=True)) | {"histogram": histogram}
 
 
-def write(
-    field: str, chunks: Iterable[Tokens], vocab_size: int, length: int, folder: Path, cache_key: Any
-) -> None:
-    """Write the tokens to `folder`, truncating conversations to `length`.
+def join(setting: str, chunks: Iterable[Path], folder: Path, tokenizer: Any, length: int) -> None:
+    """Write a corpus to the empty `folder` from the files of its chunks, in order."""
+    dtype = np.min_scalar_type(len(tokenizer) - 1)
+    summary = Summary()
+    occurs = np.zeros(len(tokenizer), bool)
+    digests = {name: hashlib.sha256() for name in ("tokens", "labels", "bounds", "lengths")}
+    count = trained = 0
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
+        files["bounds"].write(np.int64(0).tobytes())
+        for path in chunks:
+            with np.load(path) as chunk:
+                summary.merge(_SUMMARY.validate_json(chunk["summary"].item()))
+                arrays = {name: chunk[name] for name in _ARRAYS}
+            arrays["tokens"] = tokens = arrays["tokens"].astype(dtype)
+            arrays["bounds"] = count + arrays.pop("sizes").cumsum(dtype=np.int64)
+            for name, values in arrays.items():
+                files[name].write(values.data)
+                digests[name].update(values.data)
+            occurs[tokens] = True
+            count += len(tokens)
+            trained += int(np.count_nonzero(arrays["labels"] != IGNORED))
+    _check(setting, summary, count, length)
+    digest = digests["tokens"]  # alone for text, as stored runs have it
+    if TEXT not in summary.kinds:
+        digest.update(digests["labels"].digest() + digests["bounds"].digest())
+    index = Index(
+        summary=summary,
+        dtype=dtype.str,
+        digest=digest.hexdigest(),
+        trained_tokens=count - 1 if TEXT in summary.kinds else trained,
+        special_tokens=sorted(i for i in tokenizer.get_added_vocab().values() if occurs[i]),
+    )
+    (folder / INDEX).write_bytes(_INDEX.dump_json(index))
 
-    `cache_key` must cover everything that the tokens depend on.
-    """
-    (folder / INDEX).unlink(missing_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True, exist_ok=True)
-    dtype = np.min_scalar_type(vocab_size - 1)
-    digest = hashlib.sha256()
-    count = kept = truncated = dropped = 0
-    with (
-        (folder / "tokens").open("wb") as tokens,
-        (folder / "learnt").open("wb") as loss_mask,
-        (folder / "bounds").open("wb") as bounds,
-    ):
-        bounds.write(np.int64(0).tobytes())
-        for chunk in chunks:
-            ids = chunk.ids
-            mask_bytes = b""
-            if chunk.loss_mask is not None:
-                # A sample has one token more than its length, and nothing predicts its first.
-                answers = np.flatnonzero(chunk.loss_mask[1 : length + 1])
-                if not len(answers):
-                    dropped += 1
-                    continue
-                kept += 1
-                if chunk.loss_mask[length + 1 :].any():
-                    truncated += 1
-                ids = ids[: answers[-1] + 2]
-                mask_bytes = chunk.loss_mask[: len(ids)].tobytes()
-                loss_mask.write(mask_bytes)
-                bounds.write(np.int64(count + len(ids)).tobytes())
-            values = ids.astype(dtype).tobytes()
-            tokens.write(values)
-            digest.update(values + mask_bytes)
-            count += len(ids)
 
-    if dropped and not kept:
-        raise bad_data(field, f"no conversation has an answer within sequenceLength ({length})")
-    if count < 2:
-        raise bad_data(field, "it holds no text")
-    if truncated or dropped:
-        message = (
-            f"Of {kept + dropped:,} conversations in {field}, {truncated:,} are truncated at "
-            f"sequenceLength ({length}), and {dropped:,} are dropped because no answer begins "
-            "within it."
+def _check(setting: str, summary: Summary, tokens: int, length: int) -> None:
+    if TEXT in summary.kinds and len(summary.kinds) > 1:
+        first = next(iter(summary.kinds))
+        other = next(kind for kind in summary.kinds if (kind == TEXT) != (first == TEXT))
+        raise bad_data(
+            setting,
+            f"{summary.kinds[other]}: this is {other}, but the earlier records are not. "
+            "To train on both, make them two sources of data.mix",
         )
-        records.send(records.Notice("ConversationsCut", message, warning=True))
-    detail = f" in {kept:,} conversations" if kept else ""
-    print(f"Tokenized {field}: {count:,} tokens{detail}")
-    index = {"origin": cache_key, "digest": digest.hexdigest(), "dtype": dtype.str}
-    (folder / INDEX).write_text(json.dumps(index | {"conversations": kept}))
+    if tokens > 1:
+        return
+    if summary.dropped:
+        raise bad_data(setting, f"no conversation has an answer within sequenceLength ({length})")
+    causes = (notice.message for notice in summary.findings.notices(setting, summary.records))
+    raise bad_data(setting, " ".join(["it holds no text to train on.", *causes]))

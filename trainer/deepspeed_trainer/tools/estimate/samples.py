@@ -12,6 +12,12 @@ from deepspeed_trainer.registry import make_workload
 _DATA_SOURCE_FIELDS = (
     "path",
     "paths",
+    "dataset",
+    "subset",
+    "revision",
+    "split",
+    "mix",
+    "validationSplit",
     "shards",
     "labels",
     "validationPath",

@@ -1,5 +1,6 @@
 """The `bert` workload: an encoder learns masked tokens, or the labels of texts."""
 
+import functools
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ import transformers
 
 from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.contracts import Context, Samples, Tensors, Workload
-from deepspeed_trainer.data import fields
+from deepspeed_trainer.data import datasets, fields
 from deepspeed_trainer.data.sources import (
     Source,
     bad_data,
@@ -19,7 +20,11 @@ from deepspeed_trainer.data.sources import (
     find_splits,
     sampled_digest,
 )
-from deepspeed_trainer.data.text import corpus, tokenization
+from deepspeed_trainer.data.text import cache as token_cache
+from deepspeed_trainer.data.text import format_1, tokenization
+from deepspeed_trainer.data.text.corpus import Corpus
+from deepspeed_trainer.data.text.format_1 import ReleasedTokenization
+from deepspeed_trainer.data.text.tokenization import Tokenization
 from deepspeed_trainer.workloads.bert import classification, masking, shards
 from deepspeed_trainer.workloads.bert.model import LABELS, Encoder
 from deepspeed_trainer.workloads.common.losses import summed_cross_entropy
@@ -39,27 +44,29 @@ class BertWorkload(Workload):
         super().__init__(options, context)
         transformers.logging.disable_progress_bar()
         self._encoder = Encoder(options, context)
+        self._found: dict[str, list[Source]] = {}  # only on the rank that prepares
 
     def prepare(self) -> None:
-        options, cache, encoder = self.options, self.context.cache, self._encoder
-        suffixes = fields.SUFFIXES if options.classify else tokenization.SUFFIXES
+        options, encoder = self.options, self._encoder
+        text_suffixes = (
+            format_1.SUFFIXES if self.context.run_version == 1 else tokenization.SUFFIXES
+        )
+        suffixes = fields.SUFFIXES if options.classify else text_suffixes
         # Find the data first: a wrong path should fail before a model is downloaded.
         found = find_splits(_TRAINING, options.data, self.context.storage, suffixes)
+        self._found = datasets.select_saved_splits(found)
         if options.data.shards:
             self._index_shards(options.data.shards)
         if options.classify:
             labels = None
-            for name, sources in found.items():
-                labels = classification.write(sources, options, encoder, cache / name, labels)
+            for name, sources in self._found.items():
+                labels = classification.write(sources, options, encoder, self._folder(name), labels)
             self.context.pins[LABELS] = json.dumps(labels)
         encoder.check()
-        if not options.classify:
-            for name, sources in found.items():
-                self._tokenize(name, sources)
 
     def open(self) -> None:
-        data, cache, encoder = self.options.data, self.context.cache, self._encoder
-        encoder.check()
+        data, encoder, group = self.options.data, self._encoder, self.context.group
+        group.run_on_all(encoder.check)
         self._samples: dict[str, Samples] = {}
         self._digests: dict[str, str] = {}
         if data.shards:
@@ -85,10 +92,11 @@ class BertWorkload(Workload):
             return
         for name in (_TRAINING, _VALIDATION) if data.validation_path else (_TRAINING,):
             if self.options.classify:
-                self._samples[name] = texts = classification.LabelledTexts(cache / name, encoder)
+                folder = group.run_on_first(functools.partial(self._folder, name))
+                self._samples[name] = texts = classification.LabelledTexts(folder, encoder)
                 self._digests[name] = texts.digest
             else:
-                tokens = corpus.Corpus(cache / name)
+                tokens = self._tokenize(name)
                 self._samples[name] = masking.MaskedText(corpus=tokens, **common)
                 self._digests[name] = tokens.digest
 
@@ -144,21 +152,22 @@ class BertWorkload(Workload):
     ) -> None:
         self._encoder.finish_export(folder, dtype)
 
-    def _tokenize(self, name: str, sources: list[Source]) -> None:
-        field = self.options.data.text_field
+    def _tokenize(self, name: str) -> Corpus:
         tokenizer = self._encoder.tokenizer
-        folder = self.context.cache / name
-        cache_key = [*(source.stamp() for source in sources), self.model_fingerprints(), field]
-        if not corpus.is_cached(folder, cache_key):
-            chunks = tokenization.tokenize_texts(sources, field, tokenizer, tokenizer.sep_token_id)
-            corpus.write(
-                name,
-                chunks,
-                vocab_size=len(tokenizer),
-                length=0,
-                folder=folder,
-                cache_key=cache_key,
-            )
+        rules = ReleasedTokenization if self.context.run_version == 1 else Tokenization
+        tokenizing = rules(
+            tokenizer=tokenizer,
+            workload=self.name,
+            text_field=self.options.data.text_field,
+            separator=tokenizer.sep_token_id,
+        )
+        corpus = token_cache.load(name, self._found.get(name, []), tokenizing, self.context)
+        self.context.group.warn(corpus.index.summary.warnings(name, length=0))
+        return corpus
+
+    def _folder(self, name: str) -> Path:
+        """Return where labelled texts are cached. Other data must not overwrite them."""
+        return self.context.cache / f"{name}-{token_cache.files_key(self._found[name])}"
 
     def _index_shards(self, path: str) -> None:
         sources = shards.natural_sort(

@@ -18,6 +18,10 @@ _METADATA_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHT_PATTERNS = (["model*.safetensors"], ["pytorch_model*.bin"])  # in order of preference
 
 
+def cache_folder(context: Context) -> Path:
+    return Path(os.environ.get("HF_HUB_CACHE") or context.storage / ".dsjob-hub")
+
+
 def fetch(
     field: str, name: str, context: Context, revision: str | None = None, weights: bool = False
 ) -> Path:
@@ -27,7 +31,7 @@ def fetch(
     """
     if (context.storage / name).is_dir():
         return context.storage / name
-    cache = Path(os.environ.get("HF_HUB_CACHE") or context.storage / ".dsjob-hub")
+    cache = cache_folder(context)
     pin = f"{field}={name}"
     # It marks a complete download, and holds the path of its snapshot.
     marker = cache / ".dsjob-whole" / f"{context.pins.get(pin)}-{weights}"

@@ -1,8 +1,11 @@
 """Batches for next-token prediction."""
 
+import bisect
+import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,7 +17,7 @@ from deepspeed_trainer.workloads.common.causal_lm import packing
 from deepspeed_trainer.workloads.common.causal_lm.flops import Flops
 from deepspeed_trainer.workloads.common.losses import NO_TARGET
 
-Row = tuple[NDArray[np.integer], NDArray[np.bool_] | None]  # tokens, and their loss mask
+Row = tuple[NDArray[np.integer], NDArray[np.integer]]  # tokens, and their labels
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,15 @@ class TokenSamples(Samples):
     def row(self, index: int) -> Row: ...
 
     def batch(self, indices: Sequence[int], epoch: int) -> Batch:
+        return self._padded([self.row(index) for index in indices])
+
+    def _padded(self, rows: list[Row]) -> Batch:
         """Pad on the right, where a causal model needs no attention mask."""
-        rows = [self.row(index) for index in indices]
         lengths = [len(tokens) - 1 for tokens, _ in rows]
         inputs = np.zeros((len(rows), max(lengths)), np.int64)
         targets = np.full_like(inputs, NO_TARGET)
-        for number, ((tokens, loss_mask), length) in enumerate(zip(rows, lengths, strict=True)):
-            inputs[number, :length], targets[number, :length] = tokens[:-1], tokens[1:]
-            if loss_mask is not None:
-                targets[number, :length][~loss_mask[1:]] = NO_TARGET
+        for number, ((tokens, labels), length) in enumerate(zip(rows, lengths, strict=True)):
+            inputs[number, :length], targets[number, :length] = tokens[:-1], labels[1:]
         work = Work(
             weight=int((targets != NO_TARGET).sum()),
             samples=len(rows),
@@ -45,6 +48,21 @@ class TokenSamples(Samples):
         )
         return Batch(
             {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}, work
+        )
+
+    def _packed(self, rows: list[Row]) -> Batch:
+        """Pack the rows into one. `chosen` indexes the tokens that have a target."""
+        padded = self._padded(rows)
+        lengths = [len(tokens) - 1 for tokens, _ in rows]
+        layout = {name: torch.from_numpy(a) for name, a in packing.indices(lengths).items()}
+        inputs, targets = (
+            padded.tensors[name].flatten()[layout["cells"]] for name in ("inputs", "targets")
+        )
+        chosen = (targets != NO_TARGET).nonzero().flatten()
+        flops, hardware_flops = self.flops.packed(lengths, len(chosen))
+        return Batch(
+            {"inputs": inputs[None], "chosen": chosen, "targets": targets[chosen], **layout},
+            padded.work._replace(flops=flops, hardware_flops=hardware_flops),
         )
 
 
@@ -59,42 +77,69 @@ class PackedText(TokenSamples):
         return -(-(len(self.corpus.tokens) - 1) // self.length)
 
     def row(self, index: int) -> Row:
-        return self.corpus.tokens[index * self.length : (index + 1) * self.length + 1], None
+        tokens = self.corpus.tokens[index * self.length : (index + 1) * self.length + 1]
+        return tokens, tokens
 
 
 @dataclass(frozen=True)
-class Conversations(TokenSamples):
-    """One conversation per sample, with a loss on its answers only."""
+class Examples(TokenSamples):
+    """One conversation or completion per sample, with a loss on its answers only."""
 
     corpus: Corpus
+    packs: bool
 
     def __len__(self) -> int:
         return len(self.corpus.bounds) - 1
 
     def row(self, index: int) -> Row:
         span = slice(*self.corpus.bounds[index : index + 2])
-        return self.corpus.tokens[span], self.corpus.loss_mask[span]
+        return self.corpus.tokens[span], self.corpus.labels[span]
+
+    def batch(self, indices: Sequence[int], epoch: int) -> Batch:
+        rows = [self.row(index) for index in indices]
+        return self._packed(rows) if self.packs else self._padded(rows)
 
     def lengths(self) -> NDArray[np.integer]:
         return np.diff(self.corpus.bounds) - 1
 
 
-class PackedConversations(Conversations):
-    """Conversations packed into one row. `chosen` indexes the tokens that have a target."""
+@dataclass(frozen=True)
+class Mixture(TokenSamples):
+    """The samples of several sources, one source after another."""
+
+    sources: Sequence[PackedText | Examples]
+    weights: Sequence[float]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def row(self, index: int) -> Row:
+        source = bisect.bisect_right(self._starts, index) - 1
+        return self.sources[source].row(index - self._starts[source])
 
     def batch(self, indices: Sequence[int], epoch: int) -> Batch:
-        padded = super().batch(indices, epoch)
-        lengths = [len(self.row(index)[0]) - 1 for index in indices]
-        layout = {name: torch.from_numpy(a) for name, a in packing.indices(lengths).items()}
-        inputs, targets = (
-            padded.tensors[name].flatten()[layout["cells"]] for name in ("inputs", "targets")
+        rows = [self.row(index) for index in indices]
+        packs = any(isinstance(source, Examples) and source.packs for source in self.sources)
+        return self._packed(rows) if packs else self._padded(rows)
+
+    def lengths(self) -> NDArray[np.integer] | None:
+        if all(isinstance(source, PackedText) for source in self.sources):
+            return None
+        return np.concatenate(
+            [
+                source.lengths()
+                if isinstance(source, Examples)
+                else np.full(len(source), source.length)
+                for source in self.sources
+            ]
         )
-        chosen = (targets != NO_TARGET).nonzero().flatten()
-        flops, hardware_flops = self.flops.packed(lengths, len(chosen))
-        return Batch(
-            {"inputs": inputs[None], "chosen": chosen, "targets": targets[chosen], **layout},
-            padded.work._replace(flops=flops, hardware_flops=hardware_flops),
-        )
+
+    def mixture(self) -> list[tuple[int, float]]:
+        return list(zip(map(len, self.sources), self.weights, strict=True))
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(itertools.accumulate(map(len, self.sources), initial=0))
 
 
 @dataclass(frozen=True)
@@ -111,4 +156,5 @@ class RandomTokens(TokenSamples):
 
     def row(self, index: int) -> Row:
         rng = np.random.default_rng([self.seed, index])
-        return rng.integers(self.vocabulary, size=self.length + 1), None
+        tokens = rng.integers(self.vocabulary, size=self.length + 1)
+        return tokens, tokens

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from deepspeed_trainer.config.gpt import Gpt
-from deepspeed_trainer.contracts import Context, Layer, Samples, Tensors, Workload
+from deepspeed_trainer.contracts import Context, Layer, Samples, Segment, Tensors, Workload
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.weights import weight_files
 from deepspeed_trainer.workloads.common import lora
@@ -54,6 +54,12 @@ class GptWorkload(Workload):
 
     def validation_samples(self) -> Samples | None:
         return self._data.validation_samples(packed=self._can_pack)
+
+    def describe_data(self) -> dict[str, dict[str, Any]]:
+        return self._data.describe()
+
+    def show_sample(self, tensors: Tensors) -> list[Segment]:
+        return self._data.show(tensors)
 
     def build_model(self) -> torch.nn.Module:
         model: torch.nn.Module = self._model.build()

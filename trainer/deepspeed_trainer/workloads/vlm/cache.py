@@ -6,30 +6,36 @@ import json
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 
 from deepspeed_trainer.config.vlm import VlmData
+from deepspeed_trainer.contracts import RUN_VERSION
 from deepspeed_trainer.data.images import BrokenFile
 from deepspeed_trainer.data.records import Record, read_records
 from deepspeed_trainer.data.sources import Source, bad_data
-from deepspeed_trainer.data.text.conversations import BadRecord, Messages
-from deepspeed_trainer.data.text.corpus import INDEX
+from deepspeed_trainer.data.text.conversations import Conversation
+from deepspeed_trainer.data.text.corpus import INDEX, Summary
+from deepspeed_trainer.data.text.findings import BadRecord, refuse_losses
+from deepspeed_trainer.data.text.labels import IGNORED
 from deepspeed_trainer.workloads.vlm.conversations import Sample, SampleEncoder, parse_record
 from deepspeed_trainer.workloads.vlm.media import MediaFile, probe
-from dsjob_runtime.rank import records
 
 _RECORDS_PER_CHUNK = 256
 
 
-def read_record(record: Record, root: Path, frames: int) -> tuple[Messages, list[MediaFile]]:
-    """Return a record's messages and its media, which are decoded to validate them."""
-    messages, files = parse_record(record)
+def read_record(
+    record: Record, root: Path, frames: int, run_version: int = RUN_VERSION
+) -> tuple[Conversation, list[MediaFile]]:
+    """Return a record's conversation and its media, which are decoded to validate them."""
+    conversation, files = parse_record(record, run_version)
     try:
-        return messages, [probe(root / path, is_video, frames) for path, is_video in files]
+        return conversation, [probe(root / path, is_video, frames) for path, is_video in files]
     except BrokenFile as error:
         raise BadRecord(str(error)) from error
 
@@ -40,6 +46,19 @@ def record_location(location: str, number: int, record: Record) -> str:
     return f"{location}, record {number}{suffix}"
 
 
+@dataclass(frozen=True)
+class Index:
+    """The contents of a cache's index.json."""
+
+    summary: Summary
+    digest: str
+    trained_tokens: int
+    tokens_used: set[int]
+
+
+_INDEX = TypeAdapter(Index)
+
+
 def write(
     field: str,
     sources: list[Source],
@@ -47,47 +66,47 @@ def write(
     storage: Path,
     encoder: SampleEncoder,
     folder: Path,
-    cache_key: Any,
 ) -> None:
-    """Write the tokenized samples to `folder`. `cache_key` covers all that they depend on."""
-    (folder / INDEX).unlink(missing_ok=True)
+    """Write the tokenized samples to `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
-    digest = hashlib.sha256()
-    ends = [0]
-    lengths = []
-    truncated = dropped = 0
+    digest, summary = hashlib.sha256(), Summary()
+    ends, lengths, full_lengths = [0], [], []
+    used: set[int] = set()
+    trained = 0
     with (folder / "samples").open("wb") as file:
-        samples = (s for source in sources for s in _read_samples(source, data, storage, encoder))
+        samples = (s for source in sources for s in _read(source, data, storage, encoder, summary))
         for full in samples:
+            full_lengths.append(len(full.tokens) - 1)
+            cut = int(full.loss_mask[data.sequence_length + 1 :].sum())
+            summary.tokens_cut += cut
             if not (sample := encoder.truncate(full, data.sequence_length)):
-                dropped += 1
+                summary.dropped += 1
                 continue
-            truncated += int(sample.loss_mask.sum() < full.loss_mask.sum())
+            summary.truncated += bool(cut)
+            summary.stop_tokens |= sample.stops
             text = [sample.tokens.tolist(), np.flatnonzero(sample.loss_mask).tolist()]
-            file.write(json.dumps([*text, sample.media], separators=(",", ":")).encode())
+            targets = sample.labels[sample.loss_mask].tolist()
+            file.write(json.dumps([*text, targets, sample.media], separators=(",", ":")).encode())
             files = [(os.path.basename(m.path), os.path.getsize(m.path)) for m in sample.media]
             digest.update(json.dumps([text, files]).encode())
             ends.append(file.tell())
             lengths.append(len(sample.tokens) - 1)
-    limit = f"sequenceLength ({data.sequence_length})"
+            used.update(text[0])
+            trained += len(targets)
     if not lengths:
-        raise bad_data(
-            field, f"no record has an answer within {limit}" if dropped else "it holds no record"
-        )
-    if truncated or dropped:
-        message = (
-            f"Of {len(lengths) + dropped:,} records in {field}, {truncated:,} are truncated at "
-            f"{limit}, and {dropped:,} are dropped because no answer begins within it."
-        )
-        records.send(records.Notice("ConversationsCut", message, warning=True))
+        limit = f"no record has an answer within sequenceLength ({data.sequence_length})"
+        raise bad_data(field, limit if summary.dropped else "it holds no record to train on")
     print(f"Read {field}: {sum(lengths):,} tokens in {len(lengths):,} records")
-    np.savez(folder / "bounds.npz", ends=ends, lengths=lengths)
-    (folder / INDEX).write_text(json.dumps({"origin": cache_key, "digest": digest.hexdigest()}))
+    np.savez(folder / "bounds.npz", ends=ends, lengths=lengths, full_lengths=full_lengths)
+    (folder / INDEX).write_bytes(
+        _INDEX.dump_json(Index(summary, digest.hexdigest(), trained, used))
+    )
 
 
-def _read_samples(
-    source: Source, data: VlmData, storage: Path, encoder: SampleEncoder
+def _read(
+    source: Source, data: VlmData, storage: Path, encoder: SampleEncoder, summary: Summary
 ) -> Iterator[Sample]:
+    """Yield a file's samples, and count its records and their findings in `summary`."""
     is_local = source.name == source.path
     default_root = Path(source.path).parent if is_local else storage
     root = storage / data.media_root if data.media_root else default_root
@@ -95,28 +114,49 @@ def _read_samples(
     with ThreadPoolExecutor(torch.get_num_threads() + 1) as pool:
         while chunk := list(itertools.islice(numbered, _RECORDS_PER_CHUNK)):
             futures = [
-                pool.submit(read_record, record, root, data.frames) for _, (_, record) in chunk
+                pool.submit(read_record, record, root, data.frames, encoder.run_version)
+                for _, (_, record) in chunk
             ]
             for (number, (location, record)), future in zip(chunk, futures, strict=True):
+                where = record_location(location, number, record)
                 try:
-                    messages, media = future.result()
-                    yield encoder.encode(messages, media)
+                    conversation, media = future.result()
+                    sample, findings = encoder.encode(conversation, media)
+                    findings += conversation.findings
+                    if not data.allow_dropped:
+                        refuse_losses(findings, "vlm")
                 except BadRecord as error:
-                    where = record_location(location, number, record)
                     raise source.error(str(error), where) from error
+                summary.records += 1
+                summary.findings.add(dict.fromkeys(findings), f"{source.name}, {where}")
+                if sample.loss_mask.any():
+                    yield sample
 
 
 class SampleCache:
     """Random access to the samples that `write` cached."""
 
     def __init__(self, folder: Path) -> None:
-        self.digest: str = json.loads((folder / INDEX).read_bytes())["digest"]
+        self.index = _INDEX.validate_json((folder / INDEX).read_bytes())
         self._bytes = np.memmap(folder / "samples", np.uint8, mode="r")
         with np.load(folder / "bounds.npz") as bounds:
             self._ends, self.lengths = bounds["ends"], bounds["lengths"]
+            self._full_lengths = bounds["full_lengths"]
 
     def __getitem__(self, index: int) -> Sample:
         start, end = self._ends[index : index + 2]
-        tokens, answers, media = json.loads(self._bytes[start:end].tobytes())
-        loss_mask = np.isin(np.arange(len(tokens)), answers)
-        return Sample(np.array(tokens), loss_mask, [MediaFile(*file) for file in media])
+        tokens, answers, targets, media = json.loads(self._bytes[start:end].tobytes())
+        labels = np.full(len(tokens), IGNORED)
+        labels[answers] = targets
+        return Sample(np.array(tokens), labels, [MediaFile(*file) for file in media])
+
+    def describe(self) -> dict[str, Any]:
+        tokens = int(self.lengths.sum()) + len(self.lengths)
+        return self.index.summary.describe(tokens, self.index.trained_tokens, self._full_lengths)
+
+
+def is_complete(folder: Path) -> bool:
+    try:
+        return bool(SampleCache(folder))
+    except (OSError, ValueError):
+        return False

@@ -1,6 +1,7 @@
 """Parse conversations with images and videos, and tokenize them with image placeholders."""
 
 import copy
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deepspeed_trainer.contracts import RUN_VERSION
 from deepspeed_trainer.data.records import Record
-from deepspeed_trainer.data.text import conversations
-from deepspeed_trainer.data.text.conversations import BadRecord, ChatEncoder, Messages
+from deepspeed_trainer.data.text import conversations, format_1, record_fields
+from deepspeed_trainer.data.text.chat import ChatEncoder
+from deepspeed_trainer.data.text.conversations import Conversation, Message
+from deepspeed_trainer.data.text.findings import BadRecord, Finding
+from deepspeed_trainer.data.text.labels import IGNORED, Labelled
 from deepspeed_trainer.workloads.vlm.media import MediaFile
 
 MARKER = "<image>"
 IMAGE_TOKEN = -1  # placeholder id for a token whose embedding comes from an image
 _MARKERS = re.compile("<image>|<video>|<ImageHere>")
+_MEDIA_KEYS = ("image", "images", "video", "videos")
 _PLAIN_TEMPLATE = (
     "{% for m in messages %}### {{ m.role }}\n{{ m.content }}"
     "{{ eos_token if m.role == 'assistant' }}\n{% endfor %}"
@@ -37,14 +43,21 @@ def with_chat_template(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def parse_record(record: Record) -> tuple[Messages, list[File]]:
-    """Return a record's messages, and its files in marker order. Markers become MARKER."""
+def parse_record(record: Record, run_version: int = RUN_VERSION) -> tuple[Conversation, list[File]]:
+    """Return a record's conversation, and its files in marker order. Markers become MARKER."""
     if not conversations.is_conversation(record):
         raise BadRecord("it has no `conversations`, `messages` or `instruction`")
-    messages = conversations.as_messages(_as_turns(record))
+    if run_version == 1:
+        conversation = Conversation(format_1.as_messages(_as_turns(record)), answers=[])
+    else:
+        conversation = conversations.parse(_as_turns(record))
+        used = (*conversation.used_keys, *_MEDIA_KEYS)
+        conversation.findings += record_fields.ignored(record, used, has_answers=True)
+        conversation.findings += record_fields.unanswerable(record, conversation)
     images, videos = _paths(record, "image"), _paths(record, "video")
     markers = []
-    for message in messages:
+    for message in conversation.messages:
+        message["content"] = _as_text(message)
         found = _MARKERS.findall(message["content"])
         if found and message["role"] == "assistant":
             raise BadRecord(
@@ -59,9 +72,24 @@ def parse_record(record: Record) -> tuple[Messages, list[File]]:
         raise BadRecord(
             f"it names {files}, but its markers are: {' '.join(markers[:40]) or 'none'}"
         )
-    return messages, [
+    return conversation, [
         ((videos if is_video else images).pop(0), is_video) for is_video in video_flags
     ]
+
+
+def _as_text(message: Message) -> str:
+    """Return a message's content as text, with a marker for each part that is an image or video."""
+    if not isinstance(content := message["content"], list):
+        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    texts = []
+    for part in content:
+        if (kind := record_fields.media_kind(part)) in ("image", "video"):
+            texts.append(f"<{kind}>")
+        elif isinstance(part, dict) and not kind:
+            texts.append(conversations.text_of(part, "text"))
+        else:
+            raise BadRecord("a part of a message must be text, an image or a video")
+    return "".join(texts)
 
 
 def _as_turns(record: Record) -> Record:
@@ -88,33 +116,61 @@ class Sample:
     """A tokenized conversation and the media that it refers to."""
 
     tokens: NDArray[np.int64]
-    loss_mask: NDArray[np.bool_]
+    labels: NDArray[np.int64]
     media: list[MediaFile]
+    stops: frozenset[int] = frozenset()
+
+    @property
+    def loss_mask(self) -> NDArray[np.bool_]:
+        mask: NDArray[np.bool_] = self.labels != IGNORED
+        return mask
 
 
 class SampleEncoder:
     """Tokenizes conversations, expanding each marker into placeholders for its image tokens."""
 
-    def __init__(self, tokenizer: Any, image_tokens: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        image_tokens: int,
+        eos_token_ids: Sequence[int] = (),
+        run_version: int = RUN_VERSION,
+    ) -> None:
+        """A run of version 1 keeps the tokens that it began with."""
+        self.run_version = run_version
         self._tokenizer = copy.deepcopy(tokenizer)
         self._image_tokens = image_tokens
         self._tokenizer.add_tokens([MARKER], special_tokens=True)  # the model never sees it
         self._marker = self._tokenizer.convert_tokens_to_ids(MARKER)
-        self._chat = ChatEncoder(self._tokenizer)
+        self._chat = ChatEncoder(self._tokenizer, eos_token_ids, {})
+        self._released_chat = format_1.ReleasedChatEncoder(self._tokenizer)
 
-    def encode(self, messages: Messages, media: list[MediaFile]) -> Sample:
-        tokens, loss_mask = self._chat.encode(messages, None)
+    def encode(
+        self, conversation: Conversation, media: list[MediaFile]
+    ) -> tuple[Sample, list[Finding]]:
+        encoded: Labelled
+        if self.run_version == 1:
+            encoded, findings = self._released_chat.encode(conversation.messages, None), []
+        else:
+            encoded, findings = self._chat.encode(conversation)
+        tokens = encoded.ids.astype(np.int64)
+        shown = np.count_nonzero(tokens == self._marker)
+        if shown < len(media) and len(conversation.messages) - 1 not in conversation.answers:
+            media = media[:shown]  # the others come after the last answer, where the tokens end
         repeats = self._repeats(tokens, media)
-        return Sample(
-            np.where(tokens == self._marker, IMAGE_TOKEN, tokens).repeat(repeats),
-            loss_mask.repeat(repeats),
-            media,
+        sample = Sample(
+            tokens=np.where(tokens == self._marker, IMAGE_TOKEN, tokens).repeat(repeats),
+            labels=encoded.labels.astype(np.int64).repeat(repeats),
+            media=media,
+            stops=encoded.stops,
         )
+        return sample, findings
 
-    def encode_prompt(self, messages: Messages, media: list[MediaFile]) -> NDArray[np.int64]:
+    def encode_prompt(
+        self, conversation: Conversation, media: list[MediaFile]
+    ) -> NDArray[np.int64]:
         """Return the tokens from which the model generates the next answer."""
-        encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        tokens = np.array(encoded["input_ids"])
+        tokens = np.array(self._chat.encode_prompt(conversation))
         return np.where(tokens == self._marker, IMAGE_TOKEN, tokens).repeat(
             self._repeats(tokens, media)
         )
@@ -126,10 +182,10 @@ class SampleEncoder:
         """
         if not len(answers := np.flatnonzero(sample.loss_mask[1 : length + 1])):
             return None
-        tokens, loss_mask = sample.tokens[: answers[-1] + 2], sample.loss_mask[: answers[-1] + 2]
+        tokens, labels = sample.tokens[: answers[-1] + 2], sample.labels[: answers[-1] + 2]
         images = np.cumsum([media_file.images for media_file in sample.media])
         media_count = np.count_nonzero(images * self._image_tokens <= (tokens == IMAGE_TOKEN).sum())
-        return Sample(tokens, loss_mask, sample.media[:media_count])
+        return Sample(tokens, labels, sample.media[:media_count], sample.stops)
 
     def _repeats(self, tokens: NDArray[np.int64], media: Sequence[MediaFile]) -> NDArray[np.int64]:
         repeats = np.ones(len(tokens), np.int64)

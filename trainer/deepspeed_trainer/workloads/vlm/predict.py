@@ -10,7 +10,7 @@ import transformers
 from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.data import records
 from deepspeed_trainer.data.sources import bad_data, local_source
-from deepspeed_trainer.data.text.conversations import BadRecord
+from deepspeed_trainer.data.text.findings import BadRecord
 from deepspeed_trainer.workloads.common.language_model import DEFAULT_NEW_TOKENS
 from deepspeed_trainer.workloads.vlm import cache, exports
 from deepspeed_trainer.workloads.vlm.conversations import MARKER, SampleEncoder
@@ -36,9 +36,10 @@ def predict(folder: Path, request: Request, device: torch.device) -> Iterator[di
     )
     for location, record in examples:
         try:
-            messages, media = cache.read_record(record, path.parent, design.frames)
+            conversation, media = cache.read_record(record, path.parent, design.frames)
+            messages = conversation.messages
             expected = messages.pop()["content"]
-            tokens = encoder.encode_prompt(messages, media)
+            tokens = encoder.encode_prompt(conversation, media)
         except BadRecord as error:
             raise bad_data("", f"{location}{error}") from error
         images = [pixels for media_file in media for pixels in read_pixels(media_file, design)]

@@ -74,7 +74,7 @@ class MediaConversations(Samples):
                     )
                 except BrokenFile as error:
                     raise bad_data(self.field, str(error)) from error
-        targets = np.concatenate([sample.tokens[1:][sample.loss_mask[1:]] for sample in samples])
+        targets = np.concatenate([sample.labels[1:][sample.loss_mask[1:]] for sample in samples])
         answers = {
             "chosen": torch.from_numpy(np.flatnonzero(chosen)),
             "targets": torch.from_numpy(targets),

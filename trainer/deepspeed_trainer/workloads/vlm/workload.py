@@ -9,10 +9,11 @@ import torch
 import transformers
 
 from deepspeed_trainer.config.vlm import Vlm
-from deepspeed_trainer.contracts import Context, Layer, Samples, Tensors, Workload
-from deepspeed_trainer.data import records
+from deepspeed_trainer.contracts import Context, Layer, Samples, Segment, Tensors, Workload
+from deepspeed_trainer.data import datasets, preview, records
 from deepspeed_trainer.data.sources import find_splits
-from deepspeed_trainer.data.text.corpus import is_cached
+from deepspeed_trainer.data.text import format_1
+from deepspeed_trainer.data.text.cache import files_key
 from deepspeed_trainer.workloads.common import lora
 from deepspeed_trainer.workloads.common.causal_lm import layers
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
@@ -42,39 +43,40 @@ class VlmWorkload(Workload):
         self._language = LanguageModel(
             options, context, adapt_tokenizer=conversations.with_chat_template
         )
+        self._folders: dict[str, Path] = {}  # only on the rank that prepares
 
     def prepare(self) -> None:
         data, storage = self.options.data, self.context.storage
         # Find the data first: a wrong path should fail before a model is downloaded.
-        found = find_splits(_TRAINING, data, storage, records.SUFFIXES)
+        version = self.context.run_version
+        suffixes = format_1.SUFFIXES[1:] if version == 1 else records.SUFFIXES
+        found = datasets.select_saved_splits(find_splits(_TRAINING, data, storage, suffixes))
         self._check()
         tokenizer = self._language.tokenizer
         image_tokens = self._vision.design.image_tokens
-        encoder = conversations.SampleEncoder(tokenizer, image_tokens)
+        eos_token_ids = self._language.eos_token_ids
+        encoder = conversations.SampleEncoder(tokenizer, image_tokens, eos_token_ids, version)
+        settings = data.as_json(), self.model_fingerprints(), tokenizer.chat_template, image_tokens
         for name, sources in found.items():
-            settings = [
-                data.sequence_length,
-                data.frames,
-                data.media_root,
-                tokenizer.chat_template,
-                image_tokens,
-            ]
-            cache_key = [
-                *(source.stamp() for source in sources),
-                self.model_fingerprints(),
-                settings,
-            ]
-            folder = self.context.cache / name
-            if not is_cached(folder, cache_key):
-                cache.write(name, sources, data, storage, encoder, folder, cache_key)
+            # Named by its contents, so that a job with other data does not overwrite it.
+            folder = self.context.cache / f"{name}-{files_key(sources, settings)}"
+            if not cache.is_complete(folder):
+                cache.write(name, sources, data, storage, encoder, folder)
+            self._folders[name] = folder
 
     def open(self) -> None:
+        group = self.context.group
+        folders = group.run_on_first(lambda: self._folders)
+        self._caches = {name: cache.SampleCache(folder) for name, folder in folders.items()}
+        for name, cached in self._caches.items():
+            group.warn(cached.index.summary.warnings(name, self.options.data.sequence_length))
+        index = self._caches[_TRAINING].index
+        special = index.tokens_used & set(self._language.tokenizer.get_added_vocab().values())
+        self._language.use_tokens(special, index.summary.stop_tokens)
         self._check()
-        splits = [_TRAINING, _VALIDATION] if self.options.data.validation_path else [_TRAINING]
-        self._caches = {name: cache.SampleCache(self.context.cache / name) for name in splits}
 
     def data_fingerprints(self) -> dict[str, str]:
-        return {name: cached.digest for name, cached in self._caches.items()}
+        return {name: cached.index.digest for name, cached in self._caches.items()}
 
     def model_fingerprints(self) -> dict[str, str]:
         return self._vision.fingerprints() | self._language.fingerprints()
@@ -84,6 +86,15 @@ class VlmWorkload(Workload):
 
     def validation_samples(self) -> Samples | None:
         return self._samples(_VALIDATION).for_validation() if _VALIDATION in self._caches else None
+
+    def describe_data(self) -> dict[str, dict[str, Any]]:
+        return {name: cached.describe() for name, cached in self._caches.items()}
+
+    def show_sample(self, tensors: Tensors) -> list[Segment]:
+        inputs, targets = preview.inputs_and_targets(tensors)
+        for place in tensors["places"].tolist():
+            inputs[place] = preview.IMAGE
+        return preview.segments(self._language.tokenizer, inputs, targets)
 
     def build_model(self) -> VisionLanguageModel:
         model = VisionLanguageModel(self._vision.design, self._language.build())

@@ -1,0 +1,100 @@
+"""Chat data as a user meets it: in `dsjob inspect`, and in jobs on any number of ranks."""
+
+import json
+
+import pytest
+
+from deepspeed_trainer.data.text import cache
+from tests.chats import CHATML, assistant, call, tokenizer_for, turns, user
+from tests.data_files import jsonl
+from tests.helpers import ONE_THREAD, job
+from tests.train_jobs import close_to
+
+# Enough for several chunks on each of two ranks.
+RECORDS = [turns(f"{n}+1?", f"{n + 1}") for n in range(4 * cache._CHUNK_CHARACTERS // 2048)]
+MIX = [{"path": "chat.jsonl", "weight": 3}, {"path": "corpus.txt"}]
+
+
+def chat_job(**data):
+    gpt = {
+        "model": {"layers": 1, "hidden": 16, "heads": 2},
+        "tokenizer": "tokenizer",
+        "data": {"sequenceLength": 40} | data,
+    }
+    return {"gpt": gpt, "engine": "torch", "globalBatchSize": 4, "stop": {"steps": 6}}
+
+
+@pytest.fixture(scope="module")
+def runs(module_runner):
+    storage = module_runner.storage
+    tokenizer_for(CHATML).save_pretrained(storage / "tokenizer")
+    (storage / "chat.jsonl").write_text(jsonl(*RECORDS, turns("\x1b[2J", "long " * 20)))
+    (storage / "other.jsonl").write_text(jsonl(*RECORDS[1:]))
+    calling = {"messages": [user("a"), assistant(None, tool_calls=[call("f")])]}
+    (storage / "calls.jsonl").write_text(jsonl(*RECORDS, calling))
+    plain = chat_job(path="chat.jsonl")
+    two_ranks = {
+        "half": {"train": chat_job(mix=MIX), "stopAt": 3},
+        "first": {"train": plain, "stopAt": 3},
+        "second": {"train": chat_job(path="other.jsonl"), "copy": "first"},
+        "refused": {"train": chat_job(path="calls.jsonl")},
+    }
+    module_runner.define(two_ranks, workers=2, env=ONE_THREAD)
+    one_rank = {
+        "unbroken": {"train": chat_job(mix=MIX), "output": "../elsewhere"},
+        "resumed": {"train": chat_job(mix=MIX), "copy": "half"},
+    }
+    module_runner.define(one_rank, env=ONE_THREAD)
+    return module_runner
+
+
+def test_a_mix_tokenized_by_two_ranks_resumes_on_one_as_an_unbroken_run(runs):
+    # The unbroken run is outside the storage, so it tokenizes the data itself.
+    resumed, unbroken = runs.files("resumed"), runs.files("unbroken")
+    assert "Resumed" in resumed.seen["notices"]
+    assert resumed.each("loss") == close_to(unbroken.each("loss"), 1e-5)
+    assert "1 are truncated" in resumed.seen["notices"]["ConversationsCut"]
+
+
+def test_a_job_with_other_data_leaves_a_runs_tokens_alone(runs):
+    runs.files("first")
+    tokens = {file: file.read_bytes() for file in runs.storage.glob(".dsjob-tokens/*/*")}
+    assert tokens
+    assert "holds a run on different data" in runs.files("second").seen["failure"]["message"]
+    assert {file: file.read_bytes() for file in tokens} == tokens
+
+
+def test_a_record_that_one_rank_refuses_fails_the_job(runs):
+    failure = runs.files("refused").seen["failure"]
+    assert failure["reason"] == "InvalidData"
+    assert (
+        f"line {len(RECORDS) + 1}: records such as this one have tool calls" in failure["message"]
+    )
+
+
+def inspect(runs, train, *options, code=0):
+    (file := runs.storage / "inspected.yaml").write_text(json.dumps(job(train=train)))
+    return runs.dsjob("inspect", file, "--storage", runs.storage, *options, code=code)
+
+
+def test_inspect_shows_samples_lengths_and_warnings(runs):
+    train = chat_job(path="chat.jsonl") | {"loader": {"groupByLength": True}}
+    output = inspect(runs, train, "--samples", "1")
+    assert "<|im_start|>user\n\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦long long" in output
+    assert f"gpt.data: {len(RECORDS) + 1:,} record(s)" in output
+    assert "Tokens per record: min 24, median 28" in output
+    assert "Warning: Of 1,025 records in gpt.data, 1 are truncated" in output
+
+
+@pytest.mark.slow
+def test_inspect_prints_json_and_says_why_a_job_would_be_refused(runs):
+    train = chat_job(path="calls.jsonl") | {"loader": {"shuffle": False}}
+    assert "The job would fail with InvalidData" in inspect(runs, train, code=1)
+    output = inspect(runs, train, "-o", "json", "--set", "train.gpt.data.allowDropped=true")
+    answer, _ = json.JSONDecoder().raw_decode(output)
+    assert answer["samples"][0]["segments"][1] == {"text": "1<|im_end|>", "trained": True}
+    assert answer["data"]["gpt.data"]["skipped"] == 1
+    assert {warning["reason"] for warning in answer["warnings"]} == {
+        "PartsDropped",
+        "RecordsSkipped",
+    }

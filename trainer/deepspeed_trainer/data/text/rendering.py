@@ -1,0 +1,232 @@
+"""Render a conversation, and find where the template put each of its parts, or that it dropped one.
+
+A second rendering has a marker at the end of each part. That works with any template, whatever
+it reorders, escapes or trims.
+"""
+
+import json
+import re
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from deepspeed_trainer.data.text.conversations import (
+    REASONING_KEYS,
+    Conversation,
+    Message,
+    Messages,
+    function_of,
+)
+from deepspeed_trainer.data.text.findings import Finding
+from deepspeed_trainer.data.text.template import ChatTemplate, common_prefix_length
+
+_MARKER = re.compile(r"~8163(\d+)~")  # it survives escaping, and a change of case
+_TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
+
+CONTENT, REASONING, CALL, ARGUMENT = "text", "reasoning", "tool calls", "arguments of tool calls"
+_CONTENT_NAMES = {
+    "system": "a system prompt",
+    "developer": "a developer prompt",
+    "tool": "results of tools",
+    "user": "text of the user",
+    "assistant": "text of the assistant",
+}
+_EARLIER_REASONING = Finding(
+    "ReasoningDropped",
+    "have reasoning in earlier turns, which the chat template drops, as it does at inference",
+    "To train on it, make each turn the last one of a record.",
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a conversation that must reach the model."""
+
+    kind: str
+    message: int  # -1 for a tool or a document
+    text: str = ""  # if it should appear as it is
+
+
+class Rendering:
+    """A conversation's text, and the position in it at which each part ends."""
+
+    def __init__(self, template: ChatTemplate, conversation: Conversation) -> None:
+        self._template = template
+        self.conversation = conversation
+        self.text = template.render(conversation.messages, conversation.variables)
+        marking = _Marking(conversation)
+        self.parts = marking.parts
+        text, self.ends = marking.render(template)
+        if text != self.text:  # a marker made the template take another branch
+            singles = ((number, self._find_end(number)) for number in range(len(self.parts)))
+            self.ends = {number: end for number, end in singles if end is not None}
+
+    def ends_of(self, message: int, *kinds: str) -> list[int]:
+        """Return where a message's parts end: those of the given kinds, or all."""
+        return [
+            end
+            for number, end in self.ends.items()
+            if (part := self.parts[number]).message == message and (not kinds or part.kind in kinds)
+        ]
+
+    def prompt_end(self, message: int) -> tuple[int, str]:
+        """Return where the prompt of an answer ends, and the end of it that the text lacks.
+
+        A template may render earlier turns differently once more follow, and may begin the answer
+        in the prompt, for example with <think>.
+        """
+        messages, variables = self.conversation.messages[:message], self.conversation.variables
+        limit = min(self.ends_of(message))
+        if not messages:
+            own = self.parts[min(self.ends, key=self.ends.__getitem__)].text.strip()
+            return max(0, self.text.rfind(own, 0, limit)), ""
+        prompt = self._template.render(messages, variables, as_prompt=True)
+        if self.text.startswith(prompt):
+            return min(len(prompt), limit), ""
+        prompt, ends = _Marking(self.conversation).render(self._template, message, as_prompt=True)
+        shared = [number for number in ends if self.ends.get(number, limit + 1) <= limit]
+        last = max(shared, key=ends.__getitem__, default=None)
+        position, header = (0, prompt) if last is None else (self.ends[last], prompt[ends[last] :])
+        common = header[: common_prefix_length(header, self.text[position:limit])]
+        if common != header:  # two different tags may begin alike
+            common = re.sub(r"<[^<>]*$|\[[^][]*$", "", common)
+        return position + len(common), header[len(common) :]
+
+    def findings(self) -> Iterator[Finding]:
+        """Yield a finding for each part that the template dropped, whole or partly."""
+        for number, part in enumerate(self.parts):
+            kind = part.kind
+            if number in self.ends:
+                if self._is_complete(part, self.ends[number]):
+                    continue
+                if self._role(part) == "assistant" and _TAG.search(part.text):
+                    kind = REASONING
+            elif kind == CONTENT and not part.text:
+                continue
+            if kind == REASONING and self._is_history(part.message):
+                yield _EARLIER_REASONING
+                continue
+            if kind == CONTENT:
+                kind = _CONTENT_NAMES.get(self._role(part), f"turns of {self._role(part)[:40]!r}")
+            problem = f"have {kind} that the chat template drops"
+            remedy = "Set data.chatTemplate to a template that renders this, or change the data."
+            yield Finding("PartsDropped", problem, remedy, is_loss=True)
+
+    def _role(self, part: Part) -> str:
+        role: str = self.conversation.messages[part.message]["role"]
+        return role
+
+    def _is_history(self, message: int) -> bool:
+        later = self.conversation.messages[message + 1 :]
+        return any(other["role"] in ("user", "assistant") for other in later)
+
+    def _is_complete(self, part: Part, end: int) -> bool:
+        """Return whether all of a part's words are there. Its tags and spacing may differ."""
+        if self.text.endswith(part.text.strip(), 0, end):
+            return True
+        is_answer = part.message >= 0 and self._role(part) == "assistant"
+        before = (e for n, e in self.ends.items() if self.parts[n].message < part.message)
+        start = max((e for e in before if e < end), default=0) if is_answer else 0
+        text = self.text[start:end].casefold()
+        words = re.findall(r"\w+", _TAG.sub(" ", part.text))
+        return all(w.casefold() in text or json.dumps(w)[1:-1].casefold() in text for w in words)
+
+    def _find_end(self, number: int) -> int | None:
+        """Find a part by marking it alone."""
+        text, ends = _Marking(self.conversation, only={number}).render(self._template)
+        if number not in ends:
+            return None if text == self.text else common_prefix_length(text, self.text)
+        before, after = text[: ends[number]], text[ends[number] :]
+        if not self.text.startswith(before) and self.text.endswith(after):
+            return len(self.text) - len(after)
+        return common_prefix_length(before, self.text)
+
+
+class _Marking:
+    """A copy of a conversation with a numbered marker at the end of each part."""
+
+    def __init__(self, conversation: Conversation, only: Container[int] | None = None) -> None:
+        self._only = only
+        self.parts: list[Part] = []
+        self._messages: Messages = [
+            self._mark_message(number, message)
+            for number, message in enumerate(conversation.messages)
+        ]
+        self._variables = dict(conversation.variables)
+        for name in self._variables.keys() & {"tools", "documents"}:
+            self._variables[name] = [self._mark_entry(name, e) for e in self._variables[name]]
+
+    def render(
+        self, template: ChatTemplate, messages: int | None = None, as_prompt: bool = False
+    ) -> tuple[str, dict[int, int]]:
+        """Return the text without its markers, and where each marker first was."""
+        marked = template.render(self._messages[:messages], self._variables, as_prompt)
+        first, *rest = _MARKER.split(marked)
+        ends: dict[int, int] = {}
+        position = len(first)
+        for number, following in zip(rest[::2], rest[1::2], strict=True):
+            ends.setdefault(int(number), position)
+            position += len(following)
+        return first + "".join(rest[1::2]), ends
+
+    def _mark(self, text: str, part: Part) -> str:
+        number = len(self.parts)
+        self.parts.append(part)
+        if self._only is not None and number not in self._only:
+            return text
+        end = len(text.rstrip())  # the template may trim what follows
+        return f"{text[:end]}~8163{number}~{text[end:]}"
+
+    def _mark_message(self, number: int, message: Message) -> Message:
+        marked = dict(message)
+        if key := next((key for key in REASONING_KEYS if message.get(key)), None):
+            marked[key] = self._mark_value(message[key], REASONING, number)
+        if "tool_calls" in message:
+            marked["tool_calls"] = [self._mark_call(number, c) for c in message["tool_calls"]]
+        if "content" in message:
+            marked["content"] = self._mark_value(message["content"], CONTENT, number)
+        has_parts = self.parts and self.parts[-1].message == number
+        is_empty = not has_parts or self.parts[-1].kind == REASONING
+        if is_empty and message["role"] == "assistant":  # its place is still needed
+            marker = self._mark("", Part(CONTENT, number))
+            is_text = isinstance(message["content"], str)
+            marked["content"] = marker if is_text else [{"type": "text", "text": marker}]
+        return marked
+
+    def _mark_value(self, value: Any, kind: str, message: int) -> Any:
+        """Mark all the text in a value, which may be a list of parts or a tool's result."""
+        if isinstance(value, str) and value.strip():
+            return self._mark(value, Part(kind, message, value))
+        if isinstance(value, list):
+            return [self._mark_value(item, kind, message) for item in value]
+        if isinstance(value, dict):
+            kind = REASONING if value.get("type") == "thinking" else kind
+            return {
+                key: item if key in ("type", "signature") else self._mark_value(item, kind, message)
+                for key, item in value.items()
+            }
+        return value
+
+    def _mark_call(self, message: int, call: Message) -> Message:
+        function = function_of(call)
+        marked = function | {"name": self._mark(str(function["name"]), Part(CALL, message))}
+        arguments, part = function.get("arguments"), Part(ARGUMENT, message)
+        if isinstance(arguments, dict):
+            marked["arguments"] = dict(
+                (key, self._mark(value, part))
+                if isinstance(value, str) and value.strip()
+                else (self._mark(str(key), part), value)
+                for key, value in arguments.items()
+            )
+        elif isinstance(arguments, str) and arguments.strip("{} "):
+            marked["arguments"] = self._mark(arguments, part)
+        return marked if function is call else call | {"function": marked}
+
+    def _mark_entry(self, kind: str, entry: Any) -> Any:
+        """Mark a tool's name, or a document's text."""
+        inner = function_of(entry)
+        key = next((key for key in ("name", "text") if isinstance(inner.get(key), str)), None)
+        if not key:
+            return entry
+        marked = inner | {key: self._mark(inner[key], Part(kind, -1))}
+        return marked if inner is entry else entry | {"function": marked}
