@@ -210,9 +210,9 @@ def test_one_clock_drives_the_schedule_and_the_end_across_a_resume(runs):
     assert validated_steps(files) == [8, 16, 20, 28]
     (export,) = (files.folder / "exports").iterdir()
     assert json.loads((export / "export.json").read_text())["step"] == 16
-    # The first step's duration is not known in advance, and so its rate is that of time 0.
+    # Until two steps have been timed, a step has the rate of its start and not of its end.
     rates = files.each("lr")
-    assert rates[:3] == pytest.approx([0, 0, 0.02 * 0.375 / 0.4])
+    assert rates[:3] == pytest.approx([0.02 * time / 0.4 for time in (0, 0.125, 0.375)])
     assert rates[-10:] == pytest.approx([0.02 * (4 - end) / 3.6 for end in expected[-10:]])
 
 
