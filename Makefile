@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CRD := crds/deepspeedjobs.yaml
+SCHEMA := trainer/deepspeed_trainer/config/deepspeed/schema.json
 
 .PHONY: demo test test-cluster test-all lint generate cluster-demo cluster-down bench bench-gpu images
 
@@ -40,6 +41,8 @@ generate: $(INSTALLED)
 	cp $(CRD) charts/dsjob/files/
 	$(BIN)/python -m deepspeed_operator.dashboards charts/dsjob/files/dashboards
 	$(BIN)/python -m deepspeed_operator.cli.manual docs
+	$(BIN)/python -m deepspeed_trainer.engines.deepspeed.schema >$(SCHEMA).new
+	mv $(SCHEMA).new $(SCHEMA)
 
 # make images REGISTRY=registry.example.com/ml. The script lists the other variables.
 images:

@@ -25,6 +25,11 @@ MISTAKES = {
     "heads": (train(gpt={"model": {"heads": 3}}), "spec.train.gpt.model.hidden"),
     "micro-batch": (train(microBatchSize=17), "spec.train.microBatchSize"),
     "no-stop": (train(stop={"steps": None}), "spec.train.stop"),
+    "no-epochs": (train(stop={"epochs": 0}), "spec.train.stop.epochs"),
+    "forecast-tokens": (
+        train(gpt=None, forecast={"data": {"path": "a", "target": "b"}}, stop={"tokens": 10**13}),
+        "spec.train.stop.tokens",
+    ),
     "time-without-unit": (train(stop={"time": "90"}), "spec.train.stop.time"),
     "no-time": (train(stop={"time": "0m"}), "spec.train.stop.time"),
     "two-programs": ({"command": ["true"]}, "spec"),

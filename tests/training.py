@@ -69,7 +69,9 @@ def mean_loss(model, texts):
     """Return the mean loss per token, one text at a time so that no padding is involved."""
     rows = [torch.tensor(list(text.encode())) for text in texts]
     sums = [
-        torch.nn.functional.cross_entropy(model(r[None, :-1]).logits[0], r[1:], reduction="sum")
+        torch.nn.functional.cross_entropy(
+            model(r[None, :-1]).logits[0].float(), r[1:], reduction="sum"
+        )
         for r in rows
     ]
     return sum(sums) / sum(len(row) - 1 for row in rows)
@@ -79,9 +81,11 @@ def windows(text):
     return [text[start : start + LENGTH + 1] for start in range(0, len(text) - 1, LENGTH)]
 
 
-def plain_pytorch(storage, steps, optimizer=torch.optim.AdamW):
+def plain_pytorch(storage, steps, optimizer=torch.optim.AdamW, dtype=torch.float32):
     """Train the tiny GPT. Only the initial weights and the sample order come from the trainer."""
     model = initial_model(open_gpt(GPT["gpt"], storage))
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},

@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 
+from deepspeed_trainer.checkpoint.shards import ShardReader
+from deepspeed_trainer.storage.folder import FolderStorage
 from tests.helpers import SAMPLES, slow_except
 from tests.local.engine_checks import (
     STEPS,
@@ -35,6 +37,15 @@ VARIANTS = {
     "many3-bf16": {"microBatchSize": 1, "precision": "bf16", "parallel": {"zero": 3}},
     "recompute-fp32": {"activationCheckpointing": True, "parallel": {"zero": 3}},
 }
+BF16_STATE = {
+    "state1": {"parallel": {"zero": 1}},
+    "state2": {"parallel": {"zero": 2}},
+    "state3": {"parallel": {"zero": 3}},
+    "state2-many": {"parallel": {"zero": 2}, "microBatchSize": 1},
+    "state3-many": {"parallel": {"zero": 3}, "microBatchSize": 1},
+    "state3-offload": {"offload": {"parameters": "cpu"}},
+}
+IN_BF16 = {"precision": "bf16", "optimizerPrecision": "bf16"}
 TENSOR = {
     "tensor0-fp16": {"parallel": {"tensor": 2, "zero": 0}, "precision": "fp16"},
     "tensor2-fp32": {"parallel": {"tensor": 2, "zero": 2}},
@@ -88,6 +99,8 @@ def define_cases(runner):
     cases = {}
     for name, changes in VARIANTS.items():
         cases |= with_resume(name, short(**changes))
+    for name, changes in BF16_STATE.items():
+        cases |= with_resume(name, short(**changes, **IN_BF16))
     for name, (changes, _) in OPTIMIZERS.items():
         optimizer = {"name": name, "lr": RATE, "weightDecay": 0.1}
         cases |= with_resume(name, short(optimizer=optimizer, **changes))
@@ -103,6 +116,8 @@ def define_cases(runner):
     runner.define(cases, **size)
 
     runner.define(ON_THREE_RANKS | {"other-engine": converted("torch-fp32-half")}, ranksPerWorker=3)
+    other = converted("state2-half", parallel={"zero": 3}, **IN_BF16)
+    runner.define({"state2-to-3": other}, ranksPerWorker=3)
     four = {"3-to-tensor": converted("zero3-fp32-half", parallel={"tensor": 2, "zero": 1})}
     for name, changes in TENSOR.items():
         four |= with_resume(name, short(**changes))
@@ -119,6 +134,30 @@ def test_it_matches_plain_pytorch_and_resumes_exactly(runs, name):
     assert runs.files(name).each("loss") == close_to(reference, TOLERANCES[precision])
     assert (runs.files(name).result["device"] == "cpu") == (runs.device == "cpu")
     assert_resumes_exactly(runs, name)
+
+
+def assert_like_pytorch_in_bf16(runs, name):
+    """Compare with PyTorch's AdamW on a model that is cast to bf16, and so has bf16 state."""
+    files, reference = runs.files(name), plain_pytorch(runs.storage, STEPS, dtype=torch.bfloat16)
+    assert files.each("loss") == close_to(reference.losses, TOLERANCES["bf16"])
+    saved = ShardReader(FolderStorage(files.checkpoints[-1]))
+    assert {saved.full_tensor(weight, "exp_avg_sq").dtype for weight in saved} == {torch.bfloat16}
+    exported = transformers.AutoModelForCausalLM.from_pretrained(files.folder / "model")
+    assert all(torch.equal(p, p.bfloat16().float()) for p in exported.parameters())
+    unseen = mean_loss(reference.model, windows(UNSEEN)).item()
+    assert mean_loss(exported, windows(UNSEEN)).item() == close_to(unseen, TOLERANCES["bf16"])
+
+
+@pytest.mark.parametrize("name", slow_except(["state2"], BF16_STATE))
+def test_a_bf16_optimizer_matches_pytorch_and_resumes_exactly(cpu_runs, name):
+    assert_like_pytorch_in_bf16(cpu_runs, name)
+    assert_resumes_exactly(cpu_runs, name)
+
+
+@pytest.mark.slow
+def test_a_bf16_optimizer_resumes_on_other_ranks_and_under_another_stage(cpu_runs):
+    assert "Resumed" in cpu_runs.files("state2-to-3").seen["notices"]
+    assert_like_pytorch_in_bf16(cpu_runs, "state2-to-3")
 
 
 class PaperLamb(torch.optim.Optimizer):

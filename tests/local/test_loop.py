@@ -43,6 +43,14 @@ OVERFLOWING = spirals(
     precision="fp16", lossScale={"initial": 2.0**24, "window": 4}, stop={"steps": 30}
 )
 LORA = gpt(gpt={"lora": {}}, initFrom="base", stop={"steps": 4})
+# A step has 512 tokens, unless it has the short sample or ends an epoch. Step 12 reaches these.
+BY_TOKENS = gpt(
+    stop={"steps": None, "tokens": 5492},
+    schedule={"name": "linear", "warmup": {"fraction": 0.25}},
+    validation={"every": {"fraction": 0.4}},
+    gpt={"data": {"validationPath": "corpus.txt"}},
+    export={"at": [0.5]},
+)
 AFTER_BASE = {"needs": ["base"]}
 CASES = {
     "full": {"train": FULL},
@@ -53,6 +61,12 @@ CASES = {
     "exporting": {"train": FULL | {"export": {"at": [0.25]}}, "copy": "exporting-half"},
     "timed-half": {"train": TIMED, "stopAt": 5, **CLOCK},
     "timed": {"train": TIMED, "copy": "timed-half", **CLOCK},
+    "tokens": {"train": BY_TOKENS},
+    "tokens-half": {"train": BY_TOKENS, "stopAt": 7},
+    "tokens-again": {"train": BY_TOKENS, "copy": "tokens"},
+    "tokens-past": {"train": BY_TOKENS | {"stop": {"tokens": 5478}}, "copy": "tokens"},
+    "no-tokens": {"train": spirals(stop={"tokens": 100})},
+    "part-epoch": {"train": gpt(stop={"steps": None, "epochs": 0.25})},
     "overflow": {"train": OVERFLOWING},
     "overflow-half": {"train": OVERFLOWING, "stopAt": 4},
     "overflow-resumed": {"train": OVERFLOWING, "copy": "overflow-half"},
@@ -110,11 +124,45 @@ def runs(module_runner):
     normed = source.replace("Dropout(0.1)", "BatchNorm1d(width)")
     (module_runner.storage / "normed.py").write_text(normed)
     module_runner.define(CASES, ranksPerWorker=2)
+    module_runner.define({"tokens-on-one": {"train": BY_TOKENS, "copy": "tokens-half"}})
     return module_runner
 
 
 def validated_steps(files):
     return [line["step"] for line in files.lines if "validation" in line]
+
+
+def test_the_step_that_reaches_stop_tokens_ends_the_run(runs):
+    files = runs.files("tokens")
+    assert files.each("tokens") == [*range(512, 4097, 512), 4595, 4979, 5478, 5990]
+    assert (files.result["reason"], files.result["steps"]) == ("BudgetSpent", 12)
+    assert files.seen["totalSteps"] == [11] * 9 + [12] * 3  # step 10 is short
+    assert files.each("lr")[:3] == pytest.approx([0.001, 0.002, 0.003])
+    assert files.each("lr")[-2] > files.each("lr")[-1] == 0
+    assert validated_steps(files) == [5, 9, 12]
+    assert [path.name for path in files.folder.glob("exports/*")] == ["step-000000006"]
+
+
+@pytest.mark.parametrize(
+    "name", ["tokens-again", pytest.param("tokens-on-one", marks=pytest.mark.slow)]
+)
+def test_a_resume_changes_nothing_in_a_run_by_tokens(runs, name):
+    unbroken, resumed = runs.files("tokens"), runs.files(name)
+    assert resumed.seen["finished"]
+    assert (resumed.each("tokens"), resumed.each("lr")) == (
+        unbroken.each("tokens"),
+        unbroken.each("lr"),
+    )
+    assert validated_steps(resumed) == validated_steps(unbroken)
+
+
+def test_stop_tokens_is_refused_if_it_cannot_be_kept(runs):
+    assert "5,990 tokens, past train.stop" in runs.files("tokens-past").seen["failure"]["message"]
+    assert "report no Work.tokens" in runs.files("no-tokens").seen["failure"]["message"]
+
+
+def test_a_fraction_of_an_epoch_is_rounded_up_to_a_step(runs):
+    assert runs.files("part-epoch").each("step") == [1, 2, 3]
 
 
 def spirals_model(runs, folder):

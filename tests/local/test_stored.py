@@ -110,6 +110,22 @@ def test_a_stored_run_resumes_to_the_same_losses_and_export(module_runner, name)
         assert_rows_match(predict(name, files.folder / "model"), predict(name, export))
 
 
+@pytest.mark.parametrize("has_metrics", [True, False])
+def test_a_stored_run_counts_its_tokens_towards_stop_tokens(module_runner, has_metrics):
+    folder, name = STORED / "format-1", f"tokens-{has_metrics}"
+    shutil.copy(folder / "corpus.txt", module_runner.storage)
+    shutil.copytree(folder / "run", module_runner.storage / name)
+    if not has_metrics:
+        (module_runner.storage / name / "metrics.jsonl").unlink()
+    last = RunFiles(folder / "run").saved_state["position"]["step"] + 2
+    lines = read_lines(folder / "unbroken.jsonl")[:last]
+    tokens = sum(round(line["tokensPerSecond"] * line["seconds"]) for line in lines)
+    train = read_json(folder / "run/run.json")["train"] | {"stop": {"tokens": tokens}}
+    module_runner.define({name: {"train": train}}, workers=2)
+    files = module_runner.files(name)
+    assert (files.result["steps"], files.lines[-1]["tokens"]) == (last, tokens)
+
+
 def test_written_files_keep_the_released_keys(module_runner):
     files = resume(module_runner, "format-1-custom")
     stopped = RunFiles(STORED / "format-1-custom/run")

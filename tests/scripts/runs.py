@@ -92,7 +92,7 @@ class FakeClock:
 
 def run(name, case):
     began = time.monotonic()
-    seen = {"notices": {}}
+    seen = {"notices": {}, "totalSteps": []}
     folder = storage / name
     output = storage / case.get("output", name)
     clock = None
@@ -107,6 +107,8 @@ def run(name, case):
             seen["notices"][record.reason] = record.message
         if isinstance(record, records.Beat) and record.phase == case.get("stopWhile"):
             os.kill(os.getpid(), signal.SIGTERM)
+        if isinstance(record, records.Step):
+            seen["totalSteps"].append(record.total_steps)
         if isinstance(record, records.Step) and record.step == 1:
             gathers.clear()
         if isinstance(record, records.Step) and comm.rank == comm.size - 1:

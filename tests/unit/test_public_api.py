@@ -101,6 +101,8 @@ def describe_crd():
 
 def describe_schema(path, schema):
     facts = [schema.get("type", "any"), *(f"allows {value}" for value in schema.get("enum", []))]
+    if schema.get("type") == "number" and path.startswith("spec"):
+        facts.append("integer")  # a manifest's integer is still valid there
     if schema.get("x-kubernetes-preserve-unknown-fields"):
         facts.append("allows any field")
     if "enum" in schema:

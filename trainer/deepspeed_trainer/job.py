@@ -31,6 +31,7 @@ from deepspeed_trainer.training import oom_backoff
 from deepspeed_trainer.training.loop import Loop
 from deepspeed_trainer.training.result import write_result
 from deepspeed_trainer.training.run import Run
+from deepspeed_trainer.training.tokens import resume_token_count
 from deepspeed_trainer.weights import WeightFiles, weight_files
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.perf.device import device_name
@@ -109,7 +110,7 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
         if stop_changed and decays and not config.schedule.horizon:
             message = "train.stop has changed, and the learning rate schedule is rescaled to match."
             _warn("ScheduleStretched", message)
-    return Run(
+    run = Run(
         config=oom_backoff.apply_limits(config, directory.cache, env, comm),
         env=env,
         comm=comm,
@@ -124,6 +125,8 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
         checkpoints=checkpoints,
         state=state,
     )
+    resume_token_count(run)
+    return run
 
 
 def start_engine(run: Run, overrides: dict[str, Any]) -> Engine:

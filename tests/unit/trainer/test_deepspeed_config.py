@@ -1,20 +1,39 @@
 """Merging `spec.deepspeed` into `spec.train`, and settings that conflict."""
 
+import functools
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_trainer.config.base import format_errors
+from deepspeed_trainer.config.deepspeed import schema
 from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.engines.deepspeed.schema import as_json
 from tests.train_jobs import GPT
 
 BARE = {"gpt": GPT["gpt"], "stop": {"steps": 5}}
 MICRO_BATCH, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 AUTO = {"fp16": {"enabled": "auto"}}
+WEIGHTS, STATES = "bf16_master_weights_and_grads", "bf16_optimizer_states"
+BF16_STATE = {"bf16": {"enabled": "auto", WEIGHTS: True, STATES: True}}
+
+
+def zero(**settings):
+    return {"zero_optimization": settings}
+
+
+def nested(key, value):
+    return functools.reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+
+
+def translated(config):
+    return translate(Train.model_validate(BARE), config, ranks=4)
 
 
 def adam(kind="AdamW", **params):
@@ -70,6 +89,10 @@ def scheduler(kind, **params):
             {"schedule": {"name": "cosine", "minLr": 0.25, "warmup": {"time": "1m"}}},
         ),
         ({"zero_optimization": {"cpu_offload": True}}, {}, {"offload": {"optimizer": "cpu"}}),
+        (zero(cpu_offload_param=True), {}, {"offload": {"parameters": "cpu"}}),
+        ({"zero_optimization": True}, {}, {"parallel": {"zero": 1}}),
+        (BF16_STATE, {}, {"precision": "bf16", "optimizerPrecision": "bf16"}),
+        ({"bfloat16": BF16_STATE["bf16"]}, {}, {"optimizerPrecision": "bf16"}),
     ],
 )
 def test_values_move_into_train(config, train, expected):
@@ -83,6 +106,69 @@ def test_other_keys_are_passed_through_or_reported_as_unused():
     translation = translate(Train.model_validate(BARE), config, ranks=4)
     assert translation.passthrough == {"zero_optimization": {"overlap_comm": True}}
     assert (translation.unused, translation.train.zero_stage) == (["sparse_attention"], 3)
+
+
+def test_the_schema_is_that_of_the_installed_deepspeed():
+    assert schema.FILE.read_text() == as_json(), "run `make generate`"
+
+
+def assert_accepted_at_their_defaults(keys):
+    parts = (nested(key, schema.DEFAULTS[schema.canonical(key)]) for key in keys)
+    config = functools.reduce(merge, parts, {})
+    Spec.model_validate({"workers": 4, "train": BARE, "deepspeed": config})
+    assert translated(config).unused == []
+
+
+def test_no_key_or_alias_is_refused_at_its_default():
+    for key in (*schema.DEFAULTS, *schema.ALIASES):
+        assert_accepted_at_their_defaults([key])
+    assert_accepted_at_their_defaults(schema.DEFAULTS)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.sets(st.sampled_from(sorted(schema.DEFAULTS)), min_size=2, max_size=60))
+def test_no_keys_are_refused_together_at_their_defaults(keys):
+    assert_accepted_at_their_defaults(keys)
+
+
+@pytest.mark.parametrize("alias", schema.ALIASES)
+def test_an_alias_is_treated_as_its_key(alias):
+    def outcome(key):
+        try:
+            return bool(translated(nested(key, True)).passthrough)
+        except ValueError as error:
+            return str(error)
+
+    assert outcome(alias) == outcome(schema.ALIASES[alias])
+
+
+@pytest.mark.parametrize("key", ["_comment", "//", "# a.b", "$schema", "comment_2", "lr_note"])
+@pytest.mark.parametrize("section", ["", "optimizer.params", "zero_optimization.offload_param"])
+def test_a_comment_changes_nothing(key, section):
+    config = adam(lr=0.5) | zero(stage=3, offload_param={"device": "cpu", "pin_memory": False})
+    for text in ("why", ["two", "lines"], {"stage": 1}):
+        comment = nested(section, {key: text}) if section else {key: text}
+        assert translated(merge(config, comment)) == translated(config)
+
+
+def test_no_key_of_deepspeeds_is_taken_for_a_comment():
+    names = dict.fromkeys(name for key in schema.DEFAULTS for name in key.split("."))
+    assert schema.without_comments(names) == names
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        zero(gather_16bit_weights_on_model_save=True),
+        zero(zero_quantized_weights=False, zero_quantized_gradients=False),
+        {"hybrid_engine": {"enabled": False, "max_out_tokens": 2048}},
+        {"tensorboard": {"enabled": False, "output_path": "logs"}},
+        {"amp": {"enabled": False, "opt_level": "O1"}, "sparse_gradients": False},
+        {"bf16": {"loss_scale": 0, "loss_scale_window": 500}},
+    ],
+)
+def test_a_key_that_changes_nothing_is_dropped(config):
+    assert translated(config) == translated({})
 
 
 @pytest.mark.parametrize(
@@ -129,7 +215,22 @@ def test_other_keys_are_passed_through_or_reported_as_unused():
             {"parallel": {"zero": 1}},
             "needs ZeRO stage 2",
         ),
-        ({"fp16": True}, {}, "fp16 is not supported"),
+        ({"fp16": True}, {}, "fp16 must be an object"),
+        ({"zero_optimization.stage": 3}, {}, "must be written as nested objects"),
+        (zero(overlap_com=True), {}, "did you mean overlap_comm?"),
+        (zero(zero_quantized_weights=True), {}, "except at its default, false"),
+        (zero(zenflow={"topk_ratio": 0.1}), {}, "zero_optimization.zenflow is not supported"),
+        ({"hybrid_engine": {"enabled": True}}, {}, "hybrid_engine.enabled is not supported"),
+        ({"amp": {"enabled": True}}, {}, "DeepSpeed has removed it"),
+        ({"fp8": {"enabled": True}}, {}, "is no key of DeepSpeed"),
+        ({"bf16": {WEIGHTS: True}}, {}, f"needs bf16.{STATES}: true"),
+        ({"bf16": {STATES: True}}, {}, f"needs bf16.{WEIGHTS}: true"),
+        (BF16_STATE, {"precision": "fp16"}, f"{WEIGHTS} asks for bf16, but spec.train.precision"),
+        (BF16_STATE | zero(stage=0), {}, f"{WEIGHTS}) needs ZeRO stage 1, 2 or 3"),
+        (BF16_STATE | zero(cpu_offload=True), {}, "can't be used with offload.optimizer"),
+        (BF16_STATE, {"parallel": {"pipeline": 2}}, "can't be used with parallel.pipeline"),
+        (None, {"optimizerPrecision": "bf16"}, "needs precision: bf16"),
+        (None, {"optimizerPrecision": "bf16", "engine": "chunked"}, "needs engine: deepspeed"),
         ({ACCUMULATION: 0}, {}, "must be a positive integer"),
         ({ACCUMULATION: 1}, {"engine": "torch"}, "can't be used with train.engine: torch"),
         (

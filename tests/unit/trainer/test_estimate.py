@@ -1,6 +1,7 @@
 """`dsjob estimate`: the trace against real passes, the arithmetic, and the search."""
 
 import json
+import math
 import random
 
 import pytest
@@ -10,6 +11,7 @@ from deepspeed_operator.api import manifest
 from deepspeed_operator.cli.init import TEMPLATES
 from deepspeed_trainer.config.train import BUILT_IN, Train
 from deepspeed_trainer.engines.conflicts import conflicts
+from deepspeed_trainer.tools.estimate.__main__ import estimate
 from deepspeed_trainer.tools.estimate.gpus import GPUS
 from deepspeed_trainer.tools.estimate.memory import ModelSize, cheapest, memory
 from deepspeed_trainer.tools.estimate.samples import probe_workload
@@ -43,6 +45,27 @@ def train(**settings):
 def test_state_memory_matches_the_zero_paper(stage, gigabytes):
     parts = memory(ZERO_PAPER_MODEL, train(parallel={"zero": stage}), ranks=64)
     assert round((parts.weights + parts.gradients + parts.optimizer) / GB, 1) == gigabytes
+
+
+@pytest.mark.parametrize(("stage", "bytes_per_weight"), [(1, 6), (2, 6), (3, 4)])
+def test_a_bf16_optimizer_takes_half_or_less(stage, bytes_per_weight):
+    config = train(parallel={"zero": stage}, precision="bf16", optimizerPrecision="bf16")
+    assert memory(ZERO_PAPER_MODEL, config, 8).optimizer == bytes_per_weight * 7.5 * GB / 8
+
+
+@pytest.mark.parametrize(
+    ("workload", "stop"), [("gpt", {"tokens": 10**13}), ("forecast", {"epochs": 2.5})]
+)
+def test_the_steps_follow_from_tokens_or_fractional_epochs(workload, stop, tmp_path):
+    dsjob("init", workload, cwd=tmp_path)
+    changes = {"train.stop": stop, "train.precision": "bf16", "train.globalBatchSize": 7}
+    config = manifest.load(TEMPLATES / f"{workload}.yaml", changes).spec.train
+    probe = probe_workload(config, tmp_path, tmp_path / "cache")
+    steps = estimate(config, 1, GPUS["h100"], 0.4, probe)["time"]["steps"]
+    if workload == "gpt":
+        assert steps == math.ceil(10**13 / (7 * config.gpt.data.sequence_length))
+    else:
+        assert steps == math.ceil(2.5 * math.ceil(probe.samples / 7))
 
 
 def test_the_cheapest_config_fits_and_its_cost_rises_as_memory_shrinks():

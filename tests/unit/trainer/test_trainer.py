@@ -20,7 +20,7 @@ from deepspeed_trainer.checkpoint.run_directory import RunDirectory
 from deepspeed_trainer.checkpoint.shards import ShardReader, pack, write_files
 from deepspeed_trainer.checkpoint.state import LossScaler
 from deepspeed_trainer.config.optimizer import LossScale, Optimizer, Schedule
-from deepspeed_trainer.config.span import Interval, Span
+from deepspeed_trainer.config.span import Interval, Span, Stop
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Batch, Samples, Work
 from deepspeed_trainer.data.loader import micro_batches, prefetch, total_work
@@ -127,7 +127,7 @@ def test_spans():
 
 
 def rates(schedule, stop=None, positions=None):
-    budget = Budget(Span.model_validate(stop or {"steps": 10}), steps_per_epoch=4)
+    budget = Budget(Stop.model_validate(stop or {"steps": 10}), steps_per_epoch=4)
     rate = LRSchedule(
         Schedule.model_validate(schedule), Optimizer(lr=1.0, betas=[0.95, 0.999]), budget
     )
@@ -168,6 +168,48 @@ def test_a_schedule_by_time_works_on_a_budget_of_minutes():
     positions = [Position(1, seconds) for seconds in (0, 6, 12, 66, 120, 121)]
     found = rates({"name": "linear", "warmup": {"fraction": 0.1}}, {"time": "2m"}, positions)
     assert [rate.lr for rate in found] == pytest.approx([0, 0.5, 1, 0.5, 0, 0])
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"name": "oneCycle"},
+        {"name": "linear", "warmup": {"steps": 3}},
+        {"name": "cosine", "warmup": {"fraction": 0.3}, "warmupCurve": "logarithmic"},
+        {"name": "linear", "warmup": {"fraction": 0.2}, "horizon": {"steps": 5}},
+        {"name": "exponential", "warmup": {"fraction": 0.2}},
+        {"name": "exponential", "warmup": {"steps": 2}, "every": {"fraction": 0.2}},
+        {"name": "step", "every": {"fraction": 0.3}},
+    ],
+)
+def test_a_schedule_by_tokens_is_that_of_as_many_steps(schedule):
+    positions = [Position(step, tokens=step * 10**12) for step in range(1, 11)]
+    found = rates(schedule, {"tokens": 10**13}, positions)
+    assert [rate.lr for rate in found] == pytest.approx([rate.lr for rate in rates(schedule)])
+
+
+@quick
+@given(st.lists(st.integers(1, 1000), min_size=2, max_size=30), st.integers(0, 999))
+def test_the_step_that_reaches_the_tokens_is_the_last(counts, short):
+    totals = list(itertools.accumulate(counts))
+    stop = {"tokens": totals[-1] - short % counts[-1]}
+    budget = Budget(Stop.model_validate(stop), steps_per_epoch=4)
+    *earlier, last = [Position(step, tokens=total) for step, total in enumerate(totals, 1)]
+    assert all(budget.total.progress(at) < 1 <= budget.total.progress(last) for at in earlier)
+    assert all(budget.expected_last_step(at) > at.step for at in earlier)
+    assert budget.expected_last_step(last) == last.step
+    found = rates({"name": "linear"}, stop, [*earlier, last])
+    assert [rate.lr > 0 for rate in found] == [True] * len(earlier) + [False]
+
+
+@pytest.mark.parametrize(
+    ("epochs", "per_epoch", "steps"),
+    [(0.5, 9, 5), (2.5, 10, 25), (1.1, 50, 55), (0.07, 100, 7), (1e-9, 3, 1), (3, 7, 21)],
+)
+def test_epochs_are_rounded_up_to_a_step(epochs, per_epoch, steps):
+    budget = Budget(Stop(epochs=epochs), per_epoch)
+    assert budget.last_step == budget.length(Interval(epochs=epochs)).steps == steps
+    assert json.dumps(Stop(epochs=epochs).as_json()) == json.dumps({"epochs": epochs})
 
 
 def test_one_cycle_matches_pytorch():

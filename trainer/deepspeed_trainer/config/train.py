@@ -13,7 +13,7 @@ from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.config.monitoring import EarlyStop, Logging, Profile, Validation
 from deepspeed_trainer.config.optimizer import LossScale, Optimizer, Schedule
 from deepspeed_trainer.config.parallel import Offload, Parallel
-from deepspeed_trainer.config.span import Span
+from deepspeed_trainer.config.span import Span, Stop
 from deepspeed_trainer.config.vit import Vit
 from deepspeed_trainer.config.vlm import Vlm
 from deepspeed_trainer.config.workload import Parallelism, WorkloadSettings
@@ -29,6 +29,11 @@ _MICRO_FITS = Cel(
     " || self.microBatchSize <= self.globalBatchSize",
     "must not be larger than globalBatchSize",
     "microBatchSize",
+)
+_HAS_TOKENS = Cel(
+    "!has(self.forecast) || !has(self.stop) || !has(self.stop.tokens)",
+    "can't be used with forecast, which has no tokens. Use steps, epochs or time",
+    "stop.tokens",
 )
 
 
@@ -85,7 +90,7 @@ class Export(Model):
 class Train(Model):
     """A workload, and how to train it."""
 
-    cel = (_ONE_WORKLOAD, _MICRO_FITS)
+    cel = (_ONE_WORKLOAD, _MICRO_FITS, _HAS_TOKENS)
 
     gpt: Gpt | None = None
     bert: Bert | None = None
@@ -108,11 +113,14 @@ class Train(Model):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Training precision. `auto` is bf16 on GPUs that support it, fp16 on older ones, and fp32 on
     CPUs."""
+    optimizer_precision: Literal["fp32", "bf16"] = "fp32"
+    """Precision of the master weights and the optimizer state. bf16 halves their memory, but rounds
+    small updates away. It needs `precision: bf16` and ZeRO, with no optimizer offload."""
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     loss_scale: LossScale = LossScale()
-    stop: Span
-    """When to stop training: steps, epochs or time, whichever comes first."""
+    stop: Stop
+    """When to stop training: steps, epochs, time or tokens, whichever comes first."""
     loader: Loader = Loader()
     validation: Validation | None = None
     early_stop: EarlyStop = EarlyStop()
@@ -165,6 +173,8 @@ class Train(Model):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one(_ONE_WORKLOAD, *(getattr(self, name) for name in WORKLOADS))
+        if self.forecast and self.stop.tokens:
+            raise _HAS_TOKENS.error()
         explicit = self.schedule.model_fields_set
         if self.forecast and "name" not in explicit:
             # The name stays marked as unset, so that a DeepSpeed config can still override it.

@@ -23,6 +23,11 @@ def bucket_size(trained: int) -> int:
     return math.ceil(size / 1024) * 1024  # DeepSpeed requires an even size
 
 
+def master_itemsize(train: Train) -> int:
+    """Return the bytes in a master weight, and in each of its optimizer's moments."""
+    return 2 if train.optimizer_precision == "bf16" else 4
+
+
 def is_stage_automatic(train: Train) -> bool:
     """Return whether the ZeRO stage is automatic, because no setting names or requires one."""
     is_unconstrained = train.parallel.tensor == 1 and not train.offload.min_zero_stage
@@ -42,7 +47,8 @@ def choose_stage(
     if precision == "fp32" and fits_stage_0:
         return 0
     itemsize = 4 if precision == "fp32" else 2
-    weights_and_state = itemsize * parameters + 12 * trained / ranks
+    state_size = 3 * master_itemsize(train)  # a master weight and Adam's two moments
+    weights_and_state = itemsize * parameters + state_size * trained / ranks
     gradients = itemsize * trained
     _, accumulation_steps = train.micro_batches(ranks)
     needs_fp32_accumulation = precision == "bf16" and accumulation_steps >= MANY_MICRO_BATCHES

@@ -22,6 +22,8 @@ def conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
             yield section, f"needs engine: {engine}"
     yield from _sharding_conflicts(train)
     yield from _parallel_conflicts(train, ranks)
+    if train.optimizer_precision == "bf16":
+        yield from _bf16_optimizer_conflicts(train)
     for field, rate in (("startLr", train.schedule.start_lr), ("minLr", train.schedule.min_lr)):
         if (rate or 0) > train.optimizer.lr:
             yield f"schedule.{field}", f"must not be above optimizer.lr, {train.optimizer.lr}"
@@ -46,6 +48,19 @@ def _sharding_conflicts(train: Train) -> Iterator[Conflict]:
         yield "offload", f"needs ZeRO stage {offload.min_zero_stage}, not {stage}"
     if offload.uses_disk and not offload.path:
         yield "offload.path", "is required for nvme"
+
+
+def _bf16_optimizer_conflicts(train: Train) -> Iterator[Conflict]:
+    unmet = {
+        "needs engine: deepspeed": train.engine != "deepspeed",
+        "needs precision: bf16": train.precision != "bf16",
+        "needs ZeRO stage 1, 2 or 3": train.zero_stage == 0,
+        "can't be used with parallel.pipeline": train.parallel.pipeline > 1,
+        # DeepSpeed allows that only with its own CPU optimizer, which needs a compiler.
+        "can't be used with offload.optimizer": train.offload.optimizer != "none",
+    }
+    for problem in filter(unmet.get, unmet):
+        yield "optimizerPrecision", f"bf16 (DeepSpeed's bf16_master_weights_and_grads) {problem}"
 
 
 def _parallel_conflicts(train: Train, ranks: int) -> Iterator[Conflict]:

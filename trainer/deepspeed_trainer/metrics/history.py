@@ -59,6 +59,18 @@ class History:
         return {"loss": self.last.get("loss"), **medians}
 
 
+def logged_tokens(storage: Storage) -> dict[int, int]:
+    """Return the tokens in each step that metrics.jsonl has a rate for."""
+    if not storage.exists(METRICS):
+        return {}
+    with storage.open(METRICS) as file:
+        return {
+            line["step"]: round(line.get("tokensPerSecond", 0) * line["seconds"])
+            for line in filter(None, map(_parse, file))
+            if "seconds" in line
+        }
+
+
 def _parse(text: bytes) -> Line | None:
     try:
         return dict(json.loads(text)) if text.endswith(b"\n") else None

@@ -31,7 +31,7 @@ from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import heartbeat
 from dsjob_runtime.wire import exits
 
-_NOT_IN_PLAIN_PYTORCH = ("parallel", "offload", "compile", *ENGINE_SECTIONS)
+_NOT_IN_PLAIN_PYTORCH = ("parallel", "offload", "optimizerPrecision", "compile", *ENGINE_SECTIONS)
 _NOT_IN_A_CHECK = ("logging", "profile")
 _DROP_RATE = re.compile(r"drop(out|_?path|_prob|_rate)|(p|layer)drop")
 

@@ -24,7 +24,7 @@ _WARMUP_CURVES: dict[str, Callable[[float, float], float]] = {
 
 
 class LRSchedule:
-    """A warm-up and a decay, by steps or by time. It has no state to checkpoint."""
+    """A warm-up and a decay, by steps, time or tokens. It has no state to checkpoint."""
 
     def __init__(self, config: Schedule, optimizer: Optimizer, budget: Budget) -> None:
         self._config = config
@@ -51,28 +51,35 @@ class LRSchedule:
         return Rates(lr, self._momentum + (lowest - self._momentum) * rise * decay)
 
     def _warmup_factor(self, position: Position) -> float:
-        if not self._warmup or (progress := self._warmup.progress(position)) >= 1:
+        warmup = self._warmup and self._warmup.in_steps(position)
+        if not warmup or (progress := warmup.progress(position)) >= 1:
             return 1
-        return self._curve(progress, min(self._warmup.steps, self._warmup.seconds))
+        return self._curve(progress, min(warmup.steps, warmup.seconds))
 
     def _decay_factor(self, position: Position) -> float:
         """Return 1 at the end of the warm-up, and less from there on."""
         # In a unit that the warm-up is not measured in, the decay starts at once.
-        warmup = self._warmup or Length()
+        warmup = (self._warmup or Length()).in_steps(position)
         steps, seconds = (0 if math.isinf(x) else x for x in (warmup.steps, warmup.seconds))
-        since = Position(max(0, int(position.step - steps)), max(0, position.seconds - seconds))
+        since = _rewound(position, int(steps), seconds)
         if self._config.name == "exponential":
             return float(self._config.rate ** self._every.progress(since))
         if self._config.name == "step":  # epochs count from the start, and only complete ones
-            step_start = Position(position.step - 1, position.seconds)
-            return self._config.rate ** int(self._every.progress(step_start))
+            return self._config.rate ** int(self._every.progress(_rewound(position, 1, 0)))
         if self._config.name == "constant":
             return 1
         tiny = 1e-9  # for a warm-up that takes the entire horizon
-        horizon = self._horizon
+        horizon = self._horizon.in_steps(position)
         rest = Length(max(tiny, horizon.steps - steps), max(tiny, horizon.seconds - seconds))
         progress = min(1.0, rest.progress(since))
         return 1 - (progress if self._config.name == "linear" else _half_cosine(progress))
+
+
+def _rewound(position: Position, steps: int, seconds: float) -> Position:
+    """Subtract steps and seconds from a position, and those steps' share of its tokens."""
+    step = max(0, position.step - steps)
+    tokens = position.tokens * step // max(1, position.step)
+    return Position(step, max(0, position.seconds - seconds), tokens)
 
 
 def _or_default(value: float | None, default: float) -> float:

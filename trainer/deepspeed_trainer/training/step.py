@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -16,6 +17,7 @@ import torch
 from deepspeed_trainer.budget import Position
 from deepspeed_trainer.contracts import Batch, Work
 from deepspeed_trainer.data.loader import fair_share, micro_batches, pinned, prefetch, total_work
+from deepspeed_trainer.data.sources import bad_spec
 from deepspeed_trainer.data.splits import Subset
 from deepspeed_trainer.engines.base import WEIGHT, Engine, Rates, Update
 from deepspeed_trainer.metrics.histograms import Histogram, HistogramCounter
@@ -101,7 +103,7 @@ class Stepper:
             [elapsed, local.stopping, local.writing, *self._local_work()]
         )
         self._global_work = Work._make(work)
-        state.position = Position(state.position.step, seconds)
+        state.position = dataclasses.replace(state.position, seconds=seconds)
         return Flags(stopping=bool(stopping), writing=bool(writing))
 
     def train_step(self) -> TrainedStep:
@@ -109,8 +111,15 @@ class Stepper:
         state = self._run.state
         start = state.position
         start_time = self._clock()
-        # The shorter of the last two durations, because a first step can be slow.
-        expected_end = Position(start.step + 1, start.seconds + min(self._recent_durations))
+        expected_end = Position(
+            step=start.step + 1,
+            # The shorter of the last two durations, because a first step can be slow.
+            seconds=start.seconds + min(self._recent_durations),
+            tokens=start.tokens + round(self._global_work.tokens),
+        )
+        if self._run.config.stop.tokens and not expected_end.tokens:
+            problem = "the workload's batches report no Work.tokens. Use steps, epochs or time"
+            raise bad_spec("stop.tokens", problem)
         rates = self._schedule.at(expected_end)
         if self._engine.precision == "fp16":
             rates = rates._replace(loss_scale=state.scaler.scale)
@@ -150,7 +159,7 @@ class Stepper:
         record = records.Step(
             step=state.position.step,
             seconds=now - step.start_time,
-            total_steps=run.budget.last_step,
+            total_steps=run.budget.expected_last_step(state.position),
             loss=update.loss,
             validation_loss=state.scores.latest.get("loss"),
             learning_rate=step.rates.lr,
@@ -231,6 +240,7 @@ class Stepper:
             "gradientNorm": record.gradient_norm,
             **({"lossScale": record.loss_scale} if record.loss_scale else {}),
             "epoch": run.order.epoch(record.step) + 1,
+            **({"tokens": run.state.position.tokens} if work.tokens else {}),
             "clock": run.state.position.seconds,
             "seconds": record.seconds,
             **{name: amount / record.seconds for name, amount in amounts.items() if amount},

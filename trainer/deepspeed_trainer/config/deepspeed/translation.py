@@ -1,18 +1,18 @@
 """Translation of an ordinary DeepSpeed config for a `train` job.
 
 A value that has an equivalent field in `train` moves there, unless it is "auto", and must agree
-with any value that `train` already has. The rest is passed through to DeepSpeed unchanged.
+with any value that `train` already has. Tuning settings are passed to DeepSpeed unchanged, and
+any other key must be a comment, or at its default.
 """
 
-import copy
 import dataclasses
 import difflib
+import json
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from deepspeed_trainer.config.base import flatten
-from deepspeed_trainer.config.deepspeed import keys
+from deepspeed_trainer.config.deepspeed import keys, schema
 from deepspeed_trainer.config.deepspeed.merge import ConfigError, Merge
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.zero import is_stage_automatic
@@ -34,38 +34,38 @@ def translate(train: Train, config: dict[str, Any], ranks: int) -> Translation:
     Raise ConfigError if it conflicts or is unsupported.
     """
     given = {field: value for field, value in train.as_given().items() if value != "auto"}
-    merge = Merge(given, copy.deepcopy(config))
+    merge = Merge(given, _modernized(schema.without_comments(config)))
     if isinstance(merge.peek("optimizer"), dict):  # use DeepSpeed's defaults for omitted keys
         merge.default_if_absent("optimizer.params.weight_decay", "optimizer.weightDecay", 0.0)
         merge.default_if_absent("optimizer.params.lr", "optimizer.lr", 1e-3)
     accumulation_omitted = merge.peek("gradient_accumulation_steps") is None
     for key, field in keys.EQUIVALENT_FIELDS.items():
         merge.assign(key, field, merge.pop(key))
+    tensor = "tensor_parallel.autotp_size"
+    merge.assign(tensor, "parallel.tensor", merge.pop(tensor) or None)  # 0 disables it
     notices = _merge_shard_groups(merge)
     _merge_optimizer(merge)
     _merge_precision(merge)
     _merge_schedule(merge)
     _merge_accumulation(merge, ranks, accumulation_omitted)
 
-    unused = [key for key in keys.IGNORED_WITH_WARNING if merge.pop(key)]
-    for key in keys.IGNORED:
-        merge.pop(key)
-    rest = _without_autos(merge.config)
-    if unsupported := rest.keys() - set(keys.PASSTHROUGH):
-        key = unsupported.pop()
-        raise ConfigError(_unsupported_message(key, rest[key]))
-    if not isinstance(rest.get("zero_optimization", {}), dict):
-        raise ConfigError("zero_optimization must be an object")
-    for key, value in flatten(rest.get("zero_optimization", {})):
-        is_default_ratio = key == "offload_optimizer.ratio" and value == 1
-        if not (keys.ZERO_PASSTHROUGH.fullmatch(key) or is_default_ratio):
-            raise ConfigError(f"zero_optimization.{key} is not supported with spec.train")
+    unused = [key for key in keys.IGNORED_WITH_WARNING if schema.has_effect(key, merge.pop(key))]
+    rest = _passthrough(merge.config)
     train = merge.train()
     if rest and is_stage_automatic(train):  # the passthrough keys may not suit another stage
         train = train.at_stage(train.zero_stage)
     if merge.peek("data_types.grad_accum_dtype") == "fp32" and train.zero_stage < 2:
         raise ConfigError("data_types.grad_accum_dtype: with train, fp32 needs ZeRO stage 2 or 3")
     return Translation(train, passthrough=rest, unused=unused, notices=notices)
+
+
+def _modernized(config: dict[str, Any]) -> dict[str, Any]:
+    """Rewrite the old forms of sections that DeepSpeed still reads."""
+    if isinstance(old := config.get("bfloat16"), dict) and "bf16" not in config:
+        config["bf16"], config["bfloat16"] = old, None
+    if isinstance(enabled := config.get("zero_optimization"), bool):
+        config["zero_optimization"] = {"stage": int(enabled)}
+    return config
 
 
 def _merge_shard_groups(merge: Merge) -> dict[str, str]:
@@ -92,19 +92,18 @@ def _merge_optimizer(merge: Merge) -> None:
         name = _look_up("optimizer.type", kind, keys.OPTIMIZERS)
         plain = decoupled is False and kind.lower() == "adam"
         merge.assign("optimizer.type", "optimizer.name", "adam" if plain else name)
-    if merge.peek("zero_optimization.cpu_offload") is True:  # the deprecated key
-        merge.assign("zero_optimization.cpu_offload", "offload.optimizer", "cpu")
-    merge.pop("zero_optimization.cpu_offload")
+    for key, field in keys.CPU_OFFLOADS.items():
+        if merge.pop(key) is True:
+            merge.assign(key, field, "cpu")
 
 
 def _merge_precision(merge: Merge) -> None:
     switches = {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "bfloat16.enabled": "bf16"}
     if all(merge.peek(key) != "auto" for key in switches):
         merge.default_if_absent("precision", "precision", "fp32")
+    _merge_optimizer_precision(merge)
     for key, precision in switches.items():
-        enabled = merge.pop(key)
-        if not isinstance(enabled, bool | None):
-            raise ConfigError(f'{key} must be true, false or "auto"')
+        enabled = _pop_switch(merge, key)
         if enabled:
             merge.assign(key, "precision", precision)
         elif enabled is False and merge.given("precision") == precision:
@@ -119,6 +118,21 @@ def _merge_precision(merge: Merge) -> None:
         merge.assign("fp16.loss_scale", "lossScale.initial", fixed)
     elif power is not None:
         merge.assign("fp16.initial_scale_power", "lossScale.initial", 2.0 ** min(power, 64))
+
+
+def _merge_optimizer_precision(merge: Merge) -> None:
+    weights, states = keys.BF16_STATE
+    has_weights, has_states = (_pop_switch(merge, key) for key in keys.BF16_STATE)
+    if has_states and not has_weights:
+        raise ConfigError(f"{states} needs {weights}: true")
+    if has_weights and not has_states:
+        raise ConfigError(
+            f"{weights} needs {states}: true. DeepSpeed keeps fp32 state for bf16 weights only "
+            "with its own CPU optimizer, which train does not use"
+        )
+    if has_weights:
+        merge.assign(weights, "precision", "bf16")
+        merge.assign(weights, "optimizerPrecision", "bf16")
 
 
 def _merge_schedule(merge: Merge) -> None:
@@ -174,6 +188,13 @@ def _merge_accumulation(merge: Merge, ranks: int, accumulation_omitted: bool) ->
         merge.assign(key, "microBatchSize", size)
 
 
+def _pop_switch(merge: Merge, key: str) -> bool | None:
+    value = merge.pop(key)
+    if not isinstance(value, bool | None):
+        raise ConfigError(f'{key} must be true, false or "auto"')
+    return value
+
+
 def _pop_number(merge: Merge, key: str) -> float | None:
     value = merge.pop(key)
     if not isinstance(value, int | float | None):
@@ -190,21 +211,43 @@ def _look_up(key: str, value: Any, choices: dict[str, str]) -> str:
     return choices[value.lower()]
 
 
-def _unsupported_message(key: str, value: Any) -> str:
+def _passthrough(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the keys to pass to DeepSpeed. Raise ConfigError if any other has an effect.
+
+    "auto" values are left out, because the engine fills them in.
+    """
+    passed = {}
+    for name, value in section.items():
+        key = schema.canonical(prefix + name)
+        if "." in name:
+            raise ConfigError(f"{key} must be written as nested objects, or DeepSpeed ignores it")
+        is_passed = keys.PASSTHROUGH.fullmatch(key)
+        if key in keys.IGNORED or not (is_passed or schema.has_effect(key, value)):
+            continue
+        if isinstance(value, dict) and (is_passed or schema.is_section(key)):
+            value = _passthrough(value, f"{key}.")
+        elif not is_passed or (schema.is_section(key) and schema.has_effect(key, value)):
+            raise ConfigError(_unsupported_message(key))
+        if value not in ("auto", {}, None):
+            passed[name] = value
+    return passed
+
+
+def _unsupported_message(key: str) -> str:
     """Return the error message for an unsupported key."""
-    sections = {
-        path.partition(".")[0] for path in (*keys.EQUIVALENT_FIELDS, *keys.PASSTHROUGH, "bf16")
+    message = f"{key} is not supported with spec.train"
+    if key in schema.DEFAULTS:
+        return f"{message}, except at its default, {json.dumps(schema.DEFAULTS[key])}"
+    if schema.is_section(key):
+        return f"{key} must be an object"
+    if key in schema.REMOVED:
+        return f"{message}, and DeepSpeed has removed it"
+    parent, dot, name = key.rpartition(".")
+    siblings = {
+        known.removeprefix(parent + dot).partition(".")[0]
+        for known in (*schema.DEFAULTS, *schema.ALIASES)
+        if known.startswith(parent + dot)
     }
-    close = difflib.get_close_matches(key, {*sections, "gradient_accumulation_steps"}, 1)
-    while key.partition(".")[0] in sections and isinstance(value, dict):
-        name, value = next(iter(value.items()))
-        key = f"{key}.{name}"
-        close = []
-    hint = f"; did you mean {close[0]}?" if close and close[0] != key else ""
-    return f"{key} is not supported with spec.train{hint}"
-
-
-def _without_autos(config: dict[str, Any]) -> dict[str, Any]:
-    """Remove "auto" values, which the engine fills in, and the sections that end up empty."""
-    inner = {k: _without_autos(v) if isinstance(v, dict) else v for k, v in config.items()}
-    return {key: value for key, value in inner.items() if value not in ("auto", {}, None)}
+    close = difflib.get_close_matches(name, siblings, 1, cutoff=0.75)
+    hint = f"; did you mean {close[0]}?" if close else ". Remove it"
+    return f"{message}, and is no key of DeepSpeed {schema.VERSION}{hint}"

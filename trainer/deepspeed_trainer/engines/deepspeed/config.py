@@ -39,7 +39,7 @@ class DeepSpeedConfig:
         """Return the config. The count of trained parameters and the largest may be unknown."""
         train = self.train
         micro_size, micro_count = train.micro_batches(self.ranks)
-        config = self.overrides | {
+        config: dict[str, Any] = self.overrides | {
             "train_micro_batch_size_per_gpu": micro_size,
             "gradient_accumulation_steps": micro_count,
             "gradient_clipping": train.optimizer.gradient_clipping if self.stage else 0,
@@ -48,6 +48,8 @@ class DeepSpeedConfig:
             "zero_optimization": self._zero_settings(parameters, largest),
             "zero_force_ds_cpu_optimizer": False,
         }
+        if train.optimizer_precision == "bf16":
+            config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
         data_types = {"buffer_dtype": self.precision} if casts_buffers else {}
         if (
             self.precision == "bf16"

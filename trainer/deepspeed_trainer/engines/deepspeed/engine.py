@@ -1,5 +1,6 @@
 """The `deepspeed` engine: ZeRO 0 to 3, offload, and tensor and sequence parallelism."""
 
+import dataclasses
 import hashlib
 import itertools
 import math
@@ -15,6 +16,7 @@ from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.config.zero import choose_stage, is_stage_automatic
 from deepspeed_trainer.contracts import Batch, Workload
 from deepspeed_trainer.engines.base import (
+    WEIGHT,
     Engine,
     EngineArgs,
     Rates,
@@ -153,6 +155,11 @@ class DeepSpeedEngine(Engine):
 
     def shards(self, updates: int | None = None) -> Iterator[TensorShard]:
         trained = self._globalize(self._state.shards(updates))
+        if updates is None:  # the master weights may be in bf16, and exports compute in fp32
+            trained = (
+                dataclasses.replace(s, values=s.values.float()) if s.kind == WEIGHT else s
+                for s in trained
+            )
         return itertools.chain(buffer_shards(self._engine.module), trained)
 
     def close(self) -> None:

@@ -78,7 +78,10 @@ def _time(train: Train, probe: Probe, flops_per_second: float) -> dict[str, Any]
         return None
     step = probe.flops * size / flops_per_second
     limits = [stop.steps, stop.seconds and math.ceil(stop.seconds / step)]
-    limits.append(stop.epochs and probe.samples and stop.epochs * math.ceil(probe.samples / size))
+    if probe.samples:
+        limits.append(stop.epoch_steps(math.ceil(probe.samples / size)))
+    if stop.tokens and probe.tokens:
+        limits.append(math.ceil(stop.tokens / (probe.tokens * size)))
     steps = min((limit for limit in limits if limit), default=None)
     return {"stepSeconds": step, "steps": steps, "seconds": steps and steps * step}
 

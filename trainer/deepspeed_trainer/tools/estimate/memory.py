@@ -6,7 +6,12 @@ from dataclasses import dataclass
 
 from deepspeed_trainer.config.parallel import Offload
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.config.zero import LARGEST_BUCKET, MANY_MICRO_BATCHES, bucket_size
+from deepspeed_trainer.config.zero import (
+    LARGEST_BUCKET,
+    MANY_MICRO_BATCHES,
+    bucket_size,
+    master_itemsize,
+)
 from deepspeed_trainer.engines.conflicts import conflicts
 
 # DeepSpeed's stage3_max_live_parameters and sub_group_size.
@@ -62,7 +67,8 @@ def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
     trained = model.trained * share
     data_parallel = ranks // model_parallel
     updated = trained / data_parallel if stage else trained  # by this rank
-    moments = 0 if train.optimizer.name == "adafactor" else 8 * updated
+    master = master_itemsize(train)
+    moments = 0 if train.optimizer.name == "adafactor" else 2 * master * updated
     samples = micro_size / parallel.sequence
     activations = samples * _activations(model, train, min(parallel.pipeline, micro_count))
     backward = 2 * samples * model.largest_activation  # its gradient, and that of its input
@@ -83,13 +89,16 @@ def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
     )
     weights = size * (parameters / data_parallel if stage == 3 else parameters)
     gradients = (4 if accumulates_in_fp32 else size) * updated if stage > 1 else size * trained
-    optimizer = moments + (4 * updated if stage or size < 4 else 0)  # with fp32 master weights
+    has_masters = stage or size < 4
+    # Stage 3 updates bf16 weights in place, unless they are offloaded.
+    is_in_place = stage == 3 and master == 2 and train.offload.parameters == "none"
+    optimizer = moments + (master * updated if has_masters and not is_in_place else 0)
     if stage:
         backward += size * (bucket_size(round(trained)) + model.largest)
     if stage == 3:
         backward += size * min(parameters, _MAX_LIVE + LARGEST_BUCKET)
-    # The update makes a flat gradient in fp32, after the activations are freed.
-    update = 4 * (min(updated, _SUB_GROUP) if stage == 3 else updated) if stage or size < 4 else 0
+    # The update makes a flat gradient like the master weights, after the activations are freed.
+    update = master * (min(updated, _SUB_GROUP) if stage == 3 else updated) if has_masters else 0
 
     offloaded = 0.0
     if train.offload.optimizer != "none":

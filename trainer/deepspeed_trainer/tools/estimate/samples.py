@@ -29,6 +29,7 @@ class Probe:
     workload: Workload
     batch: Batch  # of its longest sample
     flops: float  # per typical sample
+    tokens: float  # likewise
     samples: int | None  # in an epoch, if the real data was read
     notes: list[str]
 
@@ -59,6 +60,7 @@ def probe_workload(train: Train, storage: Path, cache: Path) -> Probe:
         workload=workload,
         batch=batch,
         flops=work.flops / len(indices),
+        tokens=work.tokens / len(indices),
         samples=None if substitutes else len(samples),
         notes=notes,
     )
