@@ -59,7 +59,7 @@ def is_conversation(record: Record) -> bool:
     if any(record.get(key) not in (None, "") for key in TURN_KEYS):
         return True
     return record.get("instruction") is not None or (
-        record.get("text") is None and any(map(_is_turns, _prompt_and_completion(record)))
+        not record.get("text") and any(map(_is_turns, _prompt_and_completion(record)))
     )
 
 

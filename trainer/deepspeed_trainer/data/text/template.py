@@ -26,7 +26,9 @@ _DATE_MACRO = (
 )
 
 # These are parameters of apply_chat_template. As variables they would change what it returns.
-_RESERVED = re.compile(r"conversation|messages|chat_template|tokenize.*|(return|continue|add)_.*")
+_RESERVED = re.compile(
+    r"conversation|messages|chat_template|tokenize|add_generation_prompt|(return|continue)_.*"
+)
 
 _PROBE, _NEXT = "81630417", "81630418"  # digits, which no template changes
 _QUESTION = {"role": "user", "content": "81630419"}

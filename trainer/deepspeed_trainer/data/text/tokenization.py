@@ -141,7 +141,7 @@ class Tokenization:
         if not self.text_field:
             if conversations.is_conversation(value):
                 return CHAT, *self._conversation(value)
-            if value.get("text") is None and ("prompt" in value or record_fields.is_pair(value)):
+            if not value.get("text") and ("prompt" in value or record_fields.is_pair(value)):
                 return COMPLETION, *self._completion(value)
         key = self.text_field or "text"
         findings = list(record_fields.ignored(value, (key,), has_answers=False))
