@@ -90,11 +90,12 @@ def _download(
     """Return the commit, and each of the split's files with its path in `cache`."""
     import datasets
     import huggingface_hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     # Each of these would contact a host other than the Hub, which a cluster may not reach.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
     datasets.disable_progress_bars()
-    huggingface_hub.utils.disable_progress_bars()
+    disable_progress_bars()
     name = str(config.dataset)
     hub = huggingface_hub.HfApi()
     commit = commit or str(hub.dataset_info(name, revision=config.revision).sha)

@@ -161,11 +161,10 @@ class ChatTemplate:
         if role not in ("system", "user", "assistant"):
             return not self._takes_text
         parts = [{"type": "text", "text": text} for text in (_PROBE, _NEXT)]
-        message, question = {"role": role, "content": parts}, _QUESTION | {"content": parts[:0]}
-        around = {"system": [message, question], "assistant": [question, message]}
-        text = self._try(*around.get(role, [message]))
-        if not text and role != "user":
-            text = self._try(*(_QUESTION if m is question else m for m in around[role]))
+        messages: Messages = [{"role": role, "content": parts}]
+        if role != "user":
+            messages.insert(1 if role == "system" else 0, self._adapt(_QUESTION))
+        text = self._try(*messages)
         return _PROBE in text and _NEXT in text and not re.search(f"['\"]{_PROBE}", text)
 
     @functools.cached_property

@@ -129,7 +129,11 @@ class Tokenization:
             return None
         keys = (*conversations.KEYS, *record_fields.KEYS, *content)
         known = {tables.column_key(key): key for key in keys}
-        spelling = functools.cache(lambda name: known.get(tables.column_key(name), name))
+
+        @functools.cache
+        def spelling(name: str) -> str:
+            return known.get(tables.column_key(name), name)
+
         return ((where, {spelling(k): v for k, v in row.items()}) for where, row in rows)
 
     def _interpret(

@@ -16,7 +16,7 @@ from deepspeed_trainer.data.text import conversations, format_1, record_fields
 from deepspeed_trainer.data.text.chat import ChatEncoder
 from deepspeed_trainer.data.text.conversations import Conversation, Message
 from deepspeed_trainer.data.text.findings import BadRecord, Finding
-from deepspeed_trainer.data.text.labels import IGNORED, Labelled
+from deepspeed_trainer.data.text.labels import IGNORED
 from deepspeed_trainer.workloads.vlm.media import MediaFile
 
 MARKER = "<image>"
@@ -148,9 +148,9 @@ class SampleEncoder:
     def encode(
         self, conversation: Conversation, media: list[MediaFile]
     ) -> tuple[Sample, list[Finding]]:
-        encoded: Labelled
+        findings: list[Finding] = []
         if self.run_version == 1:
-            encoded, findings = self._released_chat.encode(conversation.messages, None), []
+            encoded = self._released_chat.encode(conversation.messages, None)
         else:
             encoded, findings = self._chat.encode(conversation)
         tokens = encoded.ids.astype(np.int64)
