@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -104,6 +104,7 @@ class Context:
     local_ranks: int = 1  # the ranks that share this worker's memory
     # The version of the rules that the run began with. Its checkpoints depend on them.
     run_version: int = RUN_VERSION
+    frozen: Path | None = None  # the folder where the run keeps what it needs of `init_from`
 
 
 class Layer(NamedTuple):
@@ -183,10 +184,29 @@ class Workload(ABC):
         """Return the value to export for a weight, which may be merged from several."""
         return weights[name]
 
+    def saved_tensors(
+        self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
+    ) -> Iterable[tuple[str, torch.Tensor]]:
+        """Yield the tensors of an export's files, given the weights by their exported names."""
+        return ((n, w.to(dtype) if w.is_floating_point() else w) for n, w in weights.items())
+
     def finish_export(  # noqa: B027 (optional)
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> None:
         """Write the files that belong beside the exported weights in `folder`."""
+
+    def export_adapter(self, folder: Path, weights: Mapping[str, torch.Tensor]) -> None:
+        """Write an export that has only the LoRA adapter."""
+        raise NotImplementedError
+
+    def read_export(self, folder: Path) -> Mapping[str, torch.Tensor] | None:
+        """Undo `saved_tensors` for `initFrom`, or return None to take the files as they are."""
+        return None
+
+    def finish_import(  # noqa: B027 (optional)
+        self, source: Path, weights: Mapping[str, torch.Tensor], frozen: Path
+    ) -> None:
+        """Copy what the run needs of the export `source`, besides its frozen weights."""
 
     def conclude(self, model: Path) -> dict[str, Any]:
         """Return extra entries for result.json, given the folder of the final export."""

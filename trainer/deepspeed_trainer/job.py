@@ -10,6 +10,9 @@ from deepspeed_trainer.checkpoint.initial_weights import (
     InitialWeights,
     import_weights,
     init_from_error,
+    is_export,
+    read_export,
+    read_frozen,
 )
 from deepspeed_trainer.checkpoint.manager import CheckpointManager
 from deepspeed_trainer.checkpoint.run_directory import RunDirectory, RunIdentity
@@ -31,7 +34,6 @@ from deepspeed_trainer.training import oom_backoff
 from deepspeed_trainer.training.loop import Loop
 from deepspeed_trainer.training.result import write_result
 from deepspeed_trainer.training.run import Run
-from deepspeed_trainer.weights import WeightFiles, weight_files
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.perf.device import device_name
 from dsjob_runtime.rank import heartbeat, records
@@ -155,6 +157,7 @@ def _workload_context(
         stage=Share(env.rank * stages // env.world_size, stages),
         local_ranks=env.local_world_size,
         run_version=previous.version if previous else RUN_VERSION,
+        frozen=directory.frozen.local_path(),
     )
 
 
@@ -162,18 +165,17 @@ def _initial_weights(run: Run) -> InitialWeights:
     directory, workload = run.directory, run.workload
     if checkpoint := run.checkpoints.latest:
         saved = run.comm.run_on_rank_zero(lambda: set(ShardReader(checkpoint)))
-        frozen = WeightFiles(directory.frozen.local_path())
+        frozen = read_frozen(directory.frozen, workload)
         return InitialWeights(workload, imported=frozen, in_checkpoint=saved)
     if not run.config.init_from:
         return InitialWeights(workload, imported={})
 
     source = run.env.storage_dir / run.config.init_from
-    is_export = bool(weight_files(source))
     converted = directory.cache.child("init")
-    weights = source if is_export else converted.local_path()
+    weights = source if is_export(source) else converted.local_path()
 
     def prepare() -> None:
-        if not is_export:
+        if weights != source:
             try:
                 export_checkpoint(
                     source,
@@ -187,7 +189,7 @@ def _initial_weights(run: Run) -> InitialWeights:
         import_weights(weights, workload, directory.frozen)
 
     run.comm.run_per_output_dir(prepare)
-    return InitialWeights(workload, imported=WeightFiles(weights))
+    return InitialWeights(workload, imported=read_export(weights, workload))
 
 
 def _start_logging(run: Run, engine: Engine) -> MetricsLogger:

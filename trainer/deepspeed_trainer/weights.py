@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import json
+import pickle
+import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,9 @@ _SAFETENSORS_DTYPES = {
 }
 SHARD_BYTES = 2 << 30
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+# The files that hold or list a model's weights, in transformers' order of preference.
+ENTRY_FILES = (_SINGLE_FILE, _INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_CONFIG = "adapter_config.json"  # it marks a folder as a peft adapter
 
 
 def stored_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -64,45 +69,72 @@ def meta_parameters() -> Iterator[None]:
         yield
 
 
-class WeightFiles(Mapping[str, torch.Tensor]):
-    """A model folder's weights, read one at a time. Raises ValueError if a file is damaged."""
+class LazyWeights(Mapping[str, torch.Tensor]):
+    """Named weights, each computed when it is asked for."""
 
-    def __init__(self, folder: Path) -> None:
-        self._files: dict[str, Path] = {}
-        self.shapes: dict[str, torch.Size] = {}
-        for path in weight_files(folder):
-            try:
-                with safetensors.safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        self._files[name] = path
-                        self.shapes[name] = torch.Size(file.get_slice(name).get_shape())
-            except (OSError, safetensors.SafetensorError) as error:
-                raise ValueError(f"can't read {path}: {error}") from error
+    def __init__(self, names: Iterable[str], compute: Callable[[str], torch.Tensor]) -> None:
+        self._names = dict.fromkeys(names)
+        self._compute = compute
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._compute(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class WeightFiles(LazyWeights):
+    """A model folder's weights, read one at a time. Raises ValueError if a file is damaged."""
+
+    def __init__(self, folder: Path, entry_files: Iterable[str] = ENTRY_FILES) -> None:
+        self._files: dict[str, Path] = {}
+        self._unpickled: dict[str, torch.Tensor] = {}
+        self.shapes: dict[str, torch.Size] = {}
+        errors = OSError, EOFError, RuntimeError, pickle.PickleError, safetensors.SafetensorError
+        for path in weight_files(folder, entry_files):
+            try:
+                self._index(path)
+            except errors as error:
+                raise ValueError(f"can't read {path}: {error}") from error
+        super().__init__(self.shapes, self._read)
+
+    def _index(self, path: Path) -> None:
+        if path.suffix != ".safetensors":
+            mmap = zipfile.is_zipfile(path)
+            with torch.device("cpu"):
+                tensors = torch.load(path, "cpu", weights_only=True, mmap=mmap)
+            self._unpickled |= tensors
+            self.shapes |= {name: tensor.shape for name, tensor in tensors.items()}
+            return
+        with safetensors.safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                self._files[name] = path
+                self.shapes[name] = torch.Size(file.get_slice(name).get_shape())
+
+    def _read(self, name: str) -> torch.Tensor:
+        if name in self._unpickled:
+            return self._unpickled[name]
         # Reopened each time, or every page ever read would stay mapped.
-        with safetensors.safe_open(self._files[name], "pt") as file:
+        with torch.device("cpu"), safetensors.safe_open(self._files[name], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
         return tensor
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._files
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """Return a model folder's safetensors files, or an empty list if it has none."""
-    if (folder / _SINGLE_FILE).exists():
-        return [folder / _SINGLE_FILE]
-    if (folder / _INDEX_FILE).exists():
-        names = json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"].values()
+def weight_files(folder: Path, entry_files: Iterable[str] = ENTRY_FILES) -> list[Path]:
+    """Return the files of a model folder's weights, or an empty list if it has none."""
+    entry = next((folder / name for name in entry_files if (folder / name).exists()), None)
+    if entry and entry.suffix == ".json":
+        names = json.loads(entry.read_bytes())["weight_map"].values()
         return [folder / name for name in sorted(set(names))]
-    return []
+    return [entry] if entry else []
 
 
 def _group_by_size(

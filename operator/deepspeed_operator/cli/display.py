@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from deepspeed_trainer.checkpoint import formats
 from dsjob_runtime.host.container import log_lines
 from dsjob_runtime.rank.records import NO_IMPROVEMENT
 from dsjob_runtime.wire.report import Report
@@ -84,6 +85,8 @@ class Display:
             show(", ".join([f"{result.steps} steps{early}", *metrics]))
             # Only `train` sets a reason. Otherwise a result.json would be the user's script's.
             written = json.loads((output / "result.json").read_bytes()) if result.reason else {}
+            if (best := written.get("best", {})).get("step") is not None:
+                show(formats.describe_best(best, output))
             if sample := written.get("sample"):
                 show("Sample output:")
                 show(_indented(sample))

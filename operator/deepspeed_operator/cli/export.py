@@ -36,10 +36,15 @@ def export(
     precision: Annotated[
         Precision, typer.Option(help="Precision of the exported weights.")
     ] = Precision.fp32,
+    adapter_only: Annotated[
+        bool,
+        typer.Option("--adapter-only", help="gpt with LoRA: export the adapter alone, for peft."),
+    ] = False,
 ) -> None:
     """Export a checkpoint's model as safetensors, for plain transformers or PyTorch."""
     if target.exists() and any(target.iterdir()):
         raise typer.BadParameter(f"{target} is not empty", param_hint="TARGET")
     source = source.resolve()
     run = source.parents[1] if source.parent.name == "checkpoints" else source
-    raise typer.Exit(call_trainer("export", source, target, storage or run.parent, precision))
+    part = "adapter" if adapter_only else "model"
+    raise typer.Exit(call_trainer("export", source, target, storage or run.parent, precision, part))

@@ -30,6 +30,14 @@ def predict(
     tokens: Annotated[
         int | None, typer.Option(min=1, help="gpt, vlm: maximum tokens to generate.")
     ] = None,
+    storage: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            file_okay=False,
+            help="gpt: storage root with an adapter's base model. Defaults to a parent of MODEL.",
+        ),
+    ] = None,
     question: Annotated[str | None, typer.Option(help="vlm: the prompt for each image.")] = None,
     plot: Annotated[
         Path | None,
@@ -53,6 +61,7 @@ def predict(
         "output": output,
         "top": top,
         "tokens": tokens,
+        "storage": storage,
         "question": question,
         "plot": plot,
         "date_order": date_order,

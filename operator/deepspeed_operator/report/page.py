@@ -50,6 +50,8 @@ def _headlines(run: Run) -> Iterator[tuple[str, str]]:
             yield title, f"not finite since step {run.not_finite_since:,}"
         elif series := run.series.get(metric):
             yield title, format_number(series.values[-1], 4)
+    if run.best_export:
+        yield "Best export", escape(run.best_export)
     for title, metric in (("TFLOPS", "tflops"), ("samples per second", "samplesPerSecond")):
         if series := run.series.get(metric):  # the first step includes warm-up
             yield (

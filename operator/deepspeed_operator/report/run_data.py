@@ -63,6 +63,7 @@ class Run:
     attempts: list[Attempt] = field(default_factory=list)
     not_finite_since: int | None = None  # the step since which the loss has been NaN or infinite
     is_script: bool = False
+    best_export: str | None = None  # relative to the run directory
     unreadable: int = 0  # lines
 
 
@@ -70,8 +71,10 @@ def read_run(folder: Path) -> Run:
     try:
         # Without the trainer's run.json, a metrics.jsonl belongs to the user's script.
         run = Run(folder.resolve().name, is_script=not formats.read(folder / "run.json"))
+        result = formats.read(folder / "result.json") or {}
     except JobError as error:
         raise UnreadableRun(str(error)) from error
+    run.best_export = result.get("best", {}).get("model")
     samples = _read_run_log(run, folder / RUN_LOG_FILE)
     for line in samples if run.is_script else _lines(run, folder / "metrics.jsonl"):
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from deepspeed_trainer.checkpoint import formats
-from deepspeed_trainer.checkpoint.initial_weights import InitialWeights, model_tensors
+from deepspeed_trainer.checkpoint.initial_weights import InitialWeights, model_tensors, read_frozen
 from deepspeed_trainer.checkpoint.manager import (
     MANIFEST,
     Manifest,
@@ -23,7 +23,7 @@ from deepspeed_trainer.contracts import Context, Workload
 from deepspeed_trainer.registry import make_workload
 from deepspeed_trainer.storage.base import Storage
 from deepspeed_trainer.storage.folder import FolderStorage
-from deepspeed_trainer.weights import DTYPES, WeightFiles, write_weights
+from deepspeed_trainer.weights import DTYPES, LazyWeights, write_weights
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
@@ -38,30 +38,40 @@ def export(
     target: Storage,
     step: int,
     precision: str,
+    adapter_only: bool = False,
     before_write: Callable[[], None] = lambda: None,
 ) -> None:
     """Replace `target` with the model in `shards`. `before_write` may raise to abort."""
     weights = _FullWeights(workload, shards, frozen)
     dtype = DTYPES[precision]
 
-    def exported() -> Iterator[tuple[str, torch.Tensor]]:
-        for name in weights:
-            if key := workload.exported_name(name):
-                weight = workload.exported_weight(name, weights)
-                before_write()
-                yield key, weight.to(dtype) if weight.is_floating_point() else weight
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        names = {key: name for name in weights if (key := workload.exported_name(name))}
+        exported = LazyWeights(names, lambda key: workload.exported_weight(names[key], weights))
+        for named_tensor in workload.saved_tensors(exported, dtype):
+            before_write()
+            yield named_tensor
 
     before_write()
     target.remove(EXPORT_MANIFEST)
     target.remove_all()
-    write_weights(exported(), target, local_ranks=workload.context.local_ranks)
-    before_write()
-    workload.finish_export(target.local_path(), weights, dtype)
+    if adapter_only:
+        workload.export_adapter(target.local_path(), weights)
+    else:
+        write_weights(tensors(), target, local_ranks=workload.context.local_ranks)
+        before_write()
+        workload.finish_export(target.local_path(), weights, dtype)
     formats.save(target, EXPORT_MANIFEST, {"step": step, "workload": workload.name})
 
 
 def export_checkpoint(
-    source: Path, target: Storage, *, storage_dir: Path, precision: str, local_ranks: int = 1
+    source: Path,
+    target: Storage,
+    *,
+    storage_dir: Path,
+    precision: str,
+    adapter_only: bool = False,
+    local_ranks: int = 1,
 ) -> int:
     """Export a checkpoint of any run, for `dsjob export` and `initFrom`, and return its step.
 
@@ -74,6 +84,9 @@ def export_checkpoint(
     if config.init_from and not directory.root.exists(SAVED_MARKER):
         problem = "was moved out of its run directory, and may need the frozen weights there"
         raise JobError(failures.INVALID_DATA, f"{checkpoint} {problem}")
+    if adapter_only and not (config.gpt and config.gpt.lora):
+        problem = "has no adapter to export alone, because its job did not set gpt.lora"
+        raise JobError(failures.INVALID_DATA, f"{checkpoint} {problem}")
     with tempfile.TemporaryDirectory() as cache:
         context = Context(
             seed=config.seed,
@@ -83,6 +96,7 @@ def export_checkpoint(
             init_from=config.init_from,
             local_ranks=local_ranks,
             run_version=manifest.run.version,
+            frozen=directory.frozen.local_path(),
         )
         workload = make_workload(config, context)
         for setting, digest in workload.model_fingerprints().items():
@@ -96,6 +110,7 @@ def export_checkpoint(
             target=target,
             step=step,
             precision=precision,
+            adapter_only=adapter_only,
         )
     return step
 
@@ -119,7 +134,7 @@ class _FullWeights(Mapping[str, torch.Tensor]):
     def __init__(self, workload: Workload, shards: Storage, frozen: Storage) -> None:
         self._model = model_tensors(workload)
         self._saved = ShardReader(shards)
-        self._initial = InitialWeights(workload, imported=WeightFiles(frozen.local_path()))
+        self._initial = InitialWeights(workload, imported=read_frozen(frozen, workload))
 
     def __getitem__(self, name: str) -> torch.Tensor:
         built = self._model[name]
@@ -127,6 +142,9 @@ class _FullWeights(Mapping[str, torch.Tensor]):
             return self._saved[name]
         initial = self._initial(name, built.shape)
         return built.detach() if initial is None else initial
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._model
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._model)

@@ -39,3 +39,11 @@ def load(folder: Storage, name: str) -> dict[str, Any] | None:
 def read(path: Path) -> dict[str, Any] | None:
     """Load a file by its local path."""
     return load(FolderStorage(path.parent), path.name)
+
+
+def describe_best(best: dict[str, Any], run: Path) -> str:
+    """Say which step had the lowest validation loss, and where its export is, from result.json."""
+    score = f"Best validation loss: {best['loss']:.4f} at step {best['step']}"
+    if "model" in best:
+        return f"{score}, exported to {run / best['model']}"
+    return f"{score}, which was not exported. train.export.best would keep it."

@@ -8,7 +8,13 @@ import torch
 
 from deepspeed_trainer.contracts import Workload
 from deepspeed_trainer.storage.base import Storage
-from deepspeed_trainer.weights import WeightFiles, stored_tensors, write_weights
+from deepspeed_trainer.weights import (
+    ADAPTER_CONFIG,
+    WeightFiles,
+    stored_tensors,
+    weight_files,
+    write_weights,
+)
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import records
@@ -38,16 +44,36 @@ def model_tensors(workload: Workload) -> dict[str, torch.Tensor]:
         return stored_tensors(workload.build_model())
 
 
+def is_export(folder: Path) -> bool:
+    return bool(weight_files(folder)) or (folder / ADAPTER_CONFIG).exists()
+
+
+def read_export(folder: Path, workload: Workload) -> Mapping[str, torch.Tensor]:
+    """Return an export's weights by their exported names."""
+    try:
+        if (weights := workload.read_export(folder)) is not None:
+            return weights
+        if not weight_files(folder):
+            remedy = "Use the merged export, or set the workload's lora.adapter to it"
+            raise ValueError(f"{folder} is a LoRA adapter, and not a whole model. {remedy}")
+        return WeightFiles(folder)
+    except ValueError as error:
+        raise init_from_error(str(error)) from error
+
+
+def read_frozen(frozen: Storage, workload: Workload) -> Mapping[str, torch.Tensor]:
+    """Return the weights that `import_weights` kept. A workload may have kept a whole model."""
+    folder = frozen.local_path()
+    return read_export(folder, workload) if frozen.exists("config.json") else WeightFiles(folder)
+
+
 def import_weights(source: Path, workload: Workload, frozen: Storage) -> None:
     """Validate an export against the model, and copy the weights that stay frozen to `frozen`.
 
     Checkpoints hold no frozen weights. With the copy, the run does not depend on `source` once it
     has a checkpoint.
     """
-    try:
-        weights = WeightFiles(source)
-    except ValueError as error:
-        raise init_from_error(str(error)) from error
+    weights = read_export(source, workload)
     expected = {
         key: tensor
         for name, tensor in model_tensors(workload).items()
@@ -58,15 +84,17 @@ def import_weights(source: Path, workload: Workload, frozen: Storage) -> None:
         example = next(iter(expected))
         raise init_from_error(f"{source} has none of this model's weights, such as {example}")
     for key in common:
-        found, needed = list(weights.shapes[key]), list(expected[key].shape)
+        found, needed = list(weights[key].shape), list(expected[key].shape)
         if found != needed:
             raise init_from_error(f"{key} has the shape {found} there, and {needed} in this model")
     _warn_about(expected.keys() - weights.keys(), "are not in initFrom, and are newly initialized")
     _warn_about(weights.keys() - expected.keys(), "in initFrom are not used by this model")
 
     frozen.remove_all()
+    workload.finish_import(source, weights, frozen.local_path())
     parameters = [key for key in common if isinstance(expected[key], torch.nn.Parameter)]
-    if frozen_keys := [key for key in parameters if not expected[key].requires_grad]:
+    frozen_keys = [key for key in parameters if not expected[key].requires_grad]
+    if frozen_keys and not weight_files(frozen.local_path()):
         tensors = ((key, weights[key]) for key in frozen_keys)
         write_weights(tensors, frozen, local_ranks=workload.context.local_ranks)
 

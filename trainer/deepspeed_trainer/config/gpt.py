@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, field_error, one_of
+from deepspeed_trainer.config.base import Cel, FilePath, Model, Name, Text, field_error, one_of
 from deepspeed_trainer.config.gpt_data import GptData
 from deepspeed_trainer.config.workload import Parallelism, Pretrained, SizedModel, WorkloadSettings
 
@@ -92,6 +92,9 @@ class Lora(Model):
     targets: list[Text] | None = Field(None, min_length=1, max_length=64)
     """Names of the modules to adapt, such as q_proj. Defaults to all linear layers except the
     output layer."""
+    adapter: FilePath | None = None
+    """Folder or Hugging Face Hub ID of a peft adapter to train further. It sets the rank, alpha and
+    targets."""
 
 
 class GptSample(Model):
@@ -116,6 +119,9 @@ class Gpt(WorkloadSettings):
     tokenizer: FilePath | None = None
     """Tokenizer folder or Hugging Face Hub ID. Defaults to the pretrained model's tokenizer, or
     else a byte-level one."""
+    special_tokens: list[Name] | None = Field(None, min_length=1, max_length=4096)
+    """Special tokens to add to the tokenizer. The embedding grows if it has no spare rows, and the
+    tokens are trained under LoRA too."""
     sample: GptSample | None = None
 
     def parallelism_error(self, split: Parallelism, degree: int) -> str | None:

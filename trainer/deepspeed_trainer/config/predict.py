@@ -19,4 +19,5 @@ class Request(BaseModel):
     decimal: DecimalMark | None = None
     top: int | None = None
     tokens: int | None = None
+    storage: str | None = None
     question: str | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, one_of
+from deepspeed_trainer.config.base import Cel, FilePath, Model, field_error, one_of
 from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.config.chunks import Chunks
 from deepspeed_trainer.config.forecast import Forecast
@@ -80,6 +80,8 @@ class Export(Model):
     """Whether to also export the model with the lowest validation loss."""
     precision: Precision = "fp32"
     """Precision of the exported weights."""
+    adapter_only: bool = False
+    """Whether to export only the adapter of `gpt.lora`, and not the merged model."""
 
 
 class Train(Model):
@@ -165,6 +167,8 @@ class Train(Model):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one(_ONE_WORKLOAD, *(getattr(self, name) for name in WORKLOADS))
+        if self.export.adapter_only and not (self.gpt and self.gpt.lora):
+            raise field_error("needs gpt.lora", "export.adapterOnly")
         explicit = self.schedule.model_fields_set
         if self.forecast and "name" not in explicit:
             # The name stays marked as unset, so that a DeepSpeed config can still override it.

@@ -73,6 +73,7 @@ class PeriodicExporter:
                 target=target,
                 step=step,
                 precision=self._run.config.export.precision,
+                adapter_only=self._run.config.export.adapter_only,
                 before_write=self._check_may_write,
             )
         except InterruptedError:

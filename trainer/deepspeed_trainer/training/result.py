@@ -33,6 +33,8 @@ def write_result(run: Run, engine: Engine, summary: dict[str, Any], reason: str)
         best = directory.best_export(scores.best_step)
         if best.exists():
             result["best"]["model"] = f"{directory.exports.name}/{best.name}"
+        elif scores.best_step == step and run.checkpoints.latest:
+            result["best"]["model"] = directory.model.name
     if checkpoint := run.checkpoints.latest:
         export(
             run.workload,
@@ -41,9 +43,12 @@ def write_result(run: Run, engine: Engine, summary: dict[str, Any], reason: str)
             target=directory.model,
             step=step,
             precision=run.config.export.precision,
+            adapter_only=run.config.export.adapter_only,
             before_write=run.fence.check,
         )
         print(f"Wrote the model of step {step} to {directory.model}")
+        if scores.best_step is not None:
+            print(formats.describe_best(result["best"], directory.root.local_path()))
         try:
             result |= run.workload.conclude(directory.model.local_path())
         except Exception as error:  # the model is written, and a retry would fail the same way

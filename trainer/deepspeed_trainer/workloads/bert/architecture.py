@@ -4,6 +4,7 @@ Post-LN is transformers' BERT, and pre-LN its RoBERTa-PreLayerNorm. It has no en
 so importing this module registers one.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -85,11 +86,13 @@ def auto_class(classifies: bool) -> Any:
     return transformers.AutoModelForMaskedLM
 
 
-def build(config: Any, classifies: bool) -> Any:
-    """Build the model in fp32, with uninitialized weights."""
+def build(config: Any, classifies: bool, untied: Iterable[str] = ()) -> Any:
+    """Build the model in fp32, with uninitialized weights. Those in `untied` are not tied."""
     with no_init_weights():
         model = auto_class(classifies).from_config(config, dtype=torch.float32)
-    model.tie_weights()
+    for name in untied:
+        del model.all_tied_weights_keys[name]
+    model.tie_weights(recompute_mapping=False)
     _add_sparse_prediction(model)
     return model
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -100,14 +101,14 @@ class Encoder:
             raise bad_spec(
                 _TOKENIZER, f"has {len(self.tokenizer)} tokens, but the model has only {tokens}"
             )
-        _ = self._weights
+        _ = self._weights, self._untied
 
     def fingerprints(self) -> dict[str, str]:
         digests = {_TOKENIZER: vocabulary_digest(self.tokenizer)} if self.tokenizer else {}
         return digests | ({PRETRAINED: model_digest(self._folder)} if self._folder else {})
 
     def build(self) -> Any:
-        return architecture.build(copy.deepcopy(self.config), bool(self._options.classify))
+        return self._build(self._untied)
 
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor:
         saved = self._weights.get(name) if self._weights else None
@@ -117,11 +118,32 @@ class Encoder:
             return seeded.normal_weight(self._context.seed, name, shape, scale * seeded.DEFAULT_STD)
         return saved
 
+    def saved_tensors(
+        self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
+    ) -> Iterable[tuple[str, torch.Tensor]] | None:
+        """Yield the weights as the pretrained model's files have them, if there are any."""
+        return self._weights.saved(weights, dtype) if self._weights else None
+
+    def read_export(self, folder: Path) -> Mapping[str, torch.Tensor] | None:
+        if not self._weights:
+            return None
+        with torch.device("meta"):
+            model = self.build()
+        return self._weights.read_export(folder, model)
+
     def finish_export(self, folder: Path, dtype: torch.dtype) -> None:
         """Write the config and any tokenizer beside the exported weights."""
-        save_config(self._meta_model, folder, dtype)
+        save_config(self._meta_model, folder, dtype, self._folder)
         if self.tokenizer:
             self.tokenizer.save_pretrained(folder)
+
+    def _build(self, untied: Iterable[str] = ()) -> Any:
+        return architecture.build(copy.deepcopy(self.config), bool(self._options.classify), untied)
+
+    @cached_property
+    def _untied(self) -> set[str]:
+        """The weights that the config ties, and the files don't. Version 1 tied them anyway."""
+        return self._weights.untied() if self._weights and self._context.run_version > 1 else set()
 
     @cached_property
     def _folder(self) -> Path | None:
@@ -131,7 +153,7 @@ class Encoder:
     def _meta_model(self) -> Any:
         _ = self.config  # it may load files, which must not be on the meta device
         with torch.device("meta"):
-            return self.build()
+            return self._build()
 
     @cached_property
     def _has_same_labels(self) -> bool:
@@ -143,19 +165,11 @@ class Encoder:
         if not (self._folder and self._context.needs_weights):
             return None
         encoder = f"{self._meta_model.base_model_prefix}."
-        cache = self._context.cache / "converted"
 
         def is_head(name: str) -> bool:
             return not name.startswith(encoder) or ".pooler." in name
 
-        return PretrainedWeights(
-            PRETRAINED,
-            self._folder,
-            self._meta_model,
-            cache,
-            self._context.local_ranks,
-            is_optional=is_head,
-        )
+        return PretrainedWeights(PRETRAINED, self._folder, self._meta_model, is_optional=is_head)
 
 
 def _require_special_tokens(tokenizer: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -138,6 +138,14 @@ class BertWorkload(Workload):
             means["f1"] = 2 * both / (predicted + actual) if both else 0
             means["matthews"] = (both - predicted * actual) / spread if spread else 0
         return means
+
+    def saved_tensors(
+        self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
+    ) -> Iterable[tuple[str, torch.Tensor]]:
+        return self._encoder.saved_tensors(weights, dtype) or super().saved_tensors(weights, dtype)
+
+    def read_export(self, folder: Path) -> Mapping[str, torch.Tensor] | None:
+        return self._encoder.read_export(folder)
 
     def finish_export(
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype

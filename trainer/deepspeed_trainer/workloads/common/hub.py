@@ -1,7 +1,10 @@
 """Fetch models and tokenizers from a local folder or, with caching, the Hugging Face hub."""
 
+import contextlib
+import json
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -11,11 +14,14 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from deepspeed_trainer.config.workload import Pretrained
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sources import bad_data
+from deepspeed_trainer.weights import ADAPTER_CONFIG, weight_files
+from deepspeed_trainer.workloads.common.pretrained import entry_files
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
 _METADATA_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_WEIGHT_PATTERNS = (["model*.safetensors"], ["pytorch_model*.bin"])  # in order of preference
+_PROBE_FILES = ("config.json", "tokenizer_config.json", ADAPTER_CONFIG)  # a repository has one
+CACHE = ".dsjob-hub"  # in the storage root
 
 
 def fetch(
@@ -27,27 +33,35 @@ def fetch(
     """
     if (context.storage / name).is_dir():
         return context.storage / name
-    cache = Path(os.environ.get("HF_HUB_CACHE") or context.storage / ".dsjob-hub")
+    cache = Path(os.environ.get("HF_HUB_CACHE") or context.storage / CACHE)
     pin = f"{field}={name}"
     # It marks a complete download, and holds the path of its snapshot.
     marker = cache / ".dsjob-whole" / f"{context.pins.get(pin)}-{weights}"
     if marker.exists() and (cached := cache / marker.read_text()).is_dir() and cached != cache:
         return cached  # only one rank ever contacts the hub, and only once
 
-    def download(patterns: list[str]) -> Path:
-        wanted = context.pins.get(pin, revision)
+    def download(patterns: Sequence[str], commit: str | None = None) -> Path:
         path = huggingface_hub.snapshot_download(
-            name, revision=wanted, cache_dir=cache, allow_patterns=patterns, ignore_patterns="*/*"
+            name,
+            revision=commit or context.pins.get(pin, revision),
+            cache_dir=cache,
+            allow_patterns=list(patterns),
+            ignore_patterns="*/*" if patterns is _METADATA_PATTERNS else None,
         )
         context.pins[pin] = Path(path).name
         return Path(path)
 
     disable_progress_bars()
     try:
-        folder = download(_METADATA_PATTERNS)
-        for patterns in _WEIGHT_PATTERNS if weights else ():
-            if any(download(patterns).glob(patterns[0])):
-                break
+        try:
+            folder = download(_METADATA_PATTERNS)
+        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+            may_change = _missing_commit(error) and pin not in context.pins
+            if not (commit := may_change and _served_commit(name, revision)):
+                raise
+            folder = download(_METADATA_PATTERNS, commit)
+        if weights:
+            _download_weights(folder, download)
     except Exception as error:
         raise _translate_error(error, field, name, context.storage) from error
     marker.parent.mkdir(exist_ok=True)
@@ -59,17 +73,57 @@ def fetch_model(field: str, settings: Pretrained, context: Context) -> Path | No
     """Fetch the pretrained model that the settings under `field` name, if any."""
     if not settings.pretrained:
         return None
-    return fetch(
+    folder = fetch(
         f"{field}.pretrained",
         settings.pretrained,
         context,
         revision=settings.revision,
         weights=context.needs_weights,
     )
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+        base = json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
+        raise bad_data(
+            f"{field}.pretrained",
+            f"{settings.pretrained} is a LoRA adapter. Set `pretrained` to its base model, {base}, "
+            f"and `lora.adapter` to {settings.pretrained}",
+        )
+    return folder
+
+
+def _download_weights(folder: Path, download: Callable[[Sequence[str]], Path]) -> None:
+    """Download the files that transformers or peft would read. Any index is in `folder` by now."""
+    for entry in entry_files(folder):
+        listed = [str(path.relative_to(folder)) for path in weight_files(folder, [entry])]
+        if (listed or not entry.endswith(".json")) and (
+            download(listed or [entry]) / entry
+        ).exists():
+            return
+
+
+def _served_commit(name: str, revision: str | None) -> str | None:
+    """Return the commit of the files that the hub serves. A mirror's index may name another."""
+    for file in _PROBE_FILES:
+        with contextlib.suppress(errors.HfHubHTTPError):
+            url = huggingface_hub.hf_hub_url(name, file, revision=revision)
+            return huggingface_hub.get_hf_file_metadata(url).commit_hash
+    return None
+
+
+def _cause(error: Exception) -> BaseException | None:
+    return error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+
+
+def _missing_commit(error: Exception) -> str | None:
+    """Return the commit whose files the hub lacks, if that is the error."""
+    response = getattr(_cause(error), "response", None)
+    if response is None or isinstance(_cause(error), errors.RepositoryNotFoundError):
+        return None
+    commit = re.search(r"/(?:tree|resolve)/([0-9a-f]{40})", str(response.url))
+    return commit[1] if commit and response.status_code == 404 else None
 
 
 def _translate_error(error: Exception, field: str, name: str, storage: Path) -> Exception:
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    cause = _cause(error)
     response = getattr(cause, "response", None)
     status = getattr(response, "status_code", None)
     no_folder = f"there is no folder {storage / name}"
@@ -84,11 +138,10 @@ def _translate_error(error: Exception, field: str, name: str, storage: Path) -> 
             f"spec.train.{field}: {no_folder}, and the hub refused {token} ({status}). Check the "
             "name, and that the token's owner has accepted the model's terms.",
         )
-    commit = re.search(r"/(?:tree|resolve)/([0-9a-f]{40})", str(getattr(response, "url", "")))
-    if status == 404 and commit and not isinstance(cause, errors.RepositoryNotFoundError):
+    if commit := _missing_commit(error):
         return bad_data(
             field,
-            f"the hub lacks the files of {name} at commit {commit[1]}. If it is a mirror, set "
+            f"the hub lacks the files of {name} at commit {commit}. If it is a mirror, set "
             "the model's `revision` to a commit that it holds, or use a folder",
         )
     if status == 404 or isinstance(cause, errors.HFValidationError):

@@ -1,8 +1,9 @@
-"""Read a pretrained model's config, and its weights under the model's parameter names."""
+"""A pretrained model's config and weights: read them, and save them as its own files have them."""
 
 import copy
-import shutil
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,19 @@ import torch
 import transformers
 
 from deepspeed_trainer.data.sources import bad_data, local_source, sampled_digest
-from deepspeed_trainer.weights import WeightFiles, stored_tensors, weight_files, write_weights
+from deepspeed_trainer.weights import (
+    ADAPTER_CONFIG,
+    ENTRY_FILES,
+    LazyWeights,
+    WeightFiles,
+    stored_tensors,
+    weight_files,
+)
+from deepspeed_trainer.workloads.common.conversion import ConvertedWeights
 
-_COMPLETE = "whole"  # an empty file, written last, that marks a complete conversion
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_CONFIG = "config.json"
+_WEIGHTS_FILE_KEY = "transformers_weights"  # a config's name for a file with an unusual name
 
 
 def read_config(field: str, folder: Path) -> Any:
@@ -27,15 +38,52 @@ def read_config(field: str, folder: Path) -> Any:
     return config
 
 
-def save_config(model: Any, folder: Path, dtype: torch.dtype) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], dtype
-    config.save_pretrained(folder)
+def save_config(
+    model: Any, folder: Path, dtype: torch.dtype, base: Path | None = None, config: Any = None
+) -> None:
+    """Write config.json. `config` replaces the model's own, which may be only a part of it.
+
+    The file of the pretrained model in `base` is kept, but for what has changed. transformers would
+    rewrite it with keys that its older versions ignore, such as those for rotary positions.
+    """
+    config = copy.deepcopy(config or model.config)
+    if type(config) is type(model.config) or not config.architectures:
+        config.architectures = [type(model).__name__]
+    for part in (config, *filter(None, (getattr(config, key) for key in config.sub_configs))):
+        part.dtype = dtype
+    if not base:
+        config.save_pretrained(folder)
+        return
+    stored = json.loads((base / _CONFIG).read_bytes())
+    _copy_changes(read_config("", base), config, stored)
+    for key in (_WEIGHTS_FILE_KEY, "num_labels", "_num_labels"):  # `id2label` has the labels
+        stored.pop(key, None)
+    (folder / _CONFIG).write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n")
+
+
+def _copy_changes(before: Any, after: Any, stored: dict[str, Any]) -> None:
+    """Apply the differences between two configs to the JSON that the first was read from."""
+    old, new = (json.loads(config.to_json_string(use_diff=False)) for config in (before, after))
+    for key, value in new.items():
+        if key in after.sub_configs and value and stored.get(key):
+            _copy_changes(getattr(before, key), getattr(after, key), stored[key])
+        elif value != old.get(key):
+            stored[key] = value
+    if "torch_dtype" in stored:  # the older name
+        stored["torch_dtype"] = new["dtype"]
+
+
+def entry_files(folder: Path) -> Sequence[str]:
+    """Return the files that may hold or list the weights in `folder`, in order of preference."""
+    if not (folder / _CONFIG).exists():
+        return ADAPTER_FILES if (folder / ADAPTER_CONFIG).exists() else ENTRY_FILES
+    name = json.loads((folder / _CONFIG).read_bytes()).get(_WEIGHTS_FILE_KEY)
+    return [name] if name else ENTRY_FILES
 
 
 def model_digest(folder: Path) -> str:
-    files = weight_files(folder) or sorted(folder.glob("pytorch_model*.bin"))
-    return sampled_digest(local_source("", path) for path in (folder / "config.json", *files))
+    files = weight_files(folder, ENTRY_FILES[:2]) or sorted(folder.glob("pytorch_model*.bin"))
+    return sampled_digest(local_source("", path) for path in (folder / _CONFIG, *files))
 
 
 class PretrainedWeights:
@@ -46,69 +94,70 @@ class PretrainedWeights:
         field: str,
         folder: Path,
         model: Any,
-        cache: Path,
-        local_ranks: int,
         is_optional: Callable[[str], bool] = lambda _: False,
         prefix: str = "",
     ) -> None:
         """Open the weights in `folder` for `model`, which may be on the meta device.
 
-        `cache` receives a converted copy if one is needed. `is_optional` selects weights that may
-        be missing, such as a new head's. `prefix` is the model's prefix in a larger checkpoint.
+        `is_optional` selects weights that may be missing, such as a new head's. `prefix` is the
+        model's prefix in a larger checkpoint.
         """
-        self._is_optional = is_optional
-        self._field = field
-        self._prefix = prefix or f"{model.base_model_prefix}."
-        self._tensors = stored_tensors(model)
-        if not self._open(folder):
-            if not (cache / _COMPLETE).exists():
-                self._convert(folder, model, cache, local_ranks)
-            self._open(cache)
+        cannot = f"can't load the weights in {folder}"
+        try:
+            files = WeightFiles(folder, entry_files(folder))
+        except ValueError as error:
+            raise bad_data(field, str(error)) from error
+        if not files:
+            raise bad_data(field, f"{cannot}: it has no {entry_files(folder)[0]}")
+        try:
+            self._weights = weights = ConvertedWeights(files, model, prefix)
+        except (RuntimeError, ValueError) as error:  # such as experts of different shapes
+            raise bad_data(field, f"{cannot}: {error}") from error
+        self.model_name, self.untied = weights.model_name, weights.untied
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+        ignored = model._keys_to_ignore_on_load_missing or ()
+        required = [name for name in stored_tensors(model) if not is_optional(name)]
+        missing = [n for n in required if n not in weights]
+        if missing := [n for n in missing if not any(re.search(p, n) for p in ignored)]:
+            problem = f"lacks {len(missing)} weight(s), such as {min(missing)}"
+            raise bad_data(field, f"{folder} {problem}")
+        for name in required:
+            if (found := weights.shapes.get(name)) not in (None, self._shapes[name]):
+                shapes = f"{list(found or ())} there, and {list(self._shapes[name])} by its config"
+                raise bad_data(field, f"{cannot}: {name} has the shape {shapes}")
+
+        # The other tensors belong in an export, unless it is a model for another task.
+        config = read_config(field, folder)
+        classes = config.architectures or [type(model).__name__]
+        self._keeps_unused = type(model).__name__ in classes or type(config) is not type(
+            model.config
+        )
 
     def get(self, name: str) -> torch.Tensor | None:
-        key = self._key(name)
-        return self._files[key] if key else None
+        return self._weights[name] if self._weights.shapes.get(name) == self._shapes[name] else None
 
-    def _key(self, name: str) -> str | None:
-        """Return a weight's key in the files, which were saved with or without a head's prefix."""
-        shape = self._tensors[name].shape
-        keys = (name, name.removeprefix(self._prefix), self._prefix + name)
-        return next((key for key in keys if self._files.shapes.get(key) == shape), None)
+    def saved(
+        self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype | None
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield `weights` as these files have them, and the tensors that the model does not use."""
+        return self._weights.saved(weights, dtype, self._keeps_unused)
 
-    def _open(self, folder: Path) -> bool:
-        """Open the files in `folder`, and return whether they have every required weight."""
-        try:
-            self._files = WeightFiles(folder)
-        except ValueError as error:
-            raise bad_data(self._field, str(error)) from error
-        return all(self._key(name) or self._is_optional(name) for name in self._tensors)
+    def read_export(self, folder: Path, model: Any) -> Mapping[str, torch.Tensor]:
+        """Return the weights in another folder by the names of `model`.
 
-    def _convert(self, folder: Path, model: Any, cache: Path, local_ranks: int) -> None:
-        """Load the model once through transformers, and save its weights to `cache`.
-
-        transformers renames and fuses some weights as it loads them, such as MoE experts, and it
-        reads the older pytorch_model.bin format.
+        Tensors that an export of `model` would lose keep their own names, so that they are reported.
         """
-        try:
-            transformers.logging.set_verbosity_error()
-            loaded, loading_info = type(model).from_pretrained(
-                folder,
-                config=copy.deepcopy(model.config),
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-        except (OSError, RuntimeError, ValueError) as error:
-            raise bad_data(self._field, f"can't load the weights in {folder}: {error}") from error
-        absent = {
-            *loading_info["missing_keys"],
-            *(name for name, *_ in loading_info["mismatched_keys"]),
-        }
-        if missing := sorted(n for n in absent & self._tensors.keys() if not self._is_optional(n)):
-            raise bad_data(
-                self._field, f"{folder} lacks {len(missing)} weight(s), such as {missing[0]}"
-            )
-        shutil.rmtree(cache, ignore_errors=True)
-        tensors = stored_tensors(loaded).items()
-        loaded_weights = ((n, t.detach().clone()) for n, t in tensors if n not in absent)
-        write_weights(loaded_weights, cache, local_ranks=local_ranks)
-        (cache / _COMPLETE).touch()
+        own = self._weights
+        other = ConvertedWeights(WeightFiles(folder, entry_files(folder)), model)
+
+        def is_kept(key: str) -> bool:
+            if not (self._keeps_unused and key in own.files):
+                return False
+            return torch.equal((tensor := other.files[key]), own.files[key].to(tensor.dtype))
+
+        lost = [key for key in other.unused if not is_kept(key)]
+        return LazyWeights(
+            [*other, *other.untied(), *lost],
+            lambda name: other[name] if name in other else other.files[name],
+        )

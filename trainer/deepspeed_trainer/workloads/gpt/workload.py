@@ -1,6 +1,6 @@
 """The `gpt` workload: a causal language model learns the next token of texts or of answers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ from deepspeed_trainer.contracts import Context, Layer, Samples, Tensors, Worklo
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.weights import weight_files
 from deepspeed_trainer.workloads.common import lora
-from deepspeed_trainer.workloads.common.causal_lm import layers, packing
+from deepspeed_trainer.workloads.common.causal_lm import generation, layers, packing
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
 from deepspeed_trainer.workloads.common.losses import summed_cross_entropy
 from deepspeed_trainer.workloads.gpt import predict
 from deepspeed_trainer.workloads.gpt.data import Data
+from deepspeed_trainer.workloads.gpt.exports import Exports
 
 
 class GptWorkload(Workload):
@@ -31,6 +32,7 @@ class GptWorkload(Workload):
         transformers.logging.disable_progress_bar()
         self._model = LanguageModel(options, context)
         self._data = Data(options.data, context, self._model)
+        self._exports = Exports(self._model, options, context)
 
     def prepare(self) -> None:
         self._data.find()  # first, because a wrong path should fail before a model is downloaded
@@ -81,18 +83,36 @@ class GptWorkload(Workload):
     def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
         return self._model.exported_weight(name, weights)
 
+    def saved_tensors(
+        self, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
+    ) -> Iterable[tuple[str, torch.Tensor]]:
+        return self._exports.saved_tensors(weights, dtype)
+
     def finish_export(
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> None:
-        self._model.finish_export(folder, weights, dtype)
+        self._exports.finish(folder, weights, dtype)
+
+    def export_adapter(self, folder: Path, weights: Mapping[str, torch.Tensor]) -> None:
+        self._exports.write_adapter(folder, weights)
+
+    def read_export(self, folder: Path) -> Mapping[str, torch.Tensor]:
+        return self._exports.read(folder)
+
+    def finish_import(
+        self, source: Path, weights: Mapping[str, torch.Tensor], frozen: Path
+    ) -> None:
+        self._exports.finish_import(source, weights, frozen)
 
     def conclude(self, model: Path) -> dict[str, Any]:
         """Generate `gpt.sample` from the export, loaded as a user would load it."""
         if not (sample := self.options.sample):
             return {}
-        if 2 * sum(file.stat().st_size for file in weight_files(model)) > free_memory():
+        size = sum(file.stat().st_size for file in weight_files(model))
+        # An adapter's base is loaded in fp32.
+        if 2 * (size or 4 * self._model.meta_model.num_parameters()) > free_memory():
             raise MemoryError("the model is too large to generate gpt.sample in host memory")
-        tokenizer, loaded = predict.load(model)
+        tokenizer, loaded = predict.load(model, self.context.storage)
         is_chat = self._data.has_conversations
         prompt = predict.prompt_tokens(tokenizer, sample.prompt, is_chat)
         torch.manual_seed(self.context.seed)
@@ -100,8 +120,9 @@ class GptWorkload(Workload):
         tokens = loaded.generate(
             prompt, max_new_tokens=sample.tokens, do_sample=bool(sampling), **sampling
         )
-        generated = tokens[0, prompt.shape[1] if is_chat else 0 :]
-        return {"sample": tokenizer.decode(generated, skip_special_tokens=True)}
+        generated = tokens[0, prompt.shape[1] if is_chat else 0 :].tolist()
+        stops = generation.stops(generation.read(model))
+        return {"sample": generation.answer(tokenizer, generated, stops)}
 
     @property
     def _can_pack(self) -> bool:

@@ -11,6 +11,7 @@ from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.data import records
 from deepspeed_trainer.data.sources import bad_data, local_source
 from deepspeed_trainer.data.text.conversations import BadRecord
+from deepspeed_trainer.workloads.common.causal_lm import generation
 from deepspeed_trainer.workloads.common.language_model import DEFAULT_NEW_TOKENS
 from deepspeed_trainer.workloads.vlm import cache, exports
 from deepspeed_trainer.workloads.vlm.conversations import MARKER, SampleEncoder
@@ -28,6 +29,7 @@ def predict(folder: Path, request: Request, device: torch.device) -> Iterator[di
     transformers.logging.set_verbosity_error()
     model, design, tokenizer = exports.load(folder)
     model.to(device)
+    stops = [tokenizer.eos_token_id, *generation.stops(generation.read(folder))]
     encoder = SampleEncoder(tokenizer, design.image_tokens)
     examples = (
         _read_records(path) if has_records else [_question_record(path, request.question or "")]
@@ -45,12 +47,12 @@ def predict(folder: Path, request: Request, device: torch.device) -> Iterator[di
             inputs_embeds=model.embed(**{name: t.to(device) for name, t in inputs.items()}),
             max_new_tokens=request.tokens or DEFAULT_NEW_TOKENS,
             do_sample=False,
-            eos_token_id=tokenizer.eos_token_id,
+            eos_token_id=stops,
         )
         row = {
             "input": " ".join(media_file.path for media_file in media),
             "question": messages[-1]["content"],
-            "answer": tokenizer.decode(generated[0], skip_special_tokens=True),
+            "answer": generation.answer(tokenizer, generated[0].tolist(), stops),
         }
         yield row | ({"expected": expected} if has_records else {})
 

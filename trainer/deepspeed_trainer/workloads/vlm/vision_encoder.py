@@ -162,10 +162,7 @@ class VisionEncoder:
                 else:
                     model = transformers.Blip2QFormerModel(design.qformer)
                     prefix, saved_prefix = _QFORMER, "qformer."
-            cache = self._context.cache / f"converted-{field}"
-            weights[prefix] = PretrainedWeights(
-                field, folder, model, cache, self._context.local_ranks, prefix=saved_prefix
-            )
+            weights[prefix] = PretrainedWeights(field, folder, model, prefix=saved_prefix)
         return weights
 
 

@@ -13,6 +13,7 @@ from deepspeed_trainer.contracts import Context, Layer, Samples, Tensors, Worklo
 from deepspeed_trainer.data import records
 from deepspeed_trainer.data.sources import find_splits
 from deepspeed_trainer.data.text.corpus import is_cached
+from deepspeed_trainer.weights import LazyWeights
 from deepspeed_trainer.workloads.common import lora
 from deepspeed_trainer.workloads.common.causal_lm import layers
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
@@ -123,13 +124,22 @@ class VlmWorkload(Workload):
         return lora.base_name(name)
 
     def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        return self._language.exported_weight(name, weights)
+        if not name.startswith(_LANGUAGE):
+            return weights[name]
+        names = (n.removeprefix(_LANGUAGE) for n in weights if n.startswith(_LANGUAGE))
+        language = LazyWeights(names, lambda key: weights[_LANGUAGE + key])
+        return self._language.exported_weight(name.removeprefix(_LANGUAGE), language)
 
     def finish_export(
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> None:
         exports.describe(folder, self._vision.design, self._language.config)
-        self._language.tokenizer.save_pretrained(folder)
+        self._language.save_tokens(folder)
+
+    def finish_import(
+        self, source: Path, weights: Mapping[str, torch.Tensor], frozen: Path
+    ) -> None:
+        self._language.inherit_tokens(source, frozen)
 
     def _check(self) -> None:
         layers.check_supported(
