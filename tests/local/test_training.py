@@ -83,8 +83,6 @@ def test_a_hub_name_without_a_revision_is_pinned_to_the_commit_that_it_fetched(t
 @pytest.mark.slow
 def test_a_chat_model_interrupted_once_gives_the_answers_that_it_was_taught(run):
     manifest, files = example("fine-tune.yaml"), run.files("fine-tune")
-    base_model = manifest["spec"]["train"]["gpt"]["model"]
-    base_model["revision"] = served_commit(base_model["pretrained"])
     shutil.copy(ROOT / "examples" / "facts.jsonl", run.storage)
     process = run.start(manifest)
     eventually(lambda: len(files.lines) > 3 or process.poll() is not None, 400)

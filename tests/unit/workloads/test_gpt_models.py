@@ -11,32 +11,16 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from deepspeed_trainer.checkpoint.export import export
-from deepspeed_trainer.checkpoint.shards import write_shards
 from deepspeed_trainer.config.gpt import PRESETS
 from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
-from deepspeed_trainer.engines.base import WEIGHT, TensorShard
-from deepspeed_trainer.storage.folder import FolderStorage
 from deepspeed_trainer.weights import write_weights
 from deepspeed_trainer.workloads.common.causal_lm import architecture
 from dsjob_runtime.failures import JobError
+from tests.language_models import save_model
 from tests.train_jobs import GPT, TEXT
 from tests.training import initial_model, open_gpt
 
 SLOW = pytest.mark.slow
-TOKENS = torch.tensor([list(b"The value of")])
-SIZES = {"vocab_size": 260, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-WIDTHS = {"intermediate_size": 48, "num_key_value_heads": 2}
-FAMILIES = {
-    "llama": WIDTHS | {"tie_word_embeddings": True},
-    "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
-    "gpt_neox": {"intermediate_size": 48},
-    "qwen3": WIDTHS | {"head_dim": 16},
-    "gemma2": WIDTHS | {"head_dim": 8},
-    "mixtral": WIDTHS | {"num_local_experts": 4},  # its files have a weight for each expert
-    "qwen2_moe": WIDTHS
-    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
-}
 
 
 @pytest.fixture
@@ -45,71 +29,8 @@ def storage(tmp_path):
     return tmp_path
 
 
-def save_model(folder, family="llama", **changes):
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    model.save_pretrained(folder, max_shard_size="60KB")
-    byte_tokenizer().save_pretrained(folder)
-    return model
-
-
 def pretrained(storage, **options):
     return open_gpt(GPT["gpt"] | {"model": {"pretrained": "base"}} | options, storage)
-
-
-def exported(workload, model, storage):
-    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    write_shards(
-        [TensorShard(n, WEIGHT, p.detach(), p.shape) for n, p in trained],
-        FolderStorage(storage / "shards"),
-        0,
-    )
-    export(
-        workload,
-        shards=FolderStorage(storage / "shards"),
-        frozen=FolderStorage(storage / "frozen"),
-        target=FolderStorage(storage / "model"),
-        step=1,
-        precision="fp32",
-    )
-    return transformers.AutoModelForCausalLM.from_pretrained(storage / "model")
-
-
-@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
-@pytest.mark.parametrize(
-    "family",
-    [
-        family if family in ("llama", "gpt2", "mixtral") else pytest.param(family, marks=SLOW)
-        for family in FAMILIES
-    ],
-)
-def test_a_model_of_any_family_is_loaded_trained_and_exported(storage, family, lora):
-    base = save_model(storage / "base", family)
-    workload = pretrained(storage, lora=lora)
-    model = initial_model(workload).eval()
-    torch.testing.assert_close(model(TOKENS).logits, base(TOKENS).logits)
-
-    workload.summed_loss(model, workload.training_samples().batch([0, 1], 0).tensors).backward()
-    torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01).step()
-    assert not torch.allclose(model(TOKENS).logits, base(TOKENS).logits, atol=1e-3)
-    logits = exported(workload, model, storage)(TOKENS).logits
-    torch.testing.assert_close(logits, model(TOKENS).logits)
-
-
-def test_a_vision_tower_is_exported_but_frozen(storage):
-    tower = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
-    config = transformers.Gemma3Config(text_config=SIZES | FAMILIES["gemma2"], vision_config=tower)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(storage / "base")
-    byte_tokenizer().save_pretrained(storage / "base")
-    model = initial_model(workload := pretrained(storage))
-    workload.summed_loss(model, workload.training_samples().batch([0], 0).tensors).backward()
-    assert all(p.requires_grad == (p.grad is not None) for p in model.parameters())
-    torch.testing.assert_close(exported(workload, model, storage).state_dict(), model.state_dict())
 
 
 def test_bin_files_and_headless_checkpoints_load(storage):
@@ -166,6 +87,10 @@ def test_each_preset_has_its_nominal_size():
         assert config.num_hidden_layers * block == pytest.approx(nominal, rel=0.03), name
 
 
+def resize_in_config(folder):
+    transformers.AutoConfig.from_pretrained(folder, vocab_size=300).save_pretrained(folder)
+
+
 def truncate_weights(folder):
     file = next(folder.glob("*.safetensors"))
     file.write_bytes(file.read_bytes()[:-9])
@@ -176,10 +101,11 @@ def truncate_weights(folder):
     [
         (truncate_weights, {}, "pretrained: can't read .*safetensors"),
         (lambda f: [file.unlink() for file in f.glob("model*")], {}, "can't load the weights"),
+        (resize_in_config, {}, r"embed_tokens.weight has the shape \[260, 32\] there, and \[300"),
         (
             lambda f: [file.unlink() for file in f.glob("tokenizer*")],
             {},
-            "(has no|can't load a) tokenizer",
+            "has no tokenizer. Add the tokenizer's files",
         ),
         (lambda f: (f / "config.json").unlink(), {}, "can't read the config"),
         (lambda f: transformers.T5Config().save_pretrained(f), {}, "not a causal language model"),

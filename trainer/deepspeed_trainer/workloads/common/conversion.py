@@ -105,18 +105,20 @@ class ConvertedWeights(Mapping[str, torch.Tensor]):
 
         used = [c for c in self._converters[::-1] if c.was_used()]
         converters = [converter.reverse_transform() for converter in used]
-        renamed: dict[str, torch.Tensor] = {}
+        names: dict[str, str] = {}
         fused = collections.defaultdict(list)
         for name in weights:
             group, pattern = loading.apply_converters(name, converters)
             if pattern:
                 fused[group].append(name)
             elif name not in (model._keys_to_ignore_on_save or ()):
-                renamed[name] = torch.empty(0)
+                source = model.all_tied_weights_keys.get(name, name)  # its name in files, if tied
+                names[name if source in weights else source] = name
         # Some renamings depend on the other names, so all are done at once, on placeholders.
-        names = {id(placeholder): name for name, placeholder in renamed.items()}
-        for key, placeholder in loading.revert_weight_conversion(model, renamed).items():
-            name = names[id(placeholder)]
+        placeholders = {key: torch.empty(0) for key in names}
+        owners = {id(placeholders[key]): name for key, name in names.items()}
+        for key, placeholder in loading.revert_weight_conversion(model, placeholders).items():
+            name = owners[id(placeholder)]
             yield self._file_key(key), cast(name, weights[name])
         for members in fused.values():
             tensors = {name: cast(name, weights[name]) for name in members}

@@ -113,7 +113,7 @@ class LanguageModel:
 
     @cached_property
     def eos_token_ids(self) -> list[int]:
-        """The tokens on which the base model's generation stops, or that its tokenizer calls EOS."""
+        """The tokens on which the base model stops, or that its tokenizer calls EOS."""
         in_config = {"eos_token_id": self.config.get_text_config().eos_token_id}
         given = generation.stops(generation.read(self.folder)) + generation.stops(in_config)
         ids = dict.fromkeys([self.tokenizer.eos_token_id, *given])
@@ -129,7 +129,7 @@ class LanguageModel:
     @property
     def trained_tokens(self) -> list[int]:
         """The tokens whose rows of the embedding and the head are trained beside the adapter."""
-        if not (self.adapter and token_rows.is_supported(self.meta_model)):
+        if not (self.adapter and self._can_train_rows):
             return []
         sizes = (c.get_text_config().vocab_size for c in (self._base_config, self.config))
         added = {*self._new_token_ids, *range(*sizes), *self.adapter.saved_tokens}
@@ -177,9 +177,8 @@ class LanguageModel:
         _ = self.weights, self.adapter
         if self._saved_adapter:
             self._check_saved_adapter(self._saved_adapter)
-        if self.adapter and self._new_tokens and not token_rows.is_supported(self.meta_model):
-            problem = "can't be trained under LoRA, because of this model's embedding or head"
-            raise bad_spec("gpt.specialTokens", problem)
+        if self._new_tokens:
+            self._check_new_tokens()
 
     def fingerprints(self) -> dict[str, str]:
         digests = {self._tokenizer_field: vocabulary_digest(self.tokenizer)}
@@ -269,6 +268,10 @@ class LanguageModel:
     def _new_token_ids(self) -> list[int]:
         return [self.tokenizer.convert_tokens_to_ids(token) for token in self._new_tokens]
 
+    @cached_property
+    def _can_train_rows(self) -> bool:
+        return token_rows.is_supported(self.meta_model)
+
     @property
     def _generation_settings(self) -> dict[str, Any]:
         return generation.read(self.folder) or generation.from_config(self.config)
@@ -284,9 +287,21 @@ class LanguageModel:
             raise saved.error("has no adapter_model.safetensors")
         return saved
 
+    def _check_new_tokens(self) -> None:
+        model, size = self.meta_model, self.config.get_text_config().vocab_size
+        if self.adapter and not self._can_train_rows:
+            problem = "can't be trained under LoRA, because of this model's embedding or head"
+            raise bad_spec("gpt.specialTokens", problem)
+        rows = {
+            len(end.weight) for end in (model.get_input_embeddings(), model.get_output_embeddings())
+        }
+        if size > self._base_config.get_text_config().vocab_size and rows != {size}:
+            problem = "this model has no spare rows, and its embedding and head differ in size"
+            raise bad_spec("gpt.specialTokens", f"{problem}. Use tokens that it has reserved")
+
     def _check_saved_adapter(self, saved: SavedAdapter) -> None:
         assert self.adapter
-        can_start = not self._context.init_from and token_rows.is_supported(self.meta_model)
+        can_start = not self._context.init_from and self._can_train_rows
         if self.adapter.saved_tokens and not can_start:
             problem = "which can't be used with initFrom, or with an unusual embedding or head"
             raise saved.error(f"has trainable_token_indices, {problem}")
@@ -327,7 +342,7 @@ class LanguageModel:
             remedy = "A new run would train them" if self.adapter else "Set lora"
         elif not self.adapter:
             remedy = "Set lora, or don't freeze the language model"
-        elif not token_rows.is_supported(self.meta_model):
+        elif not self._can_train_rows:
             remedy = "LoRA can't train them in this model, so train without it"
         else:
             self._pin("untrainedTokens", tokens)

@@ -58,10 +58,14 @@ class Adapter:
         else:
             modules = self._chosen_modules(config, model, layers, others)
         targets = sorted(set(map(_last_part, modules)))
-        if set(modules) != {name for name in layers if _last_part(name) in targets}:
+        if set(modules) != {names[m] for m in in_text if _last_part(names[m]) in targets}:
             targets = modules
         # One pattern for all the blocks of a tower.
-        excluded = {_any_block(name) for name in others if _last_part(name) in targets}
+        excluded = {
+            _any_block(name)
+            for module, name in names.items()
+            if module not in in_text and _last_part(name) in targets
+        }
         self._transposed = {name for name in modules if isinstance(linear[name], Conv1D)}
         self._settings = sizes | {
             "task_type": peft.TaskType.CAUSAL_LM,
@@ -151,7 +155,7 @@ class Adapter:
         indices: Any = None
         if tokens:
             modules = [self._embedding] if self._is_tied else [self._embedding, self._head]
-            indices = list(tokens) if self._is_tied else dict.fromkeys(modules, list(tokens))
+            indices = list(tokens) if self._is_tied else {name: list(tokens) for name in modules}
             for module in modules:
                 merged = self.merged(f"{module}.weight", weights, tokens)
                 tensors[module + TOKEN_ROWS] = merged[list(tokens)]
@@ -179,6 +183,9 @@ class Adapter:
         # In a mixture-of-experts (MoE) model, these names also match the fused expert weights.
         is_moe = any("experts" in name for name, _ in model.named_parameters())
         ambiguous = {"gate_proj", "up_proj", "down_proj", "gate"} if is_moe else set()
+        # Its routers and grouped projections may be subclasses that compute something else.
+        subclasses = (n for n in layers if type(model.get_submodule(n)) is not torch.nn.Linear)
+        ambiguous.update(map(_last_part, subclasses) if is_moe else ())
         targets = set(config.targets or known - ambiguous)
         in_tower = targets.intersection(map(_last_part, others)) - known
         if unknown := targets - known - (in_tower if targets & known else set()):

@@ -83,7 +83,8 @@ def entry_files(folder: Path) -> Sequence[str]:
 
 def model_digest(folder: Path) -> str:
     files = weight_files(folder, ENTRY_FILES[:2]) or sorted(folder.glob("pytorch_model*.bin"))
-    return sampled_digest(local_source("", path) for path in (folder / _CONFIG, *files))
+    at_hand = filter(Path.exists, files)  # a tool that needs no weights downloads only their index
+    return sampled_digest(local_source("", path) for path in (folder / _CONFIG, *at_hand))
 
 
 class PretrainedWeights:
@@ -146,7 +147,7 @@ class PretrainedWeights:
     def read_export(self, folder: Path, model: Any) -> Mapping[str, torch.Tensor]:
         """Return the weights in another folder by the names of `model`.
 
-        Tensors that an export of `model` would lose keep their own names, so that they are reported.
+        Tensors that an export of `model` would lose keep their names, so that they are reported.
         """
         own = self._weights
         other = ConvertedWeights(WeightFiles(folder, entry_files(folder)), model)

@@ -94,7 +94,7 @@ class Exports:
 
         def read(name: str) -> torch.Tensor:
             weight = stored[name]
-            if tensors.get(name) is embedding and len(weight) > len(embedding):
+            if name in tensors and tensors[name] is embedding and len(weight) > len(embedding):
                 problem = f"has {len(weight)} tokens, and this model has {len(embedding)}"
                 remedy = "If its job added tokens, list the same ones in gpt.specialTokens"
                 raise bad_data("initFrom", f"it {problem}. {remedy}")
@@ -145,6 +145,6 @@ class Exports:
         save_config(model.meta_model, folder, dtype, model.folder, model.config)
 
     def _in_storage(self, folder: Path) -> str:
-        """Return a folder's path as `pretrained` takes it: from the storage root, if it is there."""
+        """Return a folder's path as `pretrained` takes it: from the storage root, if under it."""
         path, root = folder.resolve(), self.context.storage.resolve()
         return str(path.relative_to(root) if path.is_relative_to(root) else path)

@@ -43,10 +43,15 @@ def grown(weight: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 def is_supported(model: Any) -> bool:
-    """Return whether the embedding is a lookup, perhaps scaled, and the head is a linear layer."""
-    embedding = model.get_input_embeddings()
+    """Return whether the embedding is a lookup, perhaps scaled, and the head is a linear layer.
+
+    No other module may share their weights, since it would not see the update.
+    """
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    weights = {embedding.weight, head.weight}
+    owners = [m for m in model.modules() if weights.intersection(m.parameters(recurse=False))]
     is_lookup = type(embedding).forward is nn.Embedding.forward or hasattr(embedding, "embed_scale")
-    return is_lookup and type(model.get_output_embeddings()).forward is nn.Linear.forward
+    return is_lookup and type(head).forward is nn.Linear.forward and owners == [embedding, head]
 
 
 def add_to(model: Any, tokens: Sequence[int]) -> None:
