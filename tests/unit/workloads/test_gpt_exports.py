@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
 from deepspeed_trainer.weights import WeightFiles, stored_tensors, write_tensors, write_weights
 from dsjob_runtime.failures import JobError
 from tests import texts
@@ -198,6 +199,15 @@ def test_a_tokenizer_too_large_for_the_embedding_is_refused_if_the_data_needs_it
         Run(tmp_path)
     grown = Run(tmp_path, specialTokens=["<s>", "</s>"]).train()
     assert load(grown.export()).config.vocab_size == 260
+
+
+def test_ordinary_tokens_beyond_the_embedding_get_a_warning_and_then_a_refusal(tmp_path):
+    save_model(tmp_path / "base", vocab_size=200, eos_token_id=0)
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    run = Run(tmp_path, data="corpus.txt").train()
+    assert "has 256 tokens, but its embedding has only 200" in run.notices["TokenizerTooLarge"]
+    with pytest.raises(JobError, match="has only 200 rows"):
+        run.workload._model.use_tokens([], [], largest=200)
 
 
 def test_a_folder_with_only_a_tokenizers_config_has_no_tokenizer(tmp_path):

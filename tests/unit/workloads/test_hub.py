@@ -18,7 +18,7 @@ LISTED, SERVED = "a" * 40, "b" * 40
 
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
-    """Serve hub/NAME as us/NAME, with an index that names a missing commit. Yields the downloads."""
+    """Serve hub/NAME as us/NAME, whose index names a missing commit. Yields the downloads."""
     downloads = []
 
     class Mirror(http.server.BaseHTTPRequestHandler):

@@ -21,6 +21,7 @@ from deepspeed_trainer.workloads.common import hub, seeded
 from deepspeed_trainer.workloads.common.pretrained import (
     PretrainedWeights,
     model_digest,
+    read_export,
     save_config,
 )
 
@@ -124,12 +125,10 @@ class Encoder:
         """Yield the weights as the pretrained model's files have them, if there are any."""
         return self._weights.saved(weights, dtype) if self._weights else None
 
-    def read_export(self, folder: Path) -> Mapping[str, torch.Tensor] | None:
-        if not self._weights:
-            return None
+    def read_export(self, folder: Path) -> Mapping[str, torch.Tensor]:
         with torch.device("meta"):
             model = self.build()
-        return self._weights.read_export(folder, model)
+        return read_export(folder, model, self._weights)
 
     def finish_export(self, folder: Path, dtype: torch.dtype) -> None:
         """Write the config and any tokenizer beside the exported weights."""

@@ -144,7 +144,7 @@ class BertWorkload(Workload):
     ) -> Iterable[tuple[str, torch.Tensor]]:
         return self._encoder.saved_tensors(weights, dtype) or super().saved_tensors(weights, dtype)
 
-    def read_export(self, folder: Path) -> Mapping[str, torch.Tensor] | None:
+    def read_export(self, folder: Path) -> Mapping[str, torch.Tensor]:
         return self._encoder.read_export(folder)
 
     def finish_export(

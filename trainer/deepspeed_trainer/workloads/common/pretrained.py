@@ -144,21 +144,22 @@ class PretrainedWeights:
         """Yield `weights` as these files have them, and the tensors that the model does not use."""
         return self._weights.saved(weights, dtype, self._keeps_unused)
 
-    def read_export(self, folder: Path, model: Any) -> Mapping[str, torch.Tensor]:
-        """Return the weights in another folder by the names of `model`.
+    def keeps(self, key: str, tensor: torch.Tensor) -> bool:
+        """Return whether `saved` yields this unused tensor, but for its precision."""
+        files = self._weights.files
+        is_kept = self._keeps_unused and key in files
+        return is_kept and torch.equal(tensor, files[key].to(tensor.dtype))
 
-        Tensors that an export of `model` would lose keep their names, so that they are reported.
-        """
-        own = self._weights
-        other = ConvertedWeights(WeightFiles(folder, entry_files(folder)), model)
 
-        def is_kept(key: str) -> bool:
-            if not (self._keeps_unused and key in own.files):
-                return False
-            return torch.equal((tensor := other.files[key]), own.files[key].to(tensor.dtype))
+def read_export(
+    folder: Path, model: Any, pretrained: PretrainedWeights | None
+) -> Mapping[str, torch.Tensor]:
+    """Return the weights in `folder` by the names of `model`.
 
-        lost = [key for key in other.unused if not is_kept(key)]
-        return LazyWeights(
-            [*other, *other.untied(), *lost],
-            lambda name: other[name] if name in other else other.files[name],
-        )
+    Tensors that an export of `model` would lose are there too, so that they can be reported.
+    """
+    files = WeightFiles(folder, entry_files(folder))
+    weights = ConvertedWeights(files, model)
+    lost = [k for k in weights.unused if not (pretrained and pretrained.keeps(k, files[k]))]
+    names = [*weights, *weights.untied(), *lost]
+    return LazyWeights(names, lambda name: weights[name] if name in weights else files[name])

@@ -14,13 +14,12 @@ from deepspeed_trainer.data.sources import bad_data
 from deepspeed_trainer.weights import (
     ADAPTER_CONFIG,
     LazyWeights,
-    WeightFiles,
     stored_tensors,
     write_weights,
 )
 from deepspeed_trainer.workloads.common import hub, lora
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
-from deepspeed_trainer.workloads.common.pretrained import save_config
+from deepspeed_trainer.workloads.common.pretrained import read_export, save_config
 from deepspeed_trainer.workloads.common.saved_adapter import LORA_B, SavedAdapter
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
@@ -86,10 +85,7 @@ class Exports:
 
     def _read_model(self, folder: Path) -> Weights:
         model, tensors = self.model, stored_tensors(self.model.meta_model)
-        pretrained = model.weights
-        stored = (
-            pretrained.read_export(folder, model.meta_model) if pretrained else WeightFiles(folder)
-        )
+        stored = read_export(folder, model.meta_model, model.weights)
         embedding = model.meta_model.get_input_embeddings().weight
 
         def read(name: str) -> torch.Tensor:
