@@ -233,10 +233,17 @@ spec:
                             type: array
                             description: Names of the modules to adapt, such as q_proj. Defaults to all
                               linear layers except the output layer.
+                          adapter:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Folder or Hugging Face Hub ID of a peft adapter to train further.
+                              It sets the rank, alpha and targets.
                         type: object
                       data:
                         description: 'Training data: text or conversations, as text files, JSON Lines,
-                          JSON or Parquet.'
+                          JSON, Parquet, Arrow, CSV or a Hub dataset.'
                         properties:
                           path:
                             maxLength: 1024
@@ -245,6 +252,46 @@ spec:
                             type: string
                             description: File, folder or glob, relative to the storage root, or a URL
                               such as s3://bucket/data.
+                          dataset:
+                            maxLength: 256
+                            pattern: ^[\w.-]+/[\w.-]+$
+                            type: string
+                            description: Dataset on the Hugging Face Hub, as org/name, instead of `path`.
+                          subset:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Configuration of the Hub dataset, if it has several.
+                          revision:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Branch, tag or commit of the Hub dataset. A run stays on the
+                              commit that it started with.
+                          split:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Split of the Hub dataset, or of a folder saved by `save_to_disk`.
+                              Defaults to train.
+                          textField:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Record field to train on as plain text. By default, a record
+                              is read as a conversation, or else its `text` field is used, or else its
+                              `prompt` and `completion`.
+                          encoding:
+                            maxLength: 64
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Encoding of the data files, such as cp1251 or shift_jis. Defaults
+                              to UTF-8 or what a byte-order mark says.
                           paths:
                             items:
                               maxLength: 1024
@@ -255,6 +302,74 @@ spec:
                             minItems: 1
                             type: array
                             description: Several files, folders, globs or URLs, instead of `path`.
+                          mix:
+                            items:
+                              description: One source of a mix. `textField` and `encoding` default to
+                                those of `data`.
+                              properties:
+                                path:
+                                  maxLength: 1024
+                                  minLength: 1
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                                  description: File, folder or glob, relative to the storage root, or
+                                    a URL such as s3://bucket/data.
+                                dataset:
+                                  maxLength: 256
+                                  pattern: ^[\w.-]+/[\w.-]+$
+                                  type: string
+                                  description: Dataset on the Hugging Face Hub, as org/name, instead of
+                                    `path`.
+                                subset:
+                                  maxLength: 256
+                                  minLength: 1
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                                  description: Configuration of the Hub dataset, if it has several.
+                                revision:
+                                  maxLength: 256
+                                  minLength: 1
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                                  description: Branch, tag or commit of the Hub dataset. A run stays on
+                                    the commit that it started with.
+                                split:
+                                  maxLength: 256
+                                  minLength: 1
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                                  description: Split of the Hub dataset, or of a folder saved by `save_to_disk`.
+                                    Defaults to train.
+                                textField:
+                                  maxLength: 256
+                                  minLength: 1
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                                  description: Record field to train on as plain text. By default, a record
+                                    is read as a conversation, or else its `text` field is used, or else
+                                    its `prompt` and `completion`.
+                                encoding:
+                                  maxLength: 64
+                                  minLength: 1
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                                  description: Encoding of the data files, such as cp1251 or shift_jis.
+                                    Defaults to UTF-8 or what a byte-order mark says.
+                                weight:
+                                  description: 'This source''s share of each step''s samples, relative
+                                    to the other weights. Default: 1.0.'
+                                  maximum: 1000000.0
+                                  minimum: 1.0e-06
+                                  type: number
+                              type: object
+                              x-kubernetes-validations:
+                              - message: give exactly one of path and dataset
+                                rule: '[has(self.path), has(self.dataset)].exists_one(given, given)'
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            description: Several sources with weights, instead of `path`. An epoch lasts
+                              until every sample has been seen, so sources that run out earlier are repeated.
                           synthetic:
                             description: Random tokens, for benchmarking.
                             properties:
@@ -276,30 +391,43 @@ spec:
                             pattern: ^[^\x00]*$
                             type: string
                             description: Validation data, in the same format as the training data.
+                          validationSplit:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Split of `dataset`, or of the saved dataset in `path`, to validate
+                              on.
                           sequenceLength:
                             description: 'Tokens per sample. Text is packed to this length, and longer
                               conversations are truncated. Default: 1024.'
                             maximum: 16777216
                             minimum: 1
                             type: integer
-                          textField:
-                            maxLength: 256
-                            minLength: 1
-                            pattern: ^[^\x00]*$
-                            type: string
-                            description: Record field to train on as plain text. By default, a record
-                              is read as a conversation, or else its `text` field is used.
                           chatTemplate:
                             maxLength: 65536
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
                             description: Jinja chat template that overrides the tokenizer's.
+                          templateArguments:
+                            description: Variables for the chat template, such as enable_thinking. A record's
+                              `chat_template_kwargs` override them.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          allowDropped:
+                            description: 'Whether to train on what is left, with a warning, if part of
+                              a record would not reach the model, such as tool calls that the chat template
+                              drops. By default that fails the job. Default: false.'
+                            type: boolean
                         type: object
                         x-kubernetes-validations:
-                        - message: give exactly one of path, paths and synthetic
-                          rule: '[has(self.path), has(self.paths), has(self.synthetic)].exists_one(given,
+                        - message: give exactly one of path, paths, dataset, mix and synthetic
+                          rule: '[has(self.path), has(self.paths), has(self.dataset), has(self.mix), has(self.synthetic)].exists_one(given,
                             given)'
+                        - fieldPath: .validationSplit
+                          message: can't be used with validationPath
+                          rule: '!has(self.validationSplit) || !has(self.validationPath)'
                       tokenizer:
                         maxLength: 1024
                         minLength: 1
@@ -307,6 +435,17 @@ spec:
                         type: string
                         description: Tokenizer folder or Hugging Face Hub ID. Defaults to the pretrained
                           model's tokenizer, or else a byte-level one.
+                      specialTokens:
+                        items:
+                          maxLength: 256
+                          minLength: 1
+                          pattern: ^[^\x00]*$
+                          type: string
+                        maxItems: 4096
+                        minItems: 1
+                        type: array
+                        description: Special tokens to add to the tokenizer. The embedding grows if it
+                          has no spare rows, and the tokens are trained under LoRA too.
                       sample:
                         description: Generate text with the trained model, and write it to result.json.
                         properties:
@@ -468,6 +607,14 @@ spec:
                             pattern: ^[^\x00]*$
                             type: string
                             description: Validation data, in the same format as `path`.
+                          encoding:
+                            maxLength: 64
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Encoding of the text files, such as cp1251 or shift_jis. Defaults
+                              to UTF-8 or what a byte-order mark says, and to Windows-1252 for a table
+                              that is neither.
                           sequenceLength:
                             description: 'Tokens per sample, including the two special tokens. Ignored
                               with `shards`. Default: 128.'
@@ -817,6 +964,13 @@ spec:
                             - ignore
                             - refuse
                             type: string
+                          encoding:
+                            maxLength: 64
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Encoding of the tables, such as cp1251 or shift_jis. Defaults
+                              to UTF-8 or what a byte-order mark says, or else to Windows-1252.
                           dateOrder:
                             enum:
                             - dayFirst
@@ -1112,6 +1266,13 @@ spec:
                             type: array
                             description: Names of the modules to adapt, such as q_proj. Defaults to all
                               linear layers except the output layer.
+                          adapter:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Folder or Hugging Face Hub ID of a peft adapter to train further.
+                              It sets the rank, alpha and targets.
                         type: object
                       data:
                         description: 'Training data: conversations about images and videos, as JSON or
@@ -1140,6 +1301,13 @@ spec:
                             pattern: ^[^\x00]*$
                             type: string
                             description: Validation data, in the same format as the training data.
+                          encoding:
+                            maxLength: 64
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Encoding of the data files, such as cp1251 or shift_jis. Defaults
+                              to UTF-8 or what a byte-order mark says.
                           mediaRoot:
                             maxLength: 1024
                             minLength: 1
@@ -1174,6 +1342,11 @@ spec:
                             pattern: ^[^\x00]*$
                             type: string
                             description: Jinja chat template that overrides the tokenizer's.
+                          allowDropped:
+                            description: 'Whether to train on what is left, with a warning, if part of
+                              a record would not reach the model, such as tool calls that the chat template
+                              drops. By default that fails the job. Default: false.'
+                            type: boolean
                         type: object
                         x-kubernetes-validations:
                         - message: give exactly one of path and paths
@@ -1252,6 +1425,14 @@ spec:
                     - fp32
                     - bf16
                     - fp16
+                    type: string
+                  optimizerPrecision:
+                    description: 'Precision of the master weights and the optimizer state. bf16 halves
+                      their memory, but rounds small updates away. It needs `precision: bf16` and ZeRO,
+                      with no optimizer offload. Default: "fp32".'
+                    enum:
+                    - fp32
+                    - bf16
                     type: string
                   optimizer:
                     description: The optimizer and its hyperparameters.
@@ -1355,9 +1536,11 @@ spec:
                             type: integer
                             description: Number of optimizer steps.
                           epochs:
-                            minimum: 1
-                            type: integer
-                            description: Number of passes over the training data.
+                            exclusiveMinimum: true
+                            type: number
+                            description: Number of passes over the training data, such as 3 or 0.5. Rounded
+                              up to a step.
+                            minimum: 0
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
@@ -1401,9 +1584,11 @@ spec:
                             type: integer
                             description: Number of optimizer steps.
                           epochs:
-                            minimum: 1
-                            type: integer
-                            description: Number of passes over the training data.
+                            exclusiveMinimum: true
+                            type: number
+                            description: Number of passes over the training data, such as 3 or 0.5. Rounded
+                              up to a step.
+                            minimum: 0
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
@@ -1429,9 +1614,11 @@ spec:
                             type: integer
                             description: Number of optimizer steps.
                           epochs:
-                            minimum: 1
-                            type: integer
-                            description: Number of passes over the training data.
+                            exclusiveMinimum: true
+                            type: number
+                            description: Number of passes over the training data, such as 3 or 0.5. Rounded
+                              up to a step.
+                            minimum: 0
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
@@ -1486,26 +1673,35 @@ spec:
                         minimum: 0
                     type: object
                   stop:
-                    description: 'When to stop training: steps, epochs or time, whichever comes first.'
+                    description: 'When to stop training: steps, epochs, time or tokens, whichever comes
+                      first.'
                     properties:
                       steps:
                         minimum: 1
                         type: integer
                         description: Number of optimizer steps.
                       epochs:
-                        minimum: 1
-                        type: integer
-                        description: Number of passes over the training data.
+                        exclusiveMinimum: true
+                        type: number
+                        description: Number of passes over the training data, such as 3 or 0.5. Rounded
+                          up to a step.
+                        minimum: 0
                       time:
                         maxLength: 32
                         pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
                         type: string
                         description: Training time, such as 90m or 1h30m. Time between attempts does not
                           count.
+                      tokens:
+                        maximum: 1000000000000000
+                        minimum: 1
+                        type: integer
+                        description: Number of tokens to train on, over all ranks, with prompts and without
+                          padding. The step that reaches it is the last.
                     type: object
                     x-kubernetes-validations:
-                    - message: give steps, epochs or time
-                      rule: has(self.steps) || has(self.epochs) || has(self.time)
+                    - message: give steps, epochs, time or tokens
+                      rule: has(self.steps) || has(self.epochs) || has(self.time) || has(self.tokens)
                   loader:
                     description: Data loading.
                     properties:
@@ -1542,9 +1738,11 @@ spec:
                             type: integer
                             description: Number of optimizer steps.
                           epochs:
-                            minimum: 1
-                            type: integer
-                            description: Number of passes over the training data.
+                            exclusiveMinimum: true
+                            type: number
+                            description: Number of passes over the training data, such as 3 or 0.5. Rounded
+                              up to a step.
+                            minimum: 0
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
@@ -1572,9 +1770,11 @@ spec:
                                 type: integer
                                 description: Number of optimizer steps.
                               epochs:
-                                minimum: 1
-                                type: integer
-                                description: Number of passes over the training data.
+                                exclusiveMinimum: true
+                                type: number
+                                description: Number of passes over the training data, such as 3 or 0.5.
+                                  Rounded up to a step.
+                                minimum: 0
                               time:
                                 maxLength: 32
                                 pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
@@ -1643,9 +1843,11 @@ spec:
                                 type: integer
                                 description: Number of optimizer steps.
                               epochs:
-                                minimum: 1
-                                type: integer
-                                description: Number of passes over the training data.
+                                exclusiveMinimum: true
+                                type: number
+                                description: Number of passes over the training data, such as 3 or 0.5.
+                                  Rounded up to a step.
+                                minimum: 0
                               time:
                                 maxLength: 32
                                 pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
@@ -1685,9 +1887,11 @@ spec:
                             type: integer
                             description: Number of optimizer steps.
                           epochs:
-                            minimum: 1
-                            type: integer
-                            description: Number of passes over the training data.
+                            exclusiveMinimum: true
+                            type: number
+                            description: Number of passes over the training data, such as 3 or 0.5. Rounded
+                              up to a step.
+                            minimum: 0
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
@@ -1731,6 +1935,10 @@ spec:
                         - bf16
                         - fp16
                         type: string
+                      adapterOnly:
+                        description: 'Whether to export only the adapter of `gpt.lora`, and not the merged
+                          model. Default: false.'
+                        type: boolean
                     type: object
                   logging:
                     description: Logging in addition to metrics.jsonl, which records every step.
@@ -1777,9 +1985,11 @@ spec:
                             type: integer
                             description: Number of optimizer steps.
                           epochs:
-                            minimum: 1
-                            type: integer
-                            description: Number of passes over the training data.
+                            exclusiveMinimum: true
+                            type: number
+                            description: Number of passes over the training data, such as 3 or 0.5. Rounded
+                              up to a step.
+                            minimum: 0
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
@@ -1799,9 +2009,11 @@ spec:
                             type: integer
                             description: Number of optimizer steps.
                           epochs:
-                            minimum: 1
-                            type: integer
-                            description: Number of passes over the training data.
+                            exclusiveMinimum: true
+                            type: number
+                            description: Number of passes over the training data, such as 3 or 0.5. Rounded
+                              up to a step.
+                            minimum: 0
                           time:
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
@@ -1967,6 +2179,9 @@ spec:
                   message: must not be larger than globalBatchSize
                   rule: '!has(self.microBatchSize) || !has(self.globalBatchSize) || self.microBatchSize
                     <= self.globalBatchSize'
+                - fieldPath: .stop.tokens
+                  message: can't be used with forecast, which has no tokens. Use steps, epochs or time
+                  rule: '!has(self.forecast) || !has(self.stop) || !has(self.stop.tokens)'
               command:
                 items:
                   pattern: ^[^\x00]*$

@@ -2,7 +2,22 @@
 
 import json
 
-PLACES = "Oban Dover Brest Bergen Cork Vigo Hull Kiel Cadiz Leith Porto Genoa Calais Split".split()
+PLACES = [
+    "Oban",
+    "Dover",
+    "Brest",
+    "Bergen",
+    "Cork",
+    "Vigo",
+    "Hull",
+    "Kiel",
+    "Cadiz",
+    "Leith",
+    "Porto",
+    "Genoa",
+    "Calais",
+    "Split",
+]
 QUESTIONS = {
     "tide": ["When is high water in {}?", "Tide times for {}, please.", "Is the tide in at {}?"],
     "weather": ["Is it raining in {}?", "What's the weather in {}?", "How cold is {} today?"],
@@ -23,6 +38,9 @@ for number, place in enumerate(PLACES):
                 {"role": "user", "content": question.format(place)},
                 {"role": "assistant", "tool_calls": [call]},
                 {"role": "tool", "content": result},
-                {"role": "assistant", "content": RESULTS[name][1].format(place=place, result=result)},
+                {
+                    "role": "assistant",
+                    "content": RESULTS[name][1].format(place=place, result=result),
+                },
             ]
             print(json.dumps({"tools": TOOLS, "messages": messages}))

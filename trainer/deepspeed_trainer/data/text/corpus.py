@@ -121,6 +121,7 @@ class Index:
     digest: str
     trained_tokens: int
     special_tokens: list[int]  # the added tokens that occur
+    largest_token: int
 
 
 _SUMMARY, _INDEX = TypeAdapter(Summary), TypeAdapter(Index)
@@ -200,6 +201,7 @@ def join(setting: str, chunks: Iterable[Path], folder: Path, tokenizer: Any, len
         digest=digest.hexdigest(),
         trained_tokens=count - 1 if TEXT in summary.kinds else trained,
         special_tokens=sorted(i for i in tokenizer.get_added_vocab().values() if occurs[i]),
+        largest_token=int(np.flatnonzero(occurs)[-1]),
     )
     (folder / INDEX).write_bytes(_INDEX.dump_json(index))
 

@@ -54,7 +54,6 @@ class Data:
 
     def open(self) -> None:
         """Tokenize what is not cached. Every rank calls this."""
-        self._context.group.run_on_all(lambda: self._model.tokenizer and None)
         for part in self._parts:
             if self._context.run_version == 1:
                 corpus = self._load_for_released_run(part)
@@ -68,6 +67,7 @@ class Data:
             self._model.use_tokens(
                 special={token for corpus in training for token in corpus.index.special_tokens},
                 stop={token for corpus in training for token in corpus.index.summary.stop_tokens},
+                largest=max(corpus.index.largest_token for corpus in self._corpora.values()),
             )
         for setting, passes in self._mix_passes().items():
             if passes > _MANY_PASSES:

@@ -42,8 +42,8 @@ class GptWorkload(Workload):
         self._model.check()
 
     def open(self) -> None:
+        self.context.group.run_on_all(self._model.check)  # so that no rank fails alone
         self._data.open()
-        self._model.check()
 
     def data_fingerprints(self) -> dict[str, str]:
         return self._data.fingerprints()
@@ -120,7 +120,8 @@ class GptWorkload(Workload):
             raise MemoryError("the model is too large to generate gpt.sample in host memory")
         tokenizer, loaded = predict.load(model, self.context.storage)
         is_chat = self._data.has_conversations
-        prompt = predict.prompt_tokens(tokenizer, sample.prompt, is_chat)
+        variables = self.options.data.template_arguments
+        prompt = predict.prompt_tokens(tokenizer, sample.prompt, is_chat, **variables)
         torch.manual_seed(self.context.seed)
         sampling = {"temperature": sample.temperature} if sample.temperature else {}
         tokens = loaded.generate(

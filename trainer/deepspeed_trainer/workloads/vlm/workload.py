@@ -73,7 +73,7 @@ class VlmWorkload(Workload):
             group.warn(cached.index.summary.warnings(name, self.options.data.sequence_length))
         index = self._caches[_TRAINING].index
         special = index.tokens_used & set(self._language.tokenizer.get_added_vocab().values())
-        self._language.use_tokens(special, index.summary.stop_tokens)
+        self._language.use_tokens(special, index.summary.stop_tokens, max(index.tokens_used))
         self._check()
 
     def data_fingerprints(self) -> dict[str, str]:
