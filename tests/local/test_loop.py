@@ -362,7 +362,7 @@ def test_a_longer_budget_warns_that_the_schedule_follows_it(runs):
 def test_a_lora_run_resumes_and_exports_after_its_base_run_is_gone(runs):
     unbroken, target = runs.files("lora"), runs.storage / "exported"
     adapter = json.loads((unbroken.folder / "model/adapter/adapter_config.json").read_text())
-    assert adapter["base_model_name_or_path"] == "base"
+    assert adapter["base_model_name_or_path"] == "lora/frozen"
     copy_run(runs, "lora-resumed", "lora-half", LORA)
     (runs.storage / "base").rename(runs.storage / "gone")
     try:
