@@ -1,13 +1,16 @@
 """Chat data as a user meets it: in `dsjob inspect`, and in jobs on any number of ranks."""
 
 import json
+import subprocess
+import sys
 
 import pytest
+import transformers
 
 from deepspeed_trainer.data.text import cache
 from tests.chats import CHATML, assistant, call, tokenizer_for, turns, user
 from tests.data_files import jsonl
-from tests.helpers import ONE_THREAD, job
+from tests.helpers import ONE_THREAD, ROOT, example, job
 from tests.train_jobs import close_to
 
 # Enough for several chunks on each of two ranks.
@@ -98,3 +101,34 @@ def test_inspect_prints_json_and_says_why_a_job_would_be_refused(runs):
         "PartsDropped",
         "RecordsSkipped",
     }
+
+
+@pytest.mark.slow
+def test_a_model_tuned_on_tool_calls_makes_them_and_stops_in_plain_transformers(run):
+    data = subprocess.check_output([sys.executable, ROOT / "examples/tool_calls.py"])
+    (run.storage / "tool-calls.jsonl").write_bytes(data)
+    output = run(example("tool-calls.yaml"))
+    assert "Warning" not in output
+    assert '⟦<call>{"name": ' in output
+
+    export = run.files("tool-calls").folder / "model"
+    model = transformers.AutoModelForCausalLM.from_pretrained(export)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export)
+    tools = json.loads(data.splitlines()[0])["tools"]
+
+    def generate(*messages):
+        prompt = tokenizer.apply_chat_template(
+            list(messages), tools=tools, add_generation_prompt=True, return_tensors="pt"
+        )
+        tokens = model.generate(**prompt, max_new_tokens=60, do_sample=False)
+        return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :])
+
+    for question, name, place, found, answer in [  # the data has neither place
+        ("When is high water in Lisbon?", "tide", "Lisbon", "4:15", "High water in {} is at {}."),
+        ("Is it raining in Oslo?", "weather", "Oslo", "31 degrees", "It is {1} in {0}."),
+    ]:
+        calling = assistant(None, tool_calls=[call(name, place=place)])
+        expected = json.dumps(calling["tool_calls"][0]["function"])
+        assert generate(user(question)) == f"<call>{expected}</call><|im_end|>"
+        final = generate(user(question), calling, {"role": "tool", "content": found})
+        assert final == answer.format(place, found) + "<|im_end|>"

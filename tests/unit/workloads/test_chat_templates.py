@@ -323,6 +323,13 @@ def test_what_a_template_means_to_do_is_a_warning(name, record, reason):
     assert [(finding.reason, finding.is_loss) for finding in findings] == [(reason, False)]
 
 
+def test_a_call_rendered_without_its_name_is_a_warning():
+    template = QA.replace("ANSWER", "{{ m.tool_calls[0].function.arguments | tojson }}</s>")
+    text, _, (finding,) = encode(template, with_arguments({"a": 1}))
+    assert (text, finding.is_loss) == ('Q:a A:⟦{"a": 1}</s>⟧', False)
+    assert "not the tool's name" in finding.problem
+
+
 @pytest.mark.parametrize("name", ["gptoss", "llama3_2"])
 def test_tokens_do_not_depend_on_the_day(name):
     with mock.patch.object(chat_template_utils, "datetime") as clock:

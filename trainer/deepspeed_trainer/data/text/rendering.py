@@ -36,6 +36,11 @@ _EARLIER_REASONING = Finding(
     "have reasoning in earlier turns, which the chat template drops, as it does at inference",
     "To train on it, make each turn the last one of a record.",
 )
+_NAMELESS_CALLS = Finding(
+    "PartsDropped",
+    "have tool calls of which the chat template renders the arguments, but not the tool's name",
+    "The model can't then learn to choose among tools.",
+)
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,9 @@ class Rendering:
                 if self._role(part) == "assistant" and _TAG.search(part.text):
                     kind = REASONING
             elif kind == CONTENT and not part.text:
+                continue
+            if kind == CALL and number + 1 in self.ends and self.parts[number + 1].kind == ARGUMENT:
+                yield _NAMELESS_CALLS
                 continue
             if kind == REASONING and self._is_history(part.message):
                 yield _EARLIER_REASONING

@@ -52,12 +52,12 @@ def load(folder: Path, storage: Path | None = None) -> tuple[Any, Any]:
     return tokenizer, model
 
 
-def prompt_tokens(tokenizer: Any, text: str, is_chat: bool, /, **variables: Any) -> Any:
-    """Tokenize a prompt, as a user's turn if `is_chat`."""
+def prompt_tokens(tokenizer: Any, text: str, is_chat: bool, variables: Any = None) -> Any:
+    """Tokenize a prompt, as a user's turn if `is_chat`. `variables` are the template's."""
     if is_chat:
         question = [{"role": "user", "content": text}]
         text = tokenizer.apply_chat_template(
-            question, add_generation_prompt=True, tokenize=False, **variables
+            question, add_generation_prompt=True, tokenize=False, **(variables or {})
         )
     return tokenizer(text, add_special_tokens=not is_chat, return_tensors="pt")["input_ids"]
 

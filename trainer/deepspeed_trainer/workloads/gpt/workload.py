@@ -121,7 +121,7 @@ class GptWorkload(Workload):
         tokenizer, loaded = predict.load(model, self.context.storage)
         is_chat = self._data.has_conversations
         variables = self.options.data.template_arguments
-        prompt = predict.prompt_tokens(tokenizer, sample.prompt, is_chat, **variables)
+        prompt = predict.prompt_tokens(tokenizer, sample.prompt, is_chat, variables)
         torch.manual_seed(self.context.seed)
         sampling = {"temperature": sample.temperature} if sample.temperature else {}
         tokens = loaded.generate(
