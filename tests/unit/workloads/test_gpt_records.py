@@ -14,8 +14,8 @@ from tests.data_files import arrow, csv, jsonl, parquet, tokenizer_with_bos
 TEMPLATE = (
     "{{ tools | tojson if tools }}{{ 'Think' if think }}{% for m in messages %}"
     "{% if m.role != 'assistant' %}{{ m.role }}:{{ m.content }}|{% else %}{{ m.content }}"
-    "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
-    "</s>{% endif %}{% endfor %}"
+    "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
+    "{% endfor %}</s>{% endif %}{% endfor %}"
 )
 
 
