@@ -60,6 +60,11 @@ CONVERSATIONS = {
             assistant("", tool_calls=[call("Said4", 2, port="Said5")]),
         ],
     },
+    "greeting": {
+        "messages": [assistant("Said1"), user("Ask1"), assistant("Said2")],
+        "tools": TOOLS,
+    },
+    "two answers": {"messages": [user("Ask1"), assistant("Said1"), assistant("Said2")]},
     "parallel calls": {
         "messages": [
             user("Ask1"),
@@ -296,6 +301,8 @@ def test_arguments_reach_the_model_as_json_whichever_type_a_template_wants(
         ("smollm2", with_arguments({}), "have tool calls that the chat template drops"),
         ("smollm2", turns("a", "b") | {"tools": TOOLS}, "have tools that"),
         ("smollm2", turns("a", "b") | {"documents": [{"text": "c"}]}, "have documents that"),
+        ("smollm2", turns("a", "b") | {"documents": [{"content": "c"}]}, "have documents that"),
+        ("qwen2_5", {"messages": [user("a"), assistant("", function_calls="f()")]}, "have `func"),
         ("llama3", CONVERSATIONS["reasoning"], "have reasoning that"),
         ("deepseek_r1_distill_v2", CONVERSATIONS["think tags"], "have reasoning that"),
         ("gptoss", CONVERSATIONS["parallel calls"], "have tool calls that"),
@@ -321,6 +328,62 @@ def test_a_dropped_part_is_named(name, record, problem):
 def test_what_a_template_means_to_do_is_a_warning(name, record, reason):
     findings = encode(TEMPLATES[name], record)[2]
     assert [(finding.reason, finding.is_loss) for finding in findings] == [(reason, False)]
+
+
+@pytest.mark.parametrize("name", ["gemma4", "glm4moe", "llama3_1", "qwen3", "qwen3_vl"])
+@pytest.mark.parametrize("found", [4711, {"a": 4711}, [4711], [{"image_id": 4711, "text": "b"}]])
+def test_a_result_of_any_type_reaches_the_model(name, found):
+    record = with_arguments({})
+    record["messages"] += [{"role": "tool", "content": found}, assistant("b")]
+    text, _, findings = encode(TEMPLATES[name], record)
+    assert "4711" in text
+    assert ("4711" not in "".join(answers(text)), findings) == (True, [])
+
+
+SYSTEM = {"role": "system", "content": "Use Tool1."}
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "expected"),
+    [
+        ("mistral_v2", [user("a"), assistant("b"), assistant("c")], [" b\n\nc<eos>"]),
+        ("olmo3_instruct", [user("a"), assistant("b"), assistant("c")], ["b<eos>", "c<eos>"]),
+        ("qwen3_6", [SYSTEM, assistant("a"), user("b")], ["a<|im_end|>"]),
+        ("qwen2_5", with_arguments({})["messages"][1:], ["<tool_call>\n"]),
+    ],
+)
+def test_answers_that_follow_no_question(name, messages, expected):
+    text, _, _ = encode(TEMPLATES[name], {"messages": messages})
+    assert [a[: len(e)] for a, e in zip(answers(text), expected, strict=True)] == expected
+
+
+def test_tools_that_the_system_prompt_describes_are_not_dropped():
+    record = {"tools": TOOLS, "messages": [SYSTEM, user("a"), assistant("b")]}
+    assert encode(CHATML, record)[2] == []
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3"])
+def test_a_long_trace_is_rendered_about_once_for_each_answer(name):
+    step = assistant("<think>t</think>\n\n", tool_calls=[call("f", b=1, bb=2)])
+    record = {"messages": [user("a"), *[step, result("r", "f")] * 20]}
+    tokenizer, _ = encoder_for(TEMPLATES[name])
+    encode(TEMPLATES[name], record)  # the template is probed only once
+    with mock.patch.object(tokenizer, "apply_chat_template", wraps=tokenizer.apply_chat_template):
+        trained = "".join(answers(encode(TEMPLATES[name], record)[0]))
+        assert (trained.count("bb"), trained.count("</think>"), "sponse|" in trained) == (
+            20,
+            20,
+            False,
+        )
+        assert tokenizer.apply_chat_template.call_count <= 2 * 20 + 2
+
+
+def test_a_header_token_that_swallows_whitespace_is_not_trained_on():
+    tokenizer = tokenizer_for("</s>")
+    tokenizer.add_tokens([tokenizers.AddedToken("A:", rstrip=True)])
+    tokenizer.chat_template = QA.replace("ANSWER", "{{ m.content }}</s>")
+    example, _ = ChatEncoder(tokenizer, [], {}).encode(conversations.parse(turns("a", " b")))
+    assert shown(tokenizer, example) == "Q:a A:⟦b</s>⟧"
 
 
 def test_a_call_rendered_without_its_name_is_a_warning():

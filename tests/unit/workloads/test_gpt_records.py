@@ -94,6 +94,32 @@ SHAPES = {
         },
         '[{"type": "function", "function": {"name": "f"}}]' + CALLING,
     ),
+    "Llama's calls": (
+        {
+            "messages": [
+                user("Hi"),
+                assistant("", tool_calls=[{"name": "f", "parameters": {"a": 1}}]),
+            ]
+        },
+        CALLING.partition("tool")[0],
+    ),
+    "a function as text": (
+        turns("Hi\n\nyou", "Yes") | {"tools": [{"function": '{"name": "f"}'}]},
+        '[{"function": {"name": "f"}}]' + PLAIN,
+    ),
+    "nulls": (
+        turns("Hi\n\nyou", "Yes") | {"tools": "null", "chat_template_kwargs": {"tools": None}},
+        PLAIN,
+    ),
+    "two system prompts": (
+        said(("system", "t"), ("human", "Hi\n\nyou"), ("gpt", "Yes")) | {"system_prompt": "s"},
+        "system:s\n\nt|" + PLAIN,
+    ),
+    "a repeated prompt": (turns("Hi\n\nyou", "Yes") | {"prompt": "Hi\n\nyou"}, PLAIN),
+    "JSON as a completion": (
+        {"prompt": "a", "completion": '[{"role": "cook"}]'},
+        'a⟦[{"role": "cook"}]</s>⟧',
+    ),
     "template variables": (
         turns("Hi\n\nyou", "Yes") | {"chat_template_kwargs": {"think": True}},
         "Think" + PLAIN,
@@ -131,6 +157,12 @@ def test_records_gain_no_fields_from_each_other(read, name):
     first, second, third = read(FILE_FORMATS[name](records), name)
     assert [first, second] == ['user:a|⟦f{"x": "1"}</s>⟧', 'system:s|user:b|⟦g{"y": [2]}</s>⟧']
     assert third == json.dumps(records[2]["tools"]) + "user:c|⟦d</s>⟧"
+
+
+def test_a_csv_that_datasets_wrote_is_read(read, tmp_path):
+    record = {"prompt": turns("a} {", "b'", "c")["messages"], "completion": [assistant("d")]}
+    datasets.Dataset.from_list([record]).to_csv(tmp_path / "a.csv")
+    assert read((tmp_path / "a.csv").read_text(), "a.csv") == ["user:a} {|b'</s>user:c|⟦d</s>⟧"]
 
 
 def test_a_saved_dataset_is_read_by_split_and_without_its_cache_files(open_data):
@@ -220,6 +252,7 @@ def test_a_dropped_call_is_not_learnt_as_an_empty_answer(read):
         (turns("a", "b") | PAIR, "FieldsIgnored", "a field `rejected`"),
         (turns("a", "b") | {"label": 0}, "FieldsIgnored", "a field `label`"),
         (turns("a", "b") | {"reasoning": "c"}, "FieldsIgnored", "a field `reasoning`"),
+        (turns("a", "b") | {"response": "c"}, "FieldsIgnored", "a field `response`"),
         ({"text": "ab", "label": False}, "FieldsIgnored", "a field `label`"),
         ({"messages": [user("a"), assistant("b", weight=0.5)]}, "FieldsIgnored", "neither 0 nor 1"),
         (said(("usr", "a"), ("gpt", "b")), "UnknownRole", "the role 'usr'"),

@@ -72,11 +72,11 @@ def test_a_batch_of_conversations_matches_unbatched_loss_and_gradients(
 ):
     workload, plain = open_chat(tmp_path, family, **changes)
     samples, indices, expected = workload.training_samples(), [3, 0, 6, 1], 0
-    for tokens, loss_mask in map(samples.row, indices):
+    for tokens, labels in map(samples.row, indices):
         tokens = torch.tensor(tokens.astype(np.int64), device=device)
         logits = plain.to(device)(tokens[None, :-1]).logits[0]
-        token_losses = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")
-        expected += token_losses[torch.tensor(loss_mask[1:])].sum()
+        targets = torch.tensor(labels[1:].astype(np.int64), device=device)
+        expected += torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
     expected.backward()
 
     batch, model = samples.batch(indices, 0), initial_model(workload).to(device)

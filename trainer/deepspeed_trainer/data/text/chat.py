@@ -1,6 +1,7 @@
 """Tokenize a conversation, with labels for what the assistant would generate and nothing else."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from deepspeed_trainer.data.text.conversations import Conversation, check_text
 from deepspeed_trainer.data.text.findings import BadRecord, Finding
 from deepspeed_trainer.data.text.labels import Answer, Labelled, Labeller
-from deepspeed_trainer.data.text.rendering import ARGUMENT, CALL, CONTENT, Rendering
+from deepspeed_trainer.data.text.rendering import ARGUMENT, CALL, CONTENT, REASONING, Rendering
 from deepspeed_trainer.data.text.template import ChatTemplate, Ending, common_prefix_length
 
 _REST_OF_LINE = re.compile(r"(\s*\n)?")
@@ -52,6 +53,9 @@ class ChatEncoder:
             if rendering.ends_of(message)
             for answer in self._find_answer(rendering, message, findings)
         ]
+        for number, (answer, following) in enumerate(itertools.pairwise(answers.copy())):
+            if not rendering.text[answer.end : following.start].strip():  # the template joins them
+                answers[number] = answer._replace(end=max(answer.end, following.start), stop=None)
         labelled = self._labeller.encode(rendering.text, answers)
         if getattr(self._tokenizer, "sanitize_control_tokens", False):
             added = self._tokenizer.get_added_vocab()
@@ -97,7 +101,7 @@ class ChatEncoder:
             remedy = "Begin answers with it, or set data.templateArguments or data.chatTemplate."
             findings.append(Finding("PromptDiffers", problem, remedy))
         own = [part for part in rendering.parts if part.message == message]
-        if not any(part.kind == CALL or (part.kind == CONTENT and part.text) for part in own):
+        if not any(part.kind == CALL or (part.kind != REASONING and part.text) for part in own):
             findings.append(_EMPTY_ANSWER)
         if any("</think>" in part.text for part in own) and self._template.needs_reasoning_field:
             findings.append(_INLINE_REASONING)
@@ -111,14 +115,22 @@ class ChatEncoder:
         end, stop = self._find_end(rendering, message, last_part, ending)
         yield Answer(start, end, self._token_id(stop))
 
-        # Gemma 4 renders the text beside a call after the call's results.
-        if (content_end := max(rendering.ends_of(message))) > end:
-            results = max(other for other in rendering.ends.values() if other < content_end)
-            text = next(part.text for part in own if part.kind == CONTENT).strip()
-            stop = self._template.ending(False, True).stop
-            stops = stop and rendering.text.startswith(stop, content_end)
-            start = max(results, content_end - len(text))
-            yield Answer(start, content_end, self._token_id(stop if stops else None))
+        if max(rendering.ends_of(message, CONTENT), default=0) > end:
+            yield self._text_after_results(rendering, message)
+
+    def _text_after_results(self, rendering: Rendering, message: int) -> Answer:
+        """Find the text beside a call, which Gemma 4 renders after the call's results."""
+        end = max(rendering.ends_of(message, CONTENT))
+        results = max(other for other in rendering.ends.values() if other < end)
+        own = (p.text for p in rendering.parts if (p.message, p.kind) == (message, CONTENT))
+        text = "".join(own).strip()
+        if 0 <= (start := rendering.text.find(text, results)) < end:
+            end = start + len(text)
+        else:  # the template changed it
+            start = max(results, end - len(text))
+        stop = self._template.ending(False, True).stop
+        is_closed = stop and rendering.text.startswith(stop, end)
+        return Answer(start, end, self._token_id(stop if is_closed else None))
 
     def _token_id(self, token: str | None) -> int | None:
         return self._tokenizer.convert_tokens_to_ids(token) if token else None

@@ -16,7 +16,8 @@ Messages = list[Message]
 TURN_KEYS = ("messages", "conversations", "conversation")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # transformers treats them alike
 _PROMPT_KEYS = ("instruction", "input", "context")  # the last is Dolly's
-_CONTEXT_KEYS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
+_SYSTEM_KEYS = ("system", "system_prompt")
+_CONTEXT_KEYS = (*_SYSTEM_KEYS, "tools", "functions", "documents", "chat_template_kwargs")
 _ALPACA_KEYS = (*_PROMPT_KEYS, "output", "response", "history")
 KEYS = (*TURN_KEYS, *_ALPACA_KEYS, "prompt", "completion", *_CONTEXT_KEYS)
 
@@ -39,7 +40,11 @@ _ROLES = {
     "ipython": "ipython",
 }
 _WEIGHT_KEYS = ("weight", "train", "loss")  # OpenAI's, Axolotl's and ms-swift's
-_LOOKS_LIKE_TURNS = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']""", re.DOTALL)
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # Llama's, LangChain's, Anthropic's
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
+# NumPy prints a list's objects with no comma between them. The first group skips strings.
+_MISSING_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}(?=\s+\{)""")
+_PART_TYPE = re.compile("(input_)?(text|image|video|audio)(_url)?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _THOUGHT_AND_CALL = re.compile(r"\s*(<think>.*?</think>\s*)?(.*)", re.DOTALL)
 
@@ -77,10 +82,12 @@ def parse(record: Record) -> Conversation:
 
     parsed = Conversation([], [], _variables(record), (*used, *_CONTEXT_KEYS))
     messages = [_parse_turn(turn, where, parsed.findings) for where, turn in turns]
-    if record.get("system"):
-        system = _message("system", text_of(record, "system"))
-        if system not in messages[:1]:
-            parsed.messages.append(system)
+    if system := next((text_of(record, key) for key in _SYSTEM_KEYS if record.get(key)), None):
+        first = messages[0] if messages else {}
+        if first.get("role") != "system" or not isinstance(first["content"], str):
+            parsed.messages.append(_message("system", system))
+        elif system not in first["content"]:
+            first["content"] = f"{system}\n\n{first['content']}"
     for number, message in enumerate(messages):
         is_trained = _is_trained(message, parsed.findings)
         if message["role"] == "assistant" and is_trained and number >= len(prompt_turns):
@@ -107,6 +114,15 @@ def check_text(text: str, what: str) -> None:
         raise BadRecord(f"{what} has \\u{ord(surrogate[0]):x}, which is an unpaired surrogate")
 
 
+def has_parts(message: Message) -> bool:
+    """Return whether a message's content is a list of parts. A tool's result may be any list."""
+    if not isinstance(content := message["content"], list):
+        return False
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
+    are_parts = kinds and all(_PART_TYPE.fullmatch(str(kind)) for kind in kinds)
+    return bool(are_parts) or message["role"] not in ("tool", "ipython")
+
+
 def function_of(entry: Any) -> Any:
     """Return the part of a tool or a tool call that has its name. OpenAI's format nests it."""
     return (entry.get("function") or entry) if isinstance(entry, dict) else {}
@@ -120,12 +136,12 @@ def _structured(value: Any, what: str) -> Any:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(value)
+            return ast.literal_eval(_MISSING_COMMA.sub(lambda found: found[1] or "},", value))
         raise BadRecord(f"{what} is text, but not JSON: {error}") from error
 
 
 def _list(record: Record, key: str) -> list[Any]:
-    value = _structured(record.get(key) or [], f"`{key}`")
+    value = _structured(record.get(key) or [], f"`{key}`") or []
     if not isinstance(value, list):
         raise BadRecord(f"`{key}` must be a list")
     return value
@@ -136,9 +152,9 @@ def _prompt_and_completion(record: Record) -> tuple[Any, Any]:
 
 
 def _is_turns(value: Any) -> bool:
-    if isinstance(value, str) and _LOOKS_LIKE_TURNS.match(value):
-        with contextlib.suppress(BadRecord):
-            value = _structured(value, "")
+    if isinstance(value, str) and _LIST_OF_OBJECTS.fullmatch(value):
+        keys = set(re.findall(r"""["'](role|content|from|value)["']:""", value))
+        return keys >= {"role", "content"} or keys >= {"from", "value"}
     return isinstance(value, list)
 
 
@@ -171,10 +187,21 @@ def _variables(record: Record) -> dict[str, Any]:
     arguments = _structured(record.get("chat_template_kwargs") or {}, "`chat_template_kwargs`")
     if not isinstance(arguments, dict):
         raise BadRecord("`chat_template_kwargs` must be an object")
-    functions = [{"type": "function", "function": f} for f in _list(record, "functions")]
-    tools = [_structured(tool, "a tool") for tool in _list(record, "tools")] + functions
-    lists = {"tools": tools, "documents": _list(record, "documents")}
-    return arguments | {name: entries for name, entries in lists.items() if entries}
+    given = record | {key: value for key, value in arguments.items() if value}
+    functions = [{"type": "function", "function": f} for f in _list(given, "functions")]
+    tools = [_parse_entry(tool, "a tool") for tool in _list(given, "tools") + functions]
+    lists = {"tools": tools or None, "documents": _list(given, "documents") or None}
+    return {name: value for name, value in (arguments | lists).items() if value is not None}
+
+
+def _parse_entry(entry: Any, what: str) -> dict[str, Any]:
+    """Parse a tool or a tool call. It or its `function` may have been saved as text."""
+    entry = _structured(entry, what)
+    if isinstance(entry, dict) and entry.get("function"):
+        entry = entry | {"function": _structured(entry["function"], what)}
+    if not (isinstance(entry, dict) and isinstance(function_of(entry), dict)):
+        raise BadRecord(f"{what} must be an object")
+    return entry
 
 
 def _message(role: str, content: Any) -> Message:
@@ -194,7 +221,7 @@ def _parse_turn(turn: Any, where: str, findings: list[Finding]) -> Message:
             message["tool_calls"] = calls
         if calls or any(message.get(key) for key in REASONING_KEYS):
             message.setdefault(content_key, "")
-        is_result = _ROLES.get(role.lower()) == "tool" and content_key in message
+        is_result = _ROLES.get(role.lower()) in ("tool", "ipython") and content_key in message
         if not (is_result or isinstance(message.get(content_key), list)):
             text_of(message, content_key)
     except BadRecord as error:
@@ -223,9 +250,19 @@ def _parse_calls(message: Message) -> list[Any]:
     message.pop("tool_calls", None)
     if older := message.pop("function_call", None):  # OpenAI's earlier format
         calls = [*calls, {"type": "function", "function": _structured(older, "`function_call`")}]
-    if not all(isinstance(f := function_of(c), dict) and f.get("name") for c in calls):
-        raise BadRecord("a tool call must be an object with a `name` and `arguments`")
-    return calls
+    return [_parse_call(_parse_entry(call, "a tool call")) for call in calls]
+
+
+def _parse_call(call: Message) -> Message:
+    """Give a call's arguments the name that templates read."""
+    function = dict(function_of(call))
+    key = next((key for key in _ARGUMENT_KEYS if function.get(key) is not None), None)
+    others = {k for k, v in function.items() if v} - {"name", "id", "type", "index"}
+    if not function.get("name") or (others and not key):
+        raise BadRecord("a tool call must have a `name`, and its arguments in `arguments`")
+    if key:
+        function["arguments"] = function.pop(key)
+    return call | {"function": function} if call.get("function") else function
 
 
 def _is_trained(message: Message, findings: list[Finding]) -> bool:

@@ -51,6 +51,7 @@ class Labeller:
         self._backend.post_processor = None  # it may trim the spaces from the tokens' offsets
         self._backend.no_padding()
         self._backend.no_truncation()
+        self._added = {i for token, i in tokenizer.get_added_vocab().items() if token.strip()}
 
     def encode(self, text: str, answers: Sequence[Answer]) -> Labelled:
         ids, ends = self._tokenize(text, sorted({at for a in answers for at in (a.start, a.end)}))
@@ -77,11 +78,15 @@ class Labeller:
         encoding = self._backend.encode(text, add_special_tokens=False)
         ids, offsets = encoding.ids, encoding.offsets
         ends = [end for _, end in offsets]
-        crossed = [
-            at
-            for at in boundaries
-            if (token := bisect.bisect_right(ends, at)) < len(ends) and offsets[token][0] < at
-        ]
+        crossed = []
+        for at in boundaries:
+            token = bisect.bisect_right(ends, at)
+            if token == len(ends) or offsets[token][0] >= at:
+                continue
+            if ids[token] in self._added and text[at : ends[token]].isspace():
+                ends[token] = at  # a header's token that swallows the whitespace after it
+            else:
+                crossed.append(at)
         if not crossed:
             return ids, ends
         split_ids, split_ends = [], []

@@ -17,13 +17,15 @@ from deepspeed_trainer.data.text.conversations import (
     Messages,
     function_of,
 )
-from deepspeed_trainer.data.text.findings import Finding
+from deepspeed_trainer.data.text.findings import BadRecord, Finding
 from deepspeed_trainer.data.text.template import ChatTemplate, common_prefix_length
 
-_MARKER = re.compile(r"~8163(\d+)~")  # it survives escaping, and a change of case
+_MARKER = re.compile(r"!8163(\d+)!")  # it survives escaping and case, and keeps keys in order
 _TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
 
 CONTENT, REASONING, CALL, ARGUMENT = "text", "reasoning", "tool calls", "arguments of tool calls"
+# Fields of a turn that only some templates read.
+_OTHER_KEYS = ("tools", "functions", "function_calls", "tool_responses", "tool_plan")
 _CONTENT_NAMES = {
     "system": "a system prompt",
     "developer": "a developer prompt",
@@ -61,10 +63,7 @@ class Rendering:
         self.text = template.render(conversation.messages, conversation.variables)
         marking = _Marking(conversation)
         self.parts = marking.parts
-        text, self.ends = marking.render(template)
-        if text != self.text:  # a marker made the template take another branch
-            singles = ((number, self._find_end(number)) for number in range(len(self.parts)))
-            self.ends = {number: end for number, end in singles if end is not None}
+        self.ends = self._find_ends(marking, range(len(self.parts)))
 
     def ends_of(self, message: int, *kinds: str) -> list[int]:
         """Return where a message's parts end: those of the given kinds, or all."""
@@ -82,10 +81,10 @@ class Rendering:
         """
         messages, variables = self.conversation.messages[:message], self.conversation.variables
         limit = min(self.ends_of(message))
-        if not messages:
-            own = self.parts[min(self.ends, key=self.ends.__getitem__)].text.strip()
-            return max(0, self.text.rfind(own, 0, limit)), ""
-        prompt = self._template.render(messages, variables, as_prompt=True)
+        try:
+            prompt = self._template.render(messages, variables, as_prompt=True)
+        except BadRecord:  # the conversation begins with this answer, or the template needs more
+            return self._header_end(message) or self._text_start(message), ""
         if self.text.startswith(prompt):
             return min(len(prompt), limit), ""
         prompt, ends = _Marking(self.conversation).render(self._template, message, as_prompt=True)
@@ -93,9 +92,26 @@ class Rendering:
         last = max(shared, key=ends.__getitem__, default=None)
         position, header = (0, prompt) if last is None else (self.ends[last], prompt[ends[last] :])
         common = header[: common_prefix_length(header, self.text[position:limit])]
+        if common != header and messages[-1]["role"] == "assistant":  # it was closed as a last one
+            return self._header_end(message) or position, ""
         if common != header:  # two different tags may begin alike
             common = re.sub(r"<[^<>]*$|\[[^][]*$", "", common)
         return position + len(common), header[len(common) :]
+
+    def _header_end(self, message: int) -> int | None:
+        """Find the generation prompt before an answer, or as much of it as is there."""
+        limit = min(self.ends_of(message))
+        start = max((end for end in self.ends.values() if end < limit), default=0)
+        header = self._template.generation_prompt
+        while header.strip():
+            if (found := self.text.find(header, start, limit)) >= 0:
+                return found + len(header)
+            header = header[: max(0, header.rfind("<"))]
+        return None
+
+    def _text_start(self, message: int) -> int:
+        end, number = min((e, n) for n, e in self.ends.items() if self.parts[n].message == message)
+        return max(0, end - len(self.parts[number].text.strip()))
 
     def findings(self) -> Iterator[Finding]:
         """Yield a finding for each part that the template dropped, whole or partly."""
@@ -106,7 +122,7 @@ class Rendering:
                     continue
                 if self._role(part) == "assistant" and _TAG.search(part.text):
                     kind = REASONING
-            elif kind == CONTENT and not part.text:
+            elif (kind == CONTENT and not part.text) or self._is_in_system_prompt(part):
                 continue
             if kind == CALL and number + 1 in self.ends and self.parts[number + 1].kind == ARGUMENT:
                 yield _NAMELESS_CALLS
@@ -124,6 +140,13 @@ class Rendering:
         role: str = self.conversation.messages[part.message]["role"]
         return role
 
+    def _is_in_system_prompt(self, part: Part) -> bool:
+        """Return whether a tool is described there as well, as in Hermes's format."""
+        first = self.conversation.messages[0]
+        named = rf"(?<!\w){re.escape(part.text)}(?!\w)"
+        is_named = first["role"] == "system" and re.search(named, str(first["content"]))
+        return part.kind == "tools" and bool(is_named)
+
     def _is_history(self, message: int) -> bool:
         later = self.conversation.messages[message + 1 :]
         return any(other["role"] in ("user", "assistant") for other in later)
@@ -139,15 +162,20 @@ class Rendering:
         words = re.findall(r"\w+", _TAG.sub(" ", part.text))
         return all(w.casefold() in text or json.dumps(w)[1:-1].casefold() in text for w in words)
 
-    def _find_end(self, number: int) -> int | None:
-        """Find a part by marking it alone."""
-        text, ends = _Marking(self.conversation, only={number}).render(self._template)
-        if number not in ends:
-            return None if text == self.text else common_prefix_length(text, self.text)
-        before, after = text[: ends[number]], text[ends[number] :]
-        if not self.text.startswith(before) and self.text.endswith(after):
-            return len(self.text) - len(after)
-        return common_prefix_length(before, self.text)
+    def _find_ends(self, marking: "_Marking", numbers: range) -> dict[int, int]:
+        """Find the marked parts. If a marker made the template take another branch, bisect."""
+        text, ends = marking.render(self._template)
+        if text == self.text:
+            return ends
+        if len(numbers) > 1:
+            halves = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+            one, other = (self._find_ends(_Marking(self.conversation, h), h) for h in halves)
+            return one | other
+        end = ends.get(numbers[0], len(text)) if numbers else 0
+        before, after = text[:end], text[end:]
+        if after and not self.text.startswith(before) and self.text.endswith(after):
+            return dict.fromkeys(numbers, len(self.text) - len(after))
+        return dict.fromkeys(numbers, common_prefix_length(before, self.text))
 
 
 class _Marking:
@@ -177,13 +205,14 @@ class _Marking:
             position += len(following)
         return first + "".join(rest[1::2]), ends
 
-    def _mark(self, text: str, part: Part) -> str:
+    def _mark(self, text: str, part: Part, before: str = "") -> str:
         number = len(self.parts)
         self.parts.append(part)
         if self._only is not None and number not in self._only:
             return text
-        end = len(text.rstrip())  # the template may trim what follows
-        return f"{text[:end]}~8163{number}~{text[end:]}"
+        # The template may trim what follows, or test whether anything follows the reasoning.
+        end = len(text.rstrip().removesuffix(before).rstrip())
+        return f"{text[:end]}!8163{number}!{text[end:]}"
 
     def _mark_message(self, number: int, message: Message) -> Message:
         marked = dict(message)
@@ -191,7 +220,12 @@ class _Marking:
             marked[key] = self._mark_value(message[key], REASONING, number)
         if "tool_calls" in message:
             marked["tool_calls"] = [self._mark_call(number, c) for c in message["tool_calls"]]
-        if "content" in message:
+        for key in filter(message.get, _OTHER_KEYS):
+            marked[key] = self._mark_value(message[key], f"`{key}` in a turn", number)
+        if "tool_calls" in message and isinstance(text := message.get("content"), str):
+            if text.strip():
+                marked["content"] = self._mark(text, Part(CONTENT, number, text), "</think>")
+        elif "content" in message:
             marked["content"] = self._mark_value(message["content"], CONTENT, number)
         has_parts = self.parts and self.parts[-1].message == number
         is_empty = not has_parts or self.parts[-1].kind == REASONING
@@ -232,9 +266,12 @@ class _Marking:
 
     def _mark_entry(self, kind: str, entry: Any) -> Any:
         """Mark a tool's name, or a document's text."""
+        if isinstance(entry, str):
+            return self._mark(entry, Part(kind, -1))
         inner = function_of(entry)
-        key = next((key for key in ("name", "text") if isinstance(inner.get(key), str)), None)
-        if not key:
+        keys = ["name", "text", "content", *inner]
+        if not (key := next((key for key in keys if isinstance(inner.get(key), str)), None)):
             return entry
-        marked = inner | {key: self._mark(inner[key], Part(kind, -1))}
+        part = Part(kind, -1, inner[key] if kind == "tools" else "")
+        marked = inner | {key: self._mark(inner[key], part)}
         return marked if inner is entry else entry | {"function": marked}

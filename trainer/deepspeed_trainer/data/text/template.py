@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from deepspeed_trainer.data.text.conversations import Message, Messages, function_of
+from deepspeed_trainer.data.text.conversations import Message, Messages, function_of, has_parts
 from deepspeed_trainer.data.text.findings import BadRecord
 
 # What a template takes for today, so that tokens don't depend on the day. It is the date that
@@ -62,6 +62,7 @@ class ChatTemplate:
         self._added_token = re.compile("|".join(map(re.escape, added)) or "(?!)")
         self.ending = functools.cache(self._find_ending)
         self._takes_parts = functools.cache(self._probe_parts)
+        self._takes_result = functools.cache(self._probe_result)
 
     def render(
         self, messages: Messages, variables: Mapping[str, Any], as_prompt: bool = False
@@ -94,6 +95,13 @@ class ChatTemplate:
         yield messages
 
     @functools.cached_property
+    def generation_prompt(self) -> str:
+        """The text that the template adds to a question, to have it answered."""
+        question = self._adapt(_QUESTION)
+        prompt = self._try(question, as_prompt=True)
+        return prompt[common_prefix_length(prompt, self._try(question)) :]
+
+    @functools.cached_property
     def needs_reasoning_field(self) -> bool:
         """Whether the template has a form for reasoning, and does not take it from <think> tags."""
         inline = {"role": "assistant", "content": f"<think>{_PROBE}</think>A"}
@@ -114,17 +122,20 @@ class ChatTemplate:
 
     def _adapt_content(self, message: Message) -> Message:
         content = message["content"]
-        if isinstance(content, str) and not self._takes_text:
-            return {"content": [{"type": "text", "text": content}]}
-        if not isinstance(content, list) or self._takes_parts(message["role"]):
+        if not has_parts(message):
+            if not (isinstance(content, str) or self._takes_result(type(content))):
+                content = _as_text(content)
+            if isinstance(content, str) and not self._takes_text:
+                content = [{"type": "text", "text": content}]
+            return {"content": content}
+        if self._takes_parts(message["role"]):
             return {}
         kinds = [p.get("type", "text") if isinstance(p, dict) else None for p in content]
         for kind, part in zip(kinds, content, strict=True):
-            if kind in ("text", "thinking") and isinstance(part.get(kind), str):
-                continue
-            if message["role"] == "tool":  # its result may be any list
-                return {}
-            raise BadRecord(f"the chat template reads only text, and not a part of type {kind!r}")
+            if kind not in ("text", "thinking") or not isinstance(part.get(kind), str):
+                raise BadRecord(
+                    f"the chat template reads only text, and not a part of type {kind!r}"
+                )
         text, thinking = (
             "".join(
                 part[wanted] for kind, part in zip(kinds, content, strict=True) if kind == wanted
@@ -166,6 +177,15 @@ class ChatTemplate:
             messages.insert(1 if role == "system" else 0, self._adapt(_QUESTION))
         text = self._try(*messages)
         return _PROBE in text and _NEXT in text and not re.search(f"['\"]{_PROBE}", text)
+
+    def _probe_result(self, kind: type) -> bool:
+        """Return whether the template renders a tool's result of this type, and not as Python."""
+        number = int(_PROBE)
+        content = {dict: {"a": number}, list: [{"a": number, "text": "A"}]}.get(kind, number)
+        answer = {"role": "assistant", "content": "", "tool_calls": [_call({})]}
+        result = {"role": "tool", "content": content, "name": "f", "tool_call_id": "call00001"}
+        text = self._try(self._adapt(_QUESTION), self._adapt(answer), result, has_tools=True)
+        return _PROBE in text and f"'a': {_PROBE}" not in text
 
     @functools.cached_property
     def _call_form(self) -> tuple[bool, str | None]:

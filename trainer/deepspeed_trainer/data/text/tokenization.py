@@ -145,7 +145,11 @@ class Tokenization:
         if not self.text_field:
             if conversations.is_conversation(value):
                 return CHAT, *self._conversation(value)
-            if not value.get("text") and ("prompt" in value or record_fields.is_pair(value)):
+            # A table has an empty `text` in the rows that are completions.
+            lacks_text = value.get("text") is None or (
+                not value["text"] and value.get("completion")
+            )
+            if lacks_text and ("prompt" in value or record_fields.is_pair(value)):
                 return COMPLETION, *self._completion(value)
         key = self.text_field or "text"
         findings = list(record_fields.ignored(value, (key,), has_answers=False))
@@ -168,10 +172,12 @@ class Tokenization:
             if record_fields.is_pair(record):  # its answers are in `chosen` and `rejected`
                 return None, [record_fields.PAIRS]
             raise
+        texts = [str(message["content"]) for message in conversation.messages]
         findings = [
             *conversation.findings,
             *record_fields.unanswerable(record, conversation),
             *record_fields.ignored(record, conversation.used_keys, has_answers=True),
+            *record_fields.ignored_text(record, conversation.used_keys, texts),
         ]
         if not conversation.answers:
             return None, findings
@@ -186,7 +192,8 @@ class Tokenization:
             return None, [record_fields.PAIRS]
         prompt, completion = (conversations.text_of(record, k) for k in ("prompt", "completion"))
         findings = list(record_fields.ignored(record, ("completion",), has_answers=True))
-        for key in ("system", "tools"):
+        findings += record_fields.ignored_text(record, ("prompt",), [prompt, completion])
+        for key in ("system", "system_prompt", "tools"):
             if record.get(key):
                 problem = f"have `{key}`, which needs a chat template"
                 remedy = "Write `prompt` and `completion` as lists of messages."
