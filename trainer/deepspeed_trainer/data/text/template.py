@@ -123,7 +123,7 @@ class ChatTemplate:
     def _adapt_content(self, message: Message) -> Message:
         content = message["content"]
         if not has_parts(message):
-            if not (isinstance(content, str) or self._takes_result(type(content))):
+            if not (isinstance(content, str) or self._takes_result(type(content).__name__)):
                 content = _as_text(content)
             if isinstance(content, str) and not self._takes_text:
                 content = [{"type": "text", "text": content}]
@@ -178,10 +178,10 @@ class ChatTemplate:
         text = self._try(*messages)
         return _PROBE in text and _NEXT in text and not re.search(f"['\"]{_PROBE}", text)
 
-    def _probe_result(self, kind: type) -> bool:
+    def _probe_result(self, kind: str) -> bool:
         """Return whether the template renders a tool's result of this type, and not as Python."""
         number = int(_PROBE)
-        content = {dict: {"a": number}, list: [{"a": number, "text": "A"}]}.get(kind, number)
+        content = {"dict": {"a": number}, "list": [{"a": number, "text": "A"}]}.get(kind, number)
         answer = {"role": "assistant", "content": "", "tool_calls": [_call({})]}
         result = {"role": "tool", "content": content, "name": "f", "tool_call_id": "call00001"}
         text = self._try(self._adapt(_QUESTION), self._adapt(answer), result, has_tools=True)
