@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-from pydantic import TypeAdapter, ValidationError
 
 from deepspeed_operator.cli.trainer import call_trainer
-from deepspeed_trainer.config.base import Encoding
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -58,6 +56,10 @@ def predict(
     ] = None,
 ) -> None:
     """Run a trained model, and print its forecasts, labels or answers."""
+    from pydantic import TypeAdapter, ValidationError
+
+    from deepspeed_trainer.config.base import Encoding
+
     if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise typer.BadParameter(f"it must end in {', '.join(_PLOT_SUFFIXES)}", param_hint="--plot")
     try:
