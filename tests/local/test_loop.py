@@ -250,7 +250,8 @@ def test_a_stop_inside_a_save_or_an_export_loses_nothing(runs):
 
 def test_one_clock_drives_the_schedule_and_the_end_across_a_resume(runs):
     files = runs.files("timed")
-    assert runs.files("timed-half").saved_state["position"] == {"step": 5, "seconds": 0.625}
+    position = runs.files("timed-half").saved_state["position"]
+    assert (position["step"], position["seconds"]) == (5, 0.625)
     # The time between the attempts does not count, and the export after step 16 does.
     expected = [0.125 * step + (0.5 if step > 16 else 0) for step in range(1, 29)]
     assert files.each("clock") == expected
