@@ -107,7 +107,9 @@ def test_inspect_prints_json_and_says_why_a_job_would_be_refused(runs):
 def test_a_model_tuned_on_tool_calls_makes_them_and_stops_in_plain_transformers(run):
     data = subprocess.check_output([sys.executable, ROOT / "examples/tool_calls.py"])
     (run.storage / "tool-calls.jsonl").write_bytes(data)
-    output = run(example("tool-calls.yaml"))
+    manifest = example("tool-calls.yaml")
+    manifest["spec"]["env"] = ONE_THREAD
+    output = run(manifest)
     assert "Warning" not in output
     assert '⟦<call>{"name": ' in output
 
