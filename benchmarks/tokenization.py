@@ -17,8 +17,8 @@ from benchmarks.summary import spread
 from dsjob_runtime.host.cpus import usable_cpus
 from tests.helpers import CORPUS
 
-ROUNDS = 5
-RECORDS = 8000
+ROUNDS = 3
+RECORDS = 6000
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The peer needs generation blocks to mask a conversation, so both sides get TRL's variants.
 CASES = {"text": None, "SmolLM2's template": "smollm2_training", "Qwen3's": "qwen3_training"}
