@@ -6,6 +6,7 @@ therefore share the cache with no lock: two that tokenize the same data at once 
 
 import collections
 import contextlib
+import gc
 import hashlib
 import itertools
 import json
@@ -171,7 +172,9 @@ def _run(
         return
     processes = min(cores, _MAX_PROCESSES)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the processes already use every core
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+    # A collection of the inherited objects would take time, and copy the pages that hold them.
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(processes, fork, initializer=gc.freeze) as pool:
         pending: collections.deque[Future[tuple[Path, Failure | None]]] = collections.deque()
         for task in tasks:
             pending.append(pool.submit(_write_chunk, task))

@@ -12,6 +12,7 @@ from deepspeed_trainer.data.text.labels import Answer, Labelled, Labeller
 from deepspeed_trainer.data.text.rendering import ARGUMENT, CALL, CONTENT, REASONING, Rendering
 from deepspeed_trainer.data.text.template import ChatTemplate, Ending, common_prefix_length
 
+_MAX_HEADERS = 10_000
 _REST_OF_LINE = re.compile(r"(\s*\n)?")
 _LOOKS_SPECIAL = re.compile(r"<\|[^<>\s]+\|>|<[a-z_]+_turn>")
 
@@ -42,6 +43,7 @@ class ChatEncoder:
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, eos_token_ids, variables)
         self._labeller = Labeller(tokenizer)
+        self._prompt_lengths: dict[int, int] = {}  # how much of a header belongs to the prompt
 
     def encode(self, conversation: Conversation) -> tuple[Labelled, list[Finding]]:
         """Return the tokens, and findings about what the template made of the conversation."""
@@ -92,7 +94,7 @@ class ChatEncoder:
         self, rendering: Rendering, message: int, findings: list[Finding]
     ) -> Iterator[Answer]:
         """Yield the text that the assistant generates for a message, and add to `findings`."""
-        start, unmatched = rendering.prompt_end(message)
+        start, unmatched = self._prompt_end(rendering, message)
         if unmatched.strip() and message == rendering.conversation.answers[-1]:
             problem = (
                 f"have an answer that the chat template renders without the {unmatched[-40:]!r} "
@@ -117,6 +119,22 @@ class ChatEncoder:
 
         if max(rendering.ends_of(message, CONTENT), default=0) > end:
             yield self._text_after_results(rendering, message)
+
+    def _prompt_end(self, rendering: Rendering, message: int) -> tuple[int, str]:
+        """Call `rendering.prompt_end`, which renders the prompt, once for each kind of header."""
+        if not (found := rendering.header(message)):
+            return rendering.prompt_end(message)
+        position, header = found
+        messages, variables = rendering.conversation.messages, rendering.conversation.variables
+        system = messages[0] if messages[0]["role"] == "system" else None  # it may set a mode
+        key = hash((header, messages[message - 1]["role"], repr(system), repr(variables)))
+        if key in self._prompt_lengths:
+            return position + self._prompt_lengths[key], ""
+        end, unmatched = rendering.prompt_end(message)
+        is_in_header = not unmatched and position <= end <= position + len(header)
+        if is_in_header and len(self._prompt_lengths) < _MAX_HEADERS:
+            self._prompt_lengths[key] = end - position
+        return end, unmatched
 
     def _text_after_results(self, rendering: Rendering, message: int) -> Answer:
         """Find the text beside a call, which Gemma 4 renders after the call's results."""

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,46 +54,65 @@ class Labeller:
         self._added = {i for token, i in tokenizer.get_added_vocab().items() if token.strip()}
 
     def encode(self, text: str, answers: Sequence[Answer]) -> Labelled:
-        ids, ends = self._tokenize(text, sorted({at for a in answers for at in (a.start, a.end)}))
+        ids, index = self._tokenize(text, sorted({at for a in answers for at in (a.start, a.end)}))
         tokens = np.array([*ids, 0], np.int32)  # with a place for a last stop token
         labels = np.full_like(tokens, IGNORED)
+        size = 0
         for answer in answers:
-            first, after = (bisect.bisect_right(ends, at) for at in (answer.start, answer.end))
-            is_free = labels[first:after] == IGNORED  # not the stop of the answer before
-            labels[first:after][is_free] = tokens[first:after][is_free]
+            first, after = max(size, index[answer.start]), index[answer.end]
+            labels[first:after] = tokens[first:after]
             if answer.stop is not None:
                 labels[after] = answer.stop
-        size = len(ids)
-        if len(trained := np.flatnonzero(labels != IGNORED)):
-            size = trained[-1] + 1
+                after += 1
+            size = max(size, after)
+        if size and labels[size - 1] != IGNORED:
             tokens[size - 1] = labels[size - 1]
         stops = frozenset(answer.stop for answer in answers if answer.stop is not None)
-        return Labelled(tokens[:size], labels[:size], stops)
+        return Labelled(tokens[: size or len(ids)], labels[: size or len(ids)], stops)
 
-    def _tokenize(self, text: str, boundaries: list[int]) -> tuple[list[int], list[int]]:
-        """Return the tokens and where each ends. If it can be helped, none crosses a boundary.
+    def _tokenize(self, text: str, boundaries: list[int]) -> tuple[list[int], dict[int, int]]:
+        """Return the tokens, and the index of the token at each boundary.
 
-        At inference a prompt is tokenized alone, so its last token can't merge with the answer.
+        If it can be helped, no token crosses a boundary. At inference a prompt is tokenized alone,
+        so its last token can't merge with the answer.
         """
         encoding = self._backend.encode(text, add_special_tokens=False)
-        ids, offsets = encoding.ids, encoding.offsets
-        ends = [end for _, end in offsets]
-        crossed = []
+        whole = encoding.ids
+        ids: list[int] = []
+        index: dict[int, int] = {}
+        copied = 0  # tokens of `whole` that `ids` has covered
+
+        def end_of(token: int) -> int:
+            return int(encoding.token_to_chars(token)[1])
+
         for at in boundaries:
-            token = bisect.bisect_right(ends, at)
-            if token == len(ends) or offsets[token][0] >= at:
+            if at in index:
                 continue
-            if ids[token] in self._added and text[at : ends[token]].isspace():
-                ends[token] = at  # a header's token that swallows the whitespace after it
-            else:
-                crossed.append(at)
-        if not crossed:
-            return ids, ends
-        split_ids, split_ends = [], []
-        for start, end in itertools.pairwise([0, *crossed, len(text)]):
-            piece = self._backend.encode(text[start:end], add_special_tokens=False)
-            split_ids += piece.ids
-            split_ends += [start + piece_end for _, piece_end in piece.offsets]
-        # SentencePiece would begin each piece with a space.
-        one, other = self._backend.decode_batch([ids, split_ids], skip_special_tokens=False)
-        return (split_ids, split_ends) if one == other else (ids, ends)
+            token = bisect.bisect_right(range(len(whole)), at, copied, key=end_of)
+            index[at] = len(ids) + token - copied
+            if token == len(whole) or encoding.token_to_chars(token)[0] >= at:
+                continue
+            if whole[token] in self._added and text[at : end_of(token)].isspace():
+                index[at] += 1  # a header's token that swallows the whitespace after it
+                continue
+            word = encoding.token_to_word(token)  # no token reaches beyond its word
+            (first, after), (start, end) = (
+                encoding.word_to_tokens(word),
+                encoding.word_to_chars(word),
+            )
+            cuts = [start, *(other for other in boundaries if start < other < end), end]
+            pieces = [
+                self._backend.encode(text[left:right], add_special_tokens=False).ids
+                for left, right in itertools.pairwise(cuts)
+            ]
+            # SentencePiece would begin each piece with a space.
+            if self._spelling(itertools.chain(*pieces)) == self._spelling(whole[first:after]):
+                ids += whole[copied:first]
+                for cut, piece in zip(cuts[1:], pieces, strict=True):
+                    ids += piece
+                    index[cut] = len(ids)
+                copied = after
+        return ids + whole[copied:], index
+
+    def _spelling(self, ids: Iterable[int]) -> str:
+        return "".join(map(self._backend.id_to_token, ids))

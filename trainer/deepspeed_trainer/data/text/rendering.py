@@ -98,6 +98,20 @@ class Rendering:
             common = re.sub(r"<[^<>]*$|\[[^][]*$", "", common)
         return position + len(common), header[len(common) :]
 
+    def header(self, message: int) -> tuple[int, str] | None:
+        """Return the position and the text between the turn before an answer and its own text.
+
+        Return None unless the answer is one text, rendered as it is.
+        """
+        own = [number for number, part in enumerate(self.parts) if part.message == message]
+        before = self.ends_of(message - 1)
+        if not (message and before and len(own) == 1 and own[0] in self.ends):
+            return None
+        text, end = self.parts[own[0]].text.strip(), self.ends[own[0]]
+        if not (text and self.text.endswith(text, max(before), end)):
+            return None
+        return max(before), self.text[max(before) : end - len(text)]
+
     def _header_end(self, message: int) -> int | None:
         """Find the generation prompt before an answer, or as much of it as is there."""
         limit = min(self.ends_of(message))
