@@ -7,6 +7,7 @@ conversation is a word of its own, so a part was rendered if and only if its wor
 import copy
 import datetime
 import functools
+import random
 import re
 from unittest import mock
 
@@ -20,6 +21,7 @@ from deepspeed_trainer.data.text import conversations
 from deepspeed_trainer.data.text.chat import ChatEncoder
 from deepspeed_trainer.data.text.findings import BadRecord
 from deepspeed_trainer.data.text.labels import IGNORED
+from deepspeed_trainer.data.text.layouts import Layouts
 from tests.chats import (
     CHATML,
     TEMPLATES,
@@ -145,6 +147,20 @@ def test_only_answers_are_trained_on_and_nothing_is_dropped_in_silence(name):
             ids = tokenizer(reference, add_special_tokens=False)["input_ids"]
             assert example.ids[:-1].tolist() == ids[: len(example.ids) - 1], kind
         assert text.count("<bos>") <= 1
+
+
+@every_template()
+def test_a_conversations_tokens_do_not_depend_on_those_before_it(name):
+    """The encoder remembers layouts and headers, so as to render less."""
+    rng = random.Random(0)
+    texts = ["a", " b\n", "\nc", "a a", "<think>t</think>d", "e /nothink", "</think>"]
+    tokenizer, used = encoder_for(TEMPLATES[name])
+    for _ in range(8):
+        conversation = conversations.parse(turns(*rng.choices(texts, [4, 4, 4, 4, 1, 1, 1], k=4)))
+        fresh = copy.copy(used)
+        fresh._layouts, fresh._prompt_lengths = Layouts(), {}
+        (one, found), (other, expected) = (e.encode(conversation) for e in (used, fresh))
+        assert (shown(tokenizer, one), found) == (shown(tokenizer, other), expected)
 
 
 @every_template()

@@ -9,6 +9,7 @@ from typing import Any
 from deepspeed_trainer.data.text.conversations import Conversation, check_text
 from deepspeed_trainer.data.text.findings import BadRecord, Finding
 from deepspeed_trainer.data.text.labels import Answer, Labelled, Labeller
+from deepspeed_trainer.data.text.layouts import Layouts
 from deepspeed_trainer.data.text.rendering import ARGUMENT, CALL, CONTENT, REASONING, Rendering
 from deepspeed_trainer.data.text.template import ChatTemplate, Ending, common_prefix_length
 
@@ -43,6 +44,7 @@ class ChatEncoder:
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, eos_token_ids, variables)
         self._labeller = Labeller(tokenizer)
+        self._layouts = Layouts()
         self._prompt_lengths: dict[int, int] = {}  # how much of a header belongs to the prompt
 
     def encode(self, conversation: Conversation) -> tuple[Labelled, list[Finding]]:
@@ -78,7 +80,7 @@ class ChatEncoder:
         for messages in self._template.forms(conversation.messages):
             try:
                 form = dataclasses.replace(conversation, messages=messages)
-                rendering = Rendering(self._template, form)
+                rendering = Rendering(self._template, form, self._layouts)
             except BadRecord as error:
                 errors.append(error)
                 continue

@@ -18,6 +18,7 @@ from deepspeed_trainer.data.text.conversations import (
     function_of,
 )
 from deepspeed_trainer.data.text.findings import BadRecord, Finding
+from deepspeed_trainer.data.text.layouts import Layouts
 from deepspeed_trainer.data.text.template import ChatTemplate, common_prefix_length
 
 _MARKER = re.compile(r"!8163(\d+)!")  # it survives escaping and case, and keeps keys in order
@@ -57,13 +58,20 @@ class Part:
 class Rendering:
     """A conversation's text, and the position in it at which each part ends."""
 
-    def __init__(self, template: ChatTemplate, conversation: Conversation) -> None:
+    def __init__(
+        self, template: ChatTemplate, conversation: Conversation, layouts: Layouts
+    ) -> None:
         self._template = template
         self.conversation = conversation
         self.text = template.render(conversation.messages, conversation.variables)
         marking = _Marking(conversation)
         self.parts = marking.parts
-        self.ends = self._find_ends(marking, range(len(self.parts)))
+        shape = tuple((part.kind, part.message, self._role(part)) for part in self.parts)
+        texts = [part.text.strip() for part in self.parts]
+        self.ends = layouts.match(shape, self.text, texts)
+        if not self.ends:
+            self.ends = self._find_ends(marking, range(len(self.parts)))
+            layouts.remember(shape, self.text, texts, self.ends)
 
     def ends_of(self, message: int, *kinds: str) -> list[int]:
         """Return where a message's parts end: those of the given kinds, or all."""
