@@ -47,7 +47,7 @@ class Labeller:
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.is_fast:
             raise BadRecord("training on answers needs a tokenizer with a tokenizer.json")
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend: Any = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.post_processor = None  # it may trim the spaces from the tokens' offsets
         self._backend.no_padding()
         self._backend.no_truncation()
