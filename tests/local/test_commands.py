@@ -203,8 +203,14 @@ def test_no_process_is_left_behind(run, signals, grace, code):
     output = run.finish(process, code)
     assert ("Stopped before the job ended" in output) == (signals == [signal.SIGINT])
 
+    def is_alive(member):
+        try:
+            return member.is_running() and member.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:  # it exited between the two calls
+            return False
+
     def alive():
-        return [m for m in descendants if m.is_running() and m.status() != psutil.STATUS_ZOMBIE]
+        return list(filter(is_alive, descendants))
 
     eventually(lambda: not alive(), 60 if code == -9 else 0, alive)
 
