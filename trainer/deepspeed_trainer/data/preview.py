@@ -7,7 +7,7 @@ from typing import Any
 from deepspeed_trainer.contracts import Samples, Segment, Tensors, Workload
 from deepspeed_trainer.data.text.labels import IGNORED
 
-IMAGE = -1  # in place of an input that is not a token
+IMAGE_TOKEN = -1  # placeholder id for a token whose embedding comes from an image
 
 _LOGGED_CHARACTERS = 300  # of each end of a segment
 _LOGGED_SEGMENTS = 12
@@ -31,7 +31,9 @@ def segments(tokenizer: Any, inputs: Sequence[int], targets: Sequence[int]) -> l
             tokens.append((following, False))
     result = []
     before: list[int] = []
-    for (trained, is_image), run in itertools.groupby(tokens, lambda t: (t[1], t[0] == IMAGE)):
+    for (trained, is_image), run in itertools.groupby(
+        tokens, lambda t: (t[1], t[0] == IMAGE_TOKEN)
+    ):
         ids = [token for token, _ in run]
         if is_image:
             result.append(Segment(f"<{len(ids)} image tokens>", trained))

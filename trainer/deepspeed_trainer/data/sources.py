@@ -58,10 +58,13 @@ class Source:
         file: BinaryIO = self.filesystem.open(self.path, "rb")
         return file
 
+    def where(self, location: str | None) -> str:
+        """Name this file and a location in it, for a message."""
+        return f"{self.name}, {location}" if location else self.name
+
     def error(self, problem: str, location: str | None = None) -> JobError:
         """Return an InvalidData error that names this file and a location in it."""
-        where = f"{self.name}, {location}" if location else self.name
-        return bad_data(self.field, f"{where}: {problem}")
+        return bad_data(self.field, f"{self.where(location)}: {problem}")
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

@@ -35,10 +35,14 @@ class Labelled(NamedTuple):
 
     def truncated(self, length: int) -> "Labelled | None":
         """Cut after the last trained token among `length` predictions. None if there is none."""
-        if not len(trained := np.flatnonzero(self.labels[1 : length + 1] != IGNORED)):
-            return None
-        end = trained[-1] + 2
-        return Labelled(self.ids[:end], self.labels[:end], self.stops)
+        end = truncated_size(self.labels, length)
+        return Labelled(self.ids[:end], self.labels[:end], self.stops) if end else None
+
+
+def truncated_size(labels: NDArray[np.integer], length: int) -> int:
+    """Return the number of tokens up to the last trained one among `length` predictions, or 0."""
+    trained = np.flatnonzero(labels[1 : length + 1] != IGNORED)  # nothing predicts the first
+    return int(trained[-1]) + 2 if len(trained) else 0
 
 
 class Labeller:

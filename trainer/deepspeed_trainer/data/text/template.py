@@ -85,14 +85,16 @@ class ChatTemplate:
         return text
 
     def forms(self, messages: Messages) -> Iterator[Messages]:
-        """Yield equivalent forms of the messages, the one to prefer first.
+        """Yield the distinct, equivalent forms of the messages, the one to prefer first.
 
         Templates disagree on the types and the optional fields of a message.
         """
         adapted = list(map(self._adapt, messages))
         yield adapted
-        yield _completed(adapted)
-        yield messages
+        if (completed := _completed(adapted)) != adapted:
+            yield completed
+        if messages not in (adapted, completed):
+            yield messages
 
     @functools.cached_property
     def generation_prompt(self) -> str:

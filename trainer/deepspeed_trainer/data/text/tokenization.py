@@ -47,10 +47,6 @@ class Item(NamedTuple):
     location: str | None
     value: Record | TextBlock
 
-    @property
-    def where(self) -> str:
-        return f"{self.source.name}, {self.location}" if self.location else self.source.name
-
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenization:
@@ -101,9 +97,10 @@ class Tokenization:
                     refuse_losses(findings, self.workload)
             except BadRecord as error:
                 raise item.source.error(str(error), item.location) from error
-            chunk.summary.kinds.setdefault(kind, item.where)
+            where = item.source.where(item.location)
+            chunk.summary.kinds.setdefault(kind, where)
             chunk.summary.records += not isinstance(item.value, TextBlock) or item.value.first
-            chunk.summary.findings.add(dict.fromkeys(findings), item.where)
+            chunk.summary.findings.add(dict.fromkeys(findings), where)
             if isinstance(result, TextBlock):
                 blocks.append(result)
             elif result:

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-NO_TARGET = -100
+from deepspeed_trainer.data.text.labels import IGNORED
+
+NO_TARGET = IGNORED  # labels become targets unchanged
 
 _LOGITS_PER_CHUNK = 1 << 24
 

@@ -128,7 +128,7 @@ def _read(
                 except BadRecord as error:
                     raise source.error(str(error), where) from error
                 summary.records += 1
-                summary.findings.add(dict.fromkeys(findings), f"{source.name}, {where}")
+                summary.findings.add(dict.fromkeys(findings), source.where(where))
                 if sample.loss_mask.any():
                     yield sample
 

@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepspeed_trainer.contracts import RUN_VERSION
+from deepspeed_trainer.data.preview import IMAGE_TOKEN
 from deepspeed_trainer.data.records import Record
 from deepspeed_trainer.data.text import conversations, format_1, record_fields
 from deepspeed_trainer.data.text.chat import ChatEncoder
 from deepspeed_trainer.data.text.conversations import Conversation, Message
 from deepspeed_trainer.data.text.findings import BadRecord, Finding
-from deepspeed_trainer.data.text.labels import IGNORED
+from deepspeed_trainer.data.text.labels import IGNORED, truncated_size
 from deepspeed_trainer.workloads.vlm.media import MediaFile
 
 MARKER = "<image>"
-IMAGE_TOKEN = -1  # placeholder id for a token whose embedding comes from an image
 _MARKERS = re.compile("<image>|<video>|<ImageHere>")
 _MEDIA_KEYS = ("image", "images", "video", "videos")
 _PLAIN_TEMPLATE = (
@@ -180,9 +180,9 @@ class SampleEncoder:
 
         No image is split, because one that crosses `length` comes after that token.
         """
-        if not len(answers := np.flatnonzero(sample.loss_mask[1 : length + 1])):
+        if not (end := truncated_size(sample.labels, length)):
             return None
-        tokens, labels = sample.tokens[: answers[-1] + 2], sample.labels[: answers[-1] + 2]
+        tokens, labels = sample.tokens[:end], sample.labels[:end]
         images = np.cumsum([media_file.images for media_file in sample.media])
         media_count = np.count_nonzero(images * self._image_tokens <= (tokens == IMAGE_TOKEN).sum())
         return Sample(tokens, labels, sample.media[:media_count], sample.stops)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from deepspeed_trainer.contracts import Batch, Samples, Tensors
 from deepspeed_trainer.data.images import BrokenFile
+from deepspeed_trainer.data.preview import IMAGE_TOKEN
 from deepspeed_trainer.data.sources import bad_data
 from deepspeed_trainer.workloads.vlm.cache import SampleCache
-from deepspeed_trainer.workloads.vlm.conversations import IMAGE_TOKEN
 from deepspeed_trainer.workloads.vlm.flops import Flops
 from deepspeed_trainer.workloads.vlm.media import read_pixels
 from deepspeed_trainer.workloads.vlm.model import Design

@@ -94,7 +94,7 @@ class VlmWorkload(Workload):
     def show_sample(self, tensors: Tensors) -> list[Segment]:
         inputs, targets = preview.inputs_and_targets(tensors)
         for place in tensors["places"].tolist():
-            inputs[place] = preview.IMAGE
+            inputs[place] = preview.IMAGE_TOKEN
         return preview.segments(self._language.tokenizer, inputs, targets)
 
     def build_model(self) -> VisionLanguageModel:
