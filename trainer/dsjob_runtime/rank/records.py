@@ -115,7 +115,14 @@ class Exiting:
     is_inner: bool = False  # its parent is a shell or another launcher, which may continue
 
 
-Record = Step | Figures | Saved | Beat | Notice | Result | Failure | Exiting
+@dataclass(frozen=True)
+class Miscalculated:
+    """This rank computed other values when it repeated a step, which counts against its node."""
+
+    step: int
+
+
+Record = Step | Figures | Saved | Beat | Notice | Result | Failure | Exiting | Miscalculated
 
 
 _collectors: list[list[Notice]] = []
