@@ -70,6 +70,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.larger_than_memory
 	$(BIN)/python -m benchmarks.operator_speed
 	$(BIN)/python -m benchmarks.backlog
+	$(BIN)/python -m benchmarks.launcher_scale
 	$(BIN)/python -m benchmarks.chaos
 
 # All that needs a GPU, and no cluster, root or network. It installs nothing, so PYTHON must have

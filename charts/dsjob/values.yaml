@@ -47,6 +47,12 @@ jobs:
     autoscaling: null
     # A job whose activeDeadlineSeconds is at most this may pass a waiting job. 0: none may.
     shortJobSeconds: 600
+  # Nodes that jobs have found faulty. See docs/concepts/hardware-faults.md.
+  badNodes:
+    # Keep the job's workers off such a node. false: they only prefer others, which Karpenter needs.
+    exclude: true
+    # How long other jobs prefer other nodes, and the node's metric and alert last.
+    rememberSeconds: 86400
   # Merged into all jobs' pods, and overridden by each job's templates. For example:
   #   spec: {runtimeClassName: nvidia, imagePullSecrets: [{name: registry}]}
   podTemplate: {}

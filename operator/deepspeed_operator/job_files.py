@@ -10,8 +10,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from deepspeed_operator.api import policy
 from deepspeed_operator.api.spec import Spec
-from dsjob_runtime.wire.plan import IDENTITY_FILE
+from dsjob_runtime.wire.plan import IDENTITY_FILE, Preflight
 
 STORAGE_DIR = "/storage"  # in a worker pod
 _DEEPSPEED_FILE = "deepspeed.json"
@@ -46,6 +47,22 @@ def plan_fields(spec: Spec) -> dict[str, Any]:
         "grace_seconds": spec.run_policy.grace_period_seconds,
         "ranks_per_worker": spec.ranks_on_a_worker,
         "per_worker": spec.launch == "perWorker",
+    }
+
+
+def launcher_plan_fields(spec: Spec, local: bool = False) -> dict[str, Any]:
+    given = spec.run_policy.preflight or policy.Preflight()
+    by_default = spec.gpus_per_worker > 0 and not local
+    preflight = Preflight(
+        built_in=by_default if given.enabled is None else given.enabled,
+        command=given.command or [],
+        timeout_seconds=given.timeout_seconds,
+    )
+    has_check = given.enabled is not False and (preflight.built_in or preflight.command)
+    return {
+        **vars(spec.run_policy.limits()),
+        "preflight": preflight if has_check else None,
+        "replace_slow_workers": given.replace_slow_workers,
     }
 
 

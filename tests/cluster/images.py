@@ -22,10 +22,10 @@ def tag(name):
     return f"localhost/dsjob-{name}:test"
 
 
-def provide(cluster, name):
-    """Build an image, load it on every node, and return its ID."""
+def provide(cluster, name, again=False):
+    """Build an image, load it on every node, and return its ID. `again` is for a new node."""
     image_id = build(name)
-    if not cluster.has(image_id):
+    if again or not cluster.has(image_id):
         _, save_command = _commands()
         with tempfile.TemporaryDirectory(dir=_STORE) as scratch:
             archive = Path(scratch, "image.tar")

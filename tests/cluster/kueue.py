@@ -80,9 +80,10 @@ class Kueue:
         metadata = pod["metadata"]
         default = "default" if "default" in self.quotas else None
         if queue := metadata["labels"].get(K + "queue-name", default):
-            shape = json.dumps([c["resources"] for c in pod["spec"]["containers"]])
+            resources = [c["resources"] for c in pod["spec"]["containers"]]
+            shape = json.dumps([resources, pod["spec"].get("affinity")])
             metadata["labels"] |= {K + "queue-name": queue, K + "managed": "true"}
-            metadata["annotations"][K + "role-hash"] = f"{hash(shape):x}"
+            metadata["annotations"].setdefault(K + "role-hash", f"{hash(shape):x}")
             metadata["finalizers"] = [K + "managed"]
             gates = [{"name": K + "admission"}, {"name": K + "topology"}]
             changes = {"/metadata": metadata, "/spec/schedulingGates": gates}

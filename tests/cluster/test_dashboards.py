@@ -3,10 +3,10 @@
 import json
 import math
 import re
-from pathlib import Path
 
 import pytest
 
+from tests import nvml
 from tests.cluster.clusters import find_tool, run
 from tests.cluster.deployment import SYSTEM
 from tests.cluster.jobs import small_job
@@ -15,12 +15,6 @@ from tests.helpers import CORPUS, eventually, job, script
 from tests.train_jobs import gpt
 
 pytestmark = [pytest.mark.slow, pytest.mark.images("trainer", "prometheus")]
-
-
-def install_fake_nvml(space, scratch):
-    run("cc", "-shared", "-fPIC", "-o", scratch / "nvml.so", Path(__file__).with_name("nvml.c"))
-    space.write("libnvidia-ml.so.1", (scratch / "nvml.so").read_bytes())
-    return {"name": "LD_LIBRARY_PATH", "value": "/storage"}
 
 
 def empty_parts(prometheus, dashboard, **chosen):
@@ -70,7 +64,7 @@ def test_every_panel_has_data_and_the_metrics_pass_promtool(space, gpus, tmp_pat
             train=train,
             storage={"claimName": "runs"},
             resources={"requests": {"memory": "100Mi"}, "limits": {"memory": "3Gi"}},
-            env=[install_fake_nvml(space, tmp_path)],
+            env=nvml.install(space),
             metrics={"peakTflops": 0.1},
         ),
         small_job("script", script("reporter.py"), gpusPerWorker=1, metrics={"lingerSeconds": 60}),

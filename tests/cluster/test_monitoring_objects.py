@@ -18,6 +18,8 @@ JOB = 'namespace="team", dsjob="gpt"'
 RUNNING = {f'dsjob_job_phase{{{JOB}, phase="Running"}}': "1x40"}
 FAILED = f'dsjob_job_phase{{{JOB}, phase="Failed", reason="Hang"}}'
 QUEUED = f'dsjob_job_phase{{{JOB}, phase="Queued"}}'
+HOLDING = {f"dsjob_gpus_held{{{JOB}}}": "8x40"}
+BAD_NODE = f'dsjob_bad_node{{{JOB}, node="n7", verdict="faulty"}}'
 STEP, RESTARTS, LOSS = (f"dsjob_{name}{{{JOB}}}" for name in ("job_step", "job_restarts", "loss"))
 
 
@@ -45,6 +47,15 @@ CASES = [
     ),
     ("Stalled", RUNNING | {STEP: "1+1x15 16x25"}, None),
     ("Stalled", {f'dsjob_job_phase{{{JOB}, phase="Suspended"}}': "1x40", STEP: "6x40"}, None),
+    (
+        "NeverStepped",
+        RUNNING | HOLDING,
+        "team/gpt holds 8 GPU(s), and has not completed a first step in 30 minutes.",
+    ),
+    ("NeverStepped", RUNNING | HOLDING | {STEP: "_x35 1x5"}, None),
+    ("NeverStepped", RUNNING | {next(iter(HOLDING)): "0x40"}, None),
+    ("BadNode", {BAD_NODE: "_x25 1x15"}, "Node n7 is faulty, according to team/gpt."),
+    ("BadNode", {BAD_NODE: "_x33 1x5 stale"}, None),  # the job withdrew its blame
     ("RestartLoop", {RESTARTS: "0x20 1 2 3x20"}, "team/gpt restarted 3 times in 30 minutes."),
     ("RestartLoop", {RESTARTS: "_x30 9x10"}, None),  # a new leader reports old ones
     (
@@ -91,8 +102,9 @@ CASES = [
 
 
 EXTRA_LABELS = {"Straggler": {"rank": "3"}, "Failed": {"reason": "Hang"}}
+EXTRA_LABELS["BadNode"] = {"node": "n7", "verdict": "faulty"}
 FROM_OPERATOR = ("dsjob_job_", "dsjob_gpus_", "dsjob_slow_", "dsjob_goodput", "dsjob_restarts")
-FROM_OPERATOR += ("dsjob_gpu_seconds", "dsjob_idle_", "dsjob_wasted_")
+FROM_OPERATOR += ("dsjob_gpu_seconds", "dsjob_idle_", "dsjob_wasted_", "dsjob_bad_node")
 
 
 def as_scraped(series, honor_labels):

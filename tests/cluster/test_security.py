@@ -173,7 +173,7 @@ def test_a_launcher_that_answers_without_end_harms_only_its_own_job(space, deplo
         ("admin", ["delete dsjob"], []),
         (
             "operator",
-            ["create pods", "list nodes", "update dsjob --subresource=status"],
+            ["create pods", "patch pods", "list nodes", "update dsjob --subresource=status"],
             [
                 "get secrets",
                 "list secrets",
@@ -181,7 +181,7 @@ def test_a_launcher_that_answers_without_end_harms_only_its_own_job(space, deplo
                 "update dsjob",
                 "patch nodes",
                 "get nodes --subresource=proxy",
-                "patch pods",
+                "update pods",
             ],
         ),
     ],

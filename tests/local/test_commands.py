@@ -80,7 +80,9 @@ json.dump(seen, open(os.environ["DSJOB_OUTPUT_DIR"] + "/" + os.environ["RANK"], 
     assert sorted(os.listdir(run.storage / "a" / "b")) == ["0", "1", "_logs"]
 
 
-@pytest.mark.parametrize(("how", "code"), [("exit", 3), ("builtin", 3), ("abort", 3), ("raise", 1)])
+@pytest.mark.parametrize(
+    ("how", "code"), [("exit", 3), ("builtin", 3), ("SystemExit", 3), ("abort", 3), ("raise", 1)]
+)
 def test_the_failing_rank_is_named_while_its_peers_wait(run, how, code):
     output = run(job(workers=3, command=script("rank_1_fails.py", how), runPolicy=NO_RETRY), code=1)
     summary = output[output.index("job failed in") :]

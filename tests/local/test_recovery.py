@@ -199,3 +199,46 @@ def test_a_stale_job_writes_nothing_after_another_takes_over_its_directory(run):
     release.touch()
     assert "OutputConflict: Another job has taken over" in run.finish(stale, 1)
     assert (files.lines, files.checkpoints, files.result) == before
+
+
+def test_a_script_that_fills_its_disk_is_told_so_with_its_own_traceback(run):
+    output = run(job(command=python("open('/dev/full', 'wb', 0).write(b'x')")), code=1)
+    summary = output[output.index("job failed in") :]
+    assert "StorageFull: Rank 0 on worker 0 exited with code 1: OSError: [Errno 28]" in summary
+    assert "Traceback" in summary
+
+
+@pytest.mark.slow
+def test_a_script_that_never_steps_meets_its_deadline_and_shows_its_stack(run):
+    code = "import signal\ndef wait_for_a_lock(): signal.pause()\nwait_for_a_lock()"
+    policy = {"firstStepDeadlineSeconds": 5, **NO_RETRY}
+    output = run(job(command=python(code), runPolicy=policy), code=1)
+    summary = output[output.index("job failed in") :]
+    assert "Hang: Rank 0 on worker 0 is stuck: no step in 5 s" in summary
+    assert "wait_for_a_lock" in summary
+
+
+@pytest.mark.slow
+def test_the_preflight_check_runs_first_and_after_a_crash_but_not_after_a_plain_failure(run):
+    code = "import os; a = int(os.environ['DSJOB_ATTEMPT'])\n"
+    code += "if os.environ['RANK'] == '0' and a < 3: os.kill(os.getpid(), [9, 11][a - 1])"
+    output = run(job(workers=2, command=python(code), runPolicy={"preflight": {"enabled": True}}))
+    events = re.findall(r"(Attempt \d):|(The preflight) check took", output)
+    order = ["The preflight", "Attempt 1", "Attempt 2", "The preflight", "Attempt 3"]
+    assert list(map("".join, events)) == order
+    assert "Warning: Worker" not in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["sh", "-c", "echo no fabric; exit 7"], "the command exited with code 7: no fabric"),
+        (["absent"], "the command can't be run: No such file"),
+    ],
+)
+def test_a_preflight_command_that_fails_everywhere_fails_the_job(run, command, message):
+    policy = {"preflight": {"command": command}, **NO_RETRY}
+    output = run(job(workers=2, command=["echo", "trained"], runPolicy=policy), code=1)
+    assert f"PreflightFailed: Worker 0 failed the preflight check: {message}" in output
+    assert "] trained" not in output

@@ -12,6 +12,8 @@ if comm.rank == 1:
         sys.exit(3)
     if sys.argv[1] == "builtin":
         exit(3)
+    if sys.argv[1] == "SystemExit":
+        raise SystemExit(3)
     if sys.argv[1] == "abort":
         comm.Abort(3)
     raise ValueError("a bad batch")

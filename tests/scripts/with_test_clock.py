@@ -20,8 +20,8 @@ import psutil
 from dsjob_runtime.agent import main as agent
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.host.processes import Children
-from dsjob_runtime.launcher import attempt
 from dsjob_runtime.launcher import main as launcher
+from dsjob_runtime.launcher import watch
 from dsjob_runtime.launcher.clock import Clock
 from dsjob_runtime.launcher.hangs import Watchdog
 
@@ -72,7 +72,7 @@ def is_blocked(pid):
 
 def run_launcher(stalls):
     clock = StallClock(json.loads(stalls))
-    attempt.Watchdog = clock.new_watchdog
+    watch.Watchdog = clock.new_watchdog
     return launcher.main(clock)
 
 
@@ -82,7 +82,7 @@ def run_agent(command):
 
     def update_and_flush(relay, rank):
         update_step(relay, rank)
-        relay._flush_steps()
+        relay.updates.flush()
 
     Relay._update_step = update_and_flush
     return agent.main(command)

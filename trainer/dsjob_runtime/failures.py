@@ -8,7 +8,7 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
-Action = Literal["Fail", "Retry", "RetryUncounted"]
+Action = Literal["Fail", "Retry", "RetryUncounted", "ReplacePod"]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ SHARED_MEMORY_FULL = _register(
 HANG = _register(
     "Hang",
     action="Retry",
-    cause="The ranks showed no activity for longer than the hang timeout.",
+    cause="The ranks showed no activity for longer than the hang timeout, or took no step within "
+    "`runPolicy.firstStepDeadlineSeconds`.",
     advice="`dsjob logs JOB --rank N` has that rank's stack. If all ranks wait in NCCL, set "
     "`NCCL_DEBUG=INFO` and check the network. If the job was only slow, raise "
     "`runPolicy.hangTimeoutSeconds`.",
@@ -98,6 +99,21 @@ POD_FAILED = _register(
     cause="A pod failed for another reason, for example by exceeding its disk limit.",
     advice="Read the pod's Events. If it filled its disk, write under `/storage`, or raise "
     "`ephemeral-storage` in `resources`.",
+)
+PREFLIGHT_FAILED = _register(
+    "PreflightFailed",
+    action="Retry",
+    cause="The preflight check failed on most of the job's nodes, or on each one that it tried.",
+    advice="Read the check's output in `dsjob logs JOB`, and fix `runPolicy.preflight.command` or "
+    "the image. `runPolicy.preflight.enabled: false` turns the check off.",
+)
+HARDWARE_FAULT = _register(
+    "HardwareFault",
+    action="ReplacePod",
+    cause="A GPU, a link or a node is faulty. If no one node is the cause, the ranks restart in "
+    "place, and the retry is counted.",
+    advice="Give the node and the GPU in the message to the cluster's administrators. The job "
+    "avoids the nodes in `status.avoidedNodes`.",
 )
 EVICTED = _register(
     "Evicted",
@@ -167,9 +183,9 @@ OUTPUT_CONFLICT = _register(
 STORAGE_FULL = _register(
     "StorageFull",
     action="Fail",
-    cause="A disk or quota is full. The last checkpoint is intact.",
-    advice="Free some space, or lower `train.checkpoint.keep`. Then delete the job and submit it "
-    "again: it resumes from its last checkpoint.",
+    cause="A disk or quota is full. The last checkpoint of a `train` job is intact.",
+    advice="Free some space, or keep fewer checkpoints (`train.checkpoint.keep`). Then delete the "
+    "job and submit it again: `train` resumes from its last checkpoint.",
 )
 STORAGE_NOT_SHARED = _register(
     "StorageNotShared",
@@ -207,6 +223,14 @@ BLAMELESS = tuple(name for name in REASONS if REGISTRY[name].action == "RetryUnc
 CONNECTION_LOST = "ConnectionLost"  # a reason for a restart, but never for a failure
 RESTART_REASONS = (*REASONS, CONNECTION_LOST)
 
+# The symptoms that may point to hardware. See launcher/suspects.py.
+NVML_FAULT = "NVML fault"
+FAILED_CHECK = "failed check"  # of the preflight
+GPU_ERROR = "GPU error"  # an error text that means this node's hardware
+LINK_ERROR = "link error"  # one that the culprit's peers may raise too
+CRASH, STALL, MISCALCULATION, SLOWNESS = "crash", "hang", "miscalculation", "slowdown"
+NO_CULPRIT = "no culprit"
+
 MORE_HOST_MEMORY = "Raise the workers' memory limit, or use fewer ranks or less offload on each."
 MORE_GPU_MEMORY = "Use a smaller micro-batch, activation checkpointing or a higher ZeRO stage."
 
@@ -223,6 +247,7 @@ class Failure:
     log_tail: str = ""
     secondary: bool = False  # caused by another rank's exit, which is the root cause
     mended: bool = False  # the next attempt uses adjusted settings, so it may succeed
+    symptom: str = ""  # how it may point to hardware; empty if its cause is known
 
 
 class JobError(Exception):

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from dsjob_runtime.failures import DEFAULT_MAX_REPEATS, REGISTRY, Action, Failure
 
+MAX_MOVES = 2  # how often workers move to other nodes with no progress between
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -26,6 +28,7 @@ class RetryDecision:
     retry: bool
     retries_spent: int
     failure: Failure
+    replace: bool = False  # the failure's pod moves to another node first
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,19 @@ class RetryPolicy:
     backoff_limit: int
     rules: list[Rule] = field(default_factory=list)
 
-    def decide(self, failure: Failure, retries_spent: int, repeats: int = 1) -> RetryDecision:
+    def decide(
+        self, failure: Failure, retries_spent: int, repeats: int = 1, can_replace: bool = False
+    ) -> RetryDecision:
         """Decide whether to retry after a failure.
 
         `repeats` is how many times in a row this failure has occurred without progress.
+        Unless `can_replace`, ReplacePod is a counted retry in place.
         """
         rule = next((rule for rule in self.rules if rule.matches(failure)), None)
         action = rule.action if rule else _default_action(failure)
-        if action == "RetryUncounted":
-            return RetryDecision(retry=True, retries_spent=retries_spent, failure=failure)
+        replaces = action == "ReplacePod" and can_replace
+        if action == "RetryUncounted" or replaces:
+            return RetryDecision(True, retries_spent, failure, replace=replaces)
         if action == "Fail" or retries_spent >= self.backoff_limit:
             return RetryDecision(retry=False, retries_spent=retries_spent, failure=failure)
         if not rule and repeats >= _max_repeats(failure):

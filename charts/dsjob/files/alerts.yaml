@@ -30,6 +30,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ or $labels.exported_namespace $labels.namespace }}/{{ $labels.dsjob }} has not completed a step for 30 minutes."
+      - alert: DsjobNeverStepped
+        expr: |
+          max by (namespace, exported_namespace, dsjob) (dsjob_gpus_held) > 0
+          and on (namespace, exported_namespace, dsjob) dsjob_job_phase{phase=~"Running|Restarting"}
+          unless on (namespace, exported_namespace, dsjob) dsjob_job_step
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ or $labels.exported_namespace $labels.namespace }}/{{ $labels.dsjob }} holds {{ $value }} GPU(s), and has not completed a first step in 30 minutes."
+      - alert: DsjobBadNode
+        # The wait lets a job withdraw its blame, if its failure follows it to the next node.
+        expr: max by (namespace, exported_namespace, dsjob, node, verdict) (last_over_time(dsjob_bad_node[2m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.node }} is {{ $labels.verdict }}, according to {{ or $labels.exported_namespace $labels.namespace }}/{{ $labels.dsjob }}."
       - alert: DsjobRestartLoop
         expr: |
           max by (namespace, exported_namespace, dsjob) (dsjob_job_restarts)

@@ -2429,6 +2429,12 @@ spec:
                     maximum: 1000000
                     minimum: 0
                     type: integer
+                  backoffResetSeconds:
+                    description: 'Time in new steps after which earlier retries no longer count. With
+                      0 they always do. Default: 1800.'
+                    maximum: 315360000
+                    minimum: 0
+                    type: integer
                   failureRules:
                     description: Rules for handling failures. The first rule that matches applies.
                     items:
@@ -2437,11 +2443,13 @@ spec:
                       properties:
                         action:
                           description: Fail ends the job. Retry counts against backoffLimit, and RetryUncounted
-                            does not.
+                            does not. ReplacePod moves the worker to another node, uncounted, or is a
+                            Retry if moving it has not helped.
                           enum:
                           - Fail
                           - Retry
                           - RetryUncounted
+                          - ReplacePod
                           type: string
                         reasons:
                           items:
@@ -2453,6 +2461,7 @@ spec:
                             - Evicted
                             - GpuOutOfMemory
                             - Hang
+                            - HardwareFault
                             - HostOutOfMemory
                             - InvalidData
                             - InvalidSpec
@@ -2462,6 +2471,7 @@ spec:
                             - NodeLost
                             - OutputConflict
                             - PodFailed
+                            - PreflightFailed
                             - ProgramError
                             - SharedMemoryFull
                             - StorageFull
@@ -2516,6 +2526,41 @@ spec:
                     maximum: 315360000
                     minimum: 0
                     type: integer
+                  firstStepDeadlineSeconds:
+                    maximum: 315360000
+                    minimum: 1
+                    type: integer
+                    description: Time after which an attempt that has not finished a step counts as a
+                      hang.
+                  preflight:
+                    description: A check of the workers before the first attempt on new pods, and after
+                      an unexplained fault. A worker that fails it twice is moved to another node.
+                    properties:
+                      enabled:
+                        type: boolean
+                        description: Have each GPU compute a known product, and pairs of workers time
+                          a collective. By default this is done on a cluster if the job has GPUs. It needs
+                          PyTorch in the image.
+                      command:
+                        items:
+                          maxLength: 4096
+                          type: string
+                        maxItems: 64
+                        minItems: 1
+                        type: array
+                        description: A command that each worker runs too, unless enabled is false. It
+                          must exit with 0.
+                      timeoutSeconds:
+                        description: 'Time allowed for the built-in check, and again for the command.
+                          Default: 300.'
+                        maximum: 86400
+                        minimum: 1
+                        type: integer
+                      replaceSlowWorkers:
+                        description: 'Save a checkpoint and move a worker that is steadily slower than
+                          its peers in training. Default: false.'
+                        type: boolean
+                    type: object
                   warmSpares:
                     description: 'Keep a process on each worker with the slow imports done, so that ranks
                       start quickly. Default: true.'
@@ -2679,24 +2724,15 @@ spec:
                 || self.scheduling == oldSelf.scheduling)
               message: 'can''t be changed: delete the job and apply it again'
               fieldPath: .scheduling
-            - rule: self.?runPolicy.?backoffLimit.hasValue() == oldSelf.?runPolicy.?backoffLimit.hasValue()
-                && (!self.?runPolicy.?backoffLimit.hasValue() || self.runPolicy.backoffLimit == oldSelf.runPolicy.backoffLimit)
-              message: 'can''t be changed: delete the job and apply it again'
-              fieldPath: .runPolicy.backoffLimit
-            - rule: self.?runPolicy.?failureRules.hasValue() == oldSelf.?runPolicy.?failureRules.hasValue()
-                && (!self.?runPolicy.?failureRules.hasValue() || self.runPolicy.failureRules == oldSelf.runPolicy.failureRules)
-              message: 'can''t be changed: delete the job and apply it again'
-              fieldPath: .runPolicy.failureRules
             - rule: self.?runPolicy.?gracePeriodSeconds.hasValue() == oldSelf.?runPolicy.?gracePeriodSeconds.hasValue()
                 && (!self.?runPolicy.?gracePeriodSeconds.hasValue() || self.runPolicy.gracePeriodSeconds
                 == oldSelf.runPolicy.gracePeriodSeconds)
               message: 'can''t be changed: delete the job and apply it again'
               fieldPath: .runPolicy.gracePeriodSeconds
-            - rule: self.?runPolicy.?hangTimeoutSeconds.hasValue() == oldSelf.?runPolicy.?hangTimeoutSeconds.hasValue()
-                && (!self.?runPolicy.?hangTimeoutSeconds.hasValue() || self.runPolicy.hangTimeoutSeconds
-                == oldSelf.runPolicy.hangTimeoutSeconds)
+            - rule: self.?runPolicy.?preflight.hasValue() == oldSelf.?runPolicy.?preflight.hasValue()
+                && (!self.?runPolicy.?preflight.hasValue() || self.runPolicy.preflight == oldSelf.runPolicy.preflight)
               message: 'can''t be changed: delete the job and apply it again'
-              fieldPath: .runPolicy.hangTimeoutSeconds
+              fieldPath: .runPolicy.preflight
             - rule: self.?runPolicy.?warmSpares.hasValue() == oldSelf.?runPolicy.?warmSpares.hasValue()
                 && (!self.?runPolicy.?warmSpares.hasValue() || self.runPolicy.warmSpares == oldSelf.runPolicy.warmSpares)
               message: 'can''t be changed: delete the job and apply it again'
@@ -2871,6 +2907,12 @@ spec:
                 - reason
                 - message
                 type: object
+              avoidedNodes:
+                items:
+                  type: string
+                type: array
+                description: Nodes that the job avoids after a fault. To clear them, give the annotation
+                  dsjob.io/clear-avoided-nodes a new value.
               result:
                 description: The result of a job that succeeded. Rates are medians over its steps.
                 properties:
@@ -2977,6 +3019,44 @@ spec:
                     type: array
                     description: UIDs of pods that the operator abandoned while they still appeared to
                       be running.
+                  replaced:
+                    items:
+                      type: string
+                    type: array
+                    description: UIDs of worker pods that are being replaced, to change their node or
+                      their node affinity.
+                  faults:
+                    items:
+                      description: Why a node is in avoidedNodes.
+                      properties:
+                        node:
+                          description: The node's name.
+                          type: string
+                        time:
+                          description: When a worker was moved away from it.
+                          format: date-time
+                          type: string
+                        attempt:
+                          description: The attempt that failed there.
+                          type: integer
+                        suspected:
+                          description: Whether the cause may still be the program, so that the node is
+                            used if no other is free.
+                          type: boolean
+                      required:
+                      - node
+                      - time
+                      - attempt
+                      type: object
+                    type: array
+                    description: The details of avoidedNodes.
+                  cleared:
+                    type: string
+                    description: The last value of the annotation that clears avoidedNodes.
+                  history:
+                    type: string
+                    description: What the launcher has learned about the job's failures, as JSON for its
+                      successor.
                   attempts:
                     description: Number of attempts started.
                     type: integer
@@ -3080,3 +3160,28 @@ spec:
             || self.spec.runPolicy.startDeadlineSeconds == oldSelf.spec.runPolicy.startDeadlineSeconds))'
           message: 'can''t be changed: the job has finished'
           fieldPath: .spec.runPolicy.startDeadlineSeconds
+        - rule: '!(oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'']) || (self.?spec.?runPolicy.?backoffLimit.hasValue()
+            == oldSelf.?spec.?runPolicy.?backoffLimit.hasValue() && (!self.?spec.?runPolicy.?backoffLimit.hasValue()
+            || self.spec.runPolicy.backoffLimit == oldSelf.spec.runPolicy.backoffLimit))'
+          message: 'can''t be changed: the job has finished'
+          fieldPath: .spec.runPolicy.backoffLimit
+        - rule: '!(oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'']) || (self.?spec.?runPolicy.?backoffResetSeconds.hasValue()
+            == oldSelf.?spec.?runPolicy.?backoffResetSeconds.hasValue() && (!self.?spec.?runPolicy.?backoffResetSeconds.hasValue()
+            || self.spec.runPolicy.backoffResetSeconds == oldSelf.spec.runPolicy.backoffResetSeconds))'
+          message: 'can''t be changed: the job has finished'
+          fieldPath: .spec.runPolicy.backoffResetSeconds
+        - rule: '!(oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'']) || (self.?spec.?runPolicy.?failureRules.hasValue()
+            == oldSelf.?spec.?runPolicy.?failureRules.hasValue() && (!self.?spec.?runPolicy.?failureRules.hasValue()
+            || self.spec.runPolicy.failureRules == oldSelf.spec.runPolicy.failureRules))'
+          message: 'can''t be changed: the job has finished'
+          fieldPath: .spec.runPolicy.failureRules
+        - rule: '!(oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'']) || (self.?spec.?runPolicy.?firstStepDeadlineSeconds.hasValue()
+            == oldSelf.?spec.?runPolicy.?firstStepDeadlineSeconds.hasValue() && (!self.?spec.?runPolicy.?firstStepDeadlineSeconds.hasValue()
+            || self.spec.runPolicy.firstStepDeadlineSeconds == oldSelf.spec.runPolicy.firstStepDeadlineSeconds))'
+          message: 'can''t be changed: the job has finished'
+          fieldPath: .spec.runPolicy.firstStepDeadlineSeconds
+        - rule: '!(oldSelf.?status.?phase.orValue('''') in [''Succeeded'', ''Failed'']) || (self.?spec.?runPolicy.?hangTimeoutSeconds.hasValue()
+            == oldSelf.?spec.?runPolicy.?hangTimeoutSeconds.hasValue() && (!self.?spec.?runPolicy.?hangTimeoutSeconds.hasValue()
+            || self.spec.runPolicy.hangTimeoutSeconds == oldSelf.spec.runPolicy.hangTimeoutSeconds))'
+          message: 'can''t be changed: the job has finished'
+          fieldPath: .spec.runPolicy.hangTimeoutSeconds

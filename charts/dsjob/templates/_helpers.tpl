@@ -50,6 +50,7 @@ jobs:
   podTemplate: {{ toJson (.podTemplate | default dict) }}
   presets: {{ toJson (.presets | default dict) }}
   queue: {{ toJson (.queue | default dict) }}
+  badNodes: {{ toJson (.badNodes | default dict) }}
   networkPolicy:
     enabled: {{ .networkPolicy.enabled }}
     scrapers: {{ toJson .networkPolicy.scrapers }}

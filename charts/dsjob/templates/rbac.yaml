@@ -50,7 +50,7 @@ rules:
     verbs: [update]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, create, delete]
+    verbs: [list, watch, create, patch, delete] # patch: to give a launcher an edited runPolicy
   - apiGroups: [""]
     resources: [secrets, services] # never read
     verbs: [create, delete]

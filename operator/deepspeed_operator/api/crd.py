@@ -10,8 +10,17 @@ from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.api.status import Status
 from deepspeed_trainer.config.base import Cel
 
-# Only the operator acts on these. Every other field is baked into the pods or the launcher's plan.
-_EDITABLE_WHILE_RUNNING = ("suspend", "activeDeadlineSeconds", "startDeadlineSeconds")
+# The operator acts on these, or passes them on to the launcher. All others are baked into the pods.
+_EDITABLE_WHILE_RUNNING = (
+    "suspend",
+    "activeDeadlineSeconds",
+    "startDeadlineSeconds",
+    "backoffLimit",
+    "backoffResetSeconds",
+    "failureRules",
+    "firstStepDeadlineSeconds",
+    "hangTimeoutSeconds",
+)
 _ALWAYS_EDITABLE = ("ttlSecondsAfterFinished", "cleanPodPolicy")
 
 # The printer columns: name, type, JSON path and priority (1 shows only with `-o wide`).

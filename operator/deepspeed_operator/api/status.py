@@ -110,6 +110,19 @@ class Images(StatusModel):
     """Image of the init container that installs the launcher and the agent."""
 
 
+class NodeFault(StatusModel):
+    """Why a node is in avoidedNodes."""
+
+    node: str
+    """The node's name."""
+    time: datetime
+    """When a worker was moved away from it."""
+    attempt: int
+    """The attempt that failed there."""
+    suspected: bool = False
+    """Whether the cause may still be the program, so that the node is used if no other is free."""
+
+
 class Run(StatusModel):
     """The operator's internal state. Programs should not rely on it."""
 
@@ -141,6 +154,14 @@ class Run(StatusModel):
     """No standby worker is recreated before this time."""
     condemned: list[str] | None = None
     """UIDs of pods that the operator abandoned while they still appeared to be running."""
+    replaced: list[str] | None = None
+    """UIDs of worker pods that are being replaced, to change their node or their node affinity."""
+    faults: list[NodeFault] | None = None
+    """The details of avoidedNodes."""
+    cleared: str | None = None
+    """The last value of the annotation that clears avoidedNodes."""
+    history: str | None = None
+    """What the launcher has learned about the job's failures, as JSON for its successor."""
     attempts: int = 0
     """Number of attempts started."""
     retries_spent: int = 0
@@ -224,6 +245,9 @@ class Status(StatusModel):
     wasted_gpu_seconds: int | None = None
     """The part of gpuSeconds outside the steps that were kept, or the idle part if it has none."""
     last_failure: LastFailure | None = None
+    avoided_nodes: list[str] | None = None
+    """Nodes that the job avoids after a fault. To clear them, give the annotation
+    dsjob.io/clear-avoided-nodes a new value."""
     result: Result | None = None
     start_time: datetime | None = None
     """When the ranks first ran."""

@@ -14,6 +14,7 @@ from deepspeed_operator.controller.policies import (
     queueing,
 )
 from dsjob_runtime.rank.records import Notice
+from dsjob_runtime.wire import codec
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Decision:
     renew_group: bool = False
     group_survivors: int | None = None  # the workers to leave out of the PodGroup's resources
     create_pods: list[Slot] = field(default_factory=list)
+    update_limits: tuple[Pod, str] | None = None  # a launcher, and its new annotation
     remove_support: bool = False
     delete_job: bool = False
     wake_at: datetime | None = None
@@ -39,6 +41,9 @@ def add_actions(decision: Decision, job: Job, observed: Observed, now: datetime)
     _add_deletions(decision, job, job_pods, observed, now)
     if not decision.status.idle:
         _add_creations(decision, job, job_pods, observed, now)
+        if (launcher := job_pods.launcher) and launcher.alive and launcher.limits:
+            limits = codec.dumps(job.policy.limits())
+            decision.update_limits = (launcher, limits) if limits != launcher.limits else None
 
 
 def _add_deletions(

@@ -44,10 +44,11 @@ class Creator:
         decision: Decision,
         settings: JobSettings,
         limit_ranges: Sequence[Body],
+        bad_nodes: Sequence[str],
     ) -> None:
         self._api, self._cache, self._job, self._decision = api, cache, job, decision
         with malformed_as_error():
-            self._pods = PodBuilder(job, decision.status, settings, limit_ranges)
+            self._pods = PodBuilder(job, decision.status, settings, limit_ranges, bad_nodes)
             survivors = decision.group_survivors or 0
             self._group = pod_group(job, self._pods.launcher, self._pods.worker, survivors)
             self._support = []

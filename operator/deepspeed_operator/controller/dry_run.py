@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from deepspeed_operator.controller import names
 from deepspeed_operator.controller.api import Api
 from deepspeed_operator.controller.children.pods import PodBuilder
+from deepspeed_operator.controller.children.templates import launcher_needs
 from deepspeed_operator.controller.creation import CreateError, create, malformed_as_error
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import QUOTA_EXCEEDED
@@ -28,12 +29,18 @@ _VALID_SECONDS = 300
 _PROGRAM_FIELDS = {"train", "command", "args", "deepspeed", "deepspeed_text", "output", "workers"}
 
 
+def changing_inputs(job: Job) -> object:
+    """Return all that a dry run depends on and that can change in a job's life."""
+    faults = [(fault.node, fault.suspected) for fault in job.status.run.faults or ()]
+    return job.kueue_labels, faults, launcher_needs(job)
+
+
 @dataclass(frozen=True)
 class DryRun:
     """The outcome of a dry run of a job's launcher and one worker."""
 
     expires: float
-    kueue_labels: dict[str, str]  # the only input that a user can edit
+    inputs: object
     refusal: Cause | None = None
     worker: Shape = field(default_factory=Shape)
     launcher: Shape = field(default_factory=Shape)
@@ -45,7 +52,7 @@ class DryRun:
 
     @classmethod
     def refused(cls, job: Job, cause: Cause) -> "DryRun":
-        return cls(time.monotonic() + _RETRY_SECONDS, job.kueue_labels, refusal=cause)
+        return cls(time.monotonic() + _RETRY_SECONDS, changing_inputs(job), refusal=cause)
 
     def expiring_in(self, seconds: float) -> "DryRun":
         return dataclasses.replace(self, expires=time.monotonic() + seconds)
@@ -60,7 +67,7 @@ class DryRuns:
 
     def start(self, job: Job) -> asyncio.Task[DryRun]:
         spec = job.spec.model_dump_json(exclude=_PROGRAM_FIELDS)
-        key = repr((job.namespace, spec, job.status.run.images, job.kueue_labels))
+        key = repr((job.namespace, spec, job.status.run.images, changing_inputs(job)))
         if key not in self._recent:
             self._recent[key] = asyncio.create_task(self._run(job))
             asyncio.get_running_loop().call_later(_SHARE_SECONDS, self._recent.pop, key)
@@ -94,7 +101,7 @@ class DryRuns:
         in_kueue = names.KUEUE_MANAGED_LABEL in labels
         return DryRun(
             time.monotonic() + (_VALID_SECONDS if all(admitted) else _RETRY_SECONDS),
-            job.kueue_labels,
+            changing_inputs(job),
             worker=worker,
             launcher=launcher,
             limit_ranges=limits,

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from deepspeed_operator.api.policy import RunPolicy, Scheduling
 from deepspeed_operator.api.spec import Spec
 from deepspeed_operator.api.status import DEACTIVATED, Images, Status
-from deepspeed_operator.controller.names import KUEUE_QUEUE_LABEL
+from deepspeed_operator.controller.names import CLEAR_NODES_ANNOTATION, KUEUE_QUEUE_LABEL
 from deepspeed_operator.controller.settings import JobSettings
 from deepspeed_operator.job_files import STORAGE_DIR, output_dir
 from deepspeed_trainer.config.base import format_errors
@@ -35,6 +35,7 @@ class Job:
     problems: tuple[str, ...]  # if there are any, `spec` is a placeholder except for its runPolicy
     labels: dict[str, str]
     status: Status
+    clear_request: str | None = None  # each new value clears status.avoidedNodes
 
     @property
     def policy(self) -> RunPolicy:
@@ -97,6 +98,7 @@ def parse_job(body: dict[str, Any], cached: Job | None = None) -> Job:
         spec, problems = cached.spec, cached.problems
     else:
         spec, problems = _parse_spec(body["spec"], status.run.first_workers)
+    clear_request = metadata.get("annotations", {}).get(CLEAR_NODES_ANNOTATION)
     return Job(
         namespace=metadata["namespace"],
         name=metadata["name"],
@@ -109,6 +111,7 @@ def parse_job(body: dict[str, Any], cached: Job | None = None) -> Job:
         problems=problems,
         labels=metadata.get("labels", {}),
         status=status,
+        clear_request=clear_request and clear_request[:100],
     )
 
 

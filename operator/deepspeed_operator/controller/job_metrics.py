@@ -12,6 +12,7 @@ from deepspeed_operator.api.status import Phase
 from deepspeed_operator.controller.cache import Cache
 from deepspeed_operator.controller.gpu_meter import GpuMeter
 from deepspeed_operator.controller.job import Job
+from deepspeed_operator.controller.node_faults import NodeFaults
 from deepspeed_operator.controller.policies.goodput import goodput
 from deepspeed_operator.controller.policies.usage import Holding, busy_gpus, held_gpus
 
@@ -48,9 +49,10 @@ Series = tuple[str, dict[str, str], float | None]
 class JobMetrics(Collector):
     """Collects the metrics of every cached job at scrape time."""
 
-    def __init__(self, cache: Cache, gpus: GpuMeter) -> None:
+    def __init__(self, cache: Cache, gpus: GpuMeter, node_faults: NodeFaults) -> None:
         self._cache = cache
         self._gpus = gpus
+        self._node_faults = node_faults
 
     def collect(self) -> Iterator[Metric]:
         jobs, now = list(self._cache.jobs.values()), datetime.now(UTC)
@@ -60,6 +62,7 @@ class JobMetrics(Collector):
             by_phase.add_metric([phase], counts[phase])
         yield by_phase
         yield from self._usage()
+        yield self._bad_nodes(now)
 
         families: dict[str, Metric] = {}
         for name, text in _HELP.items():
@@ -71,6 +74,20 @@ class JobMetrics(Collector):
                 if value is not None:
                     families[name].add_sample(name, job_labels | labels, value)
         yield from families.values()
+
+    def _bad_nodes(self, now: datetime) -> Metric:
+        # By labels, since a job may have had a deleted namesake.
+        series = {
+            (namespace, job, fault.node): fault.suspected
+            for reported in self._node_faults.recent(now)
+            for namespace, job, fault in reported
+        }
+        text = "Always 1, for each node that a job has recently moved a worker away from."
+        names = ["namespace", "dsjob", "node", "verdict"]
+        family = GaugeMetricFamily("dsjob_bad_node", text, labels=names)
+        for labels, suspected in series.items():
+            family.add_metric([*labels, "suspected" if suspected else "faulty"], 1)
+        return family
 
     def _usage(self) -> Iterator[Metric]:
         counters = self._gpus.counters()

@@ -63,7 +63,8 @@ class Operator:
                 await lease.acquire()
             metrics.LEADER.set(1)
             metrics.QUEUE_DEPTH.set_function(lambda: len(self._reconciler.queue))
-            job_metrics = JobMetrics(self._reconciler.cache, self._reconciler.gpus)
+            reconciler = self._reconciler
+            job_metrics = JobMetrics(reconciler.cache, reconciler.gpus, reconciler.node_faults)
             prometheus_client.REGISTRY.register(job_metrics)
             self._last_resync = time.monotonic()
             tasks = [self._lead()]

@@ -8,9 +8,12 @@ UID_LABEL = "dsjob.io/job-uid"
 ROLE_LABEL = "dsjob.io/role"
 WORKER_LABEL = "dsjob.io/worker"
 GENERATION_LABEL = "dsjob.io/generation"
+LIMITS_ANNOTATION = "dsjob.io/limits"  # of the launcher
+CLEAR_NODES_ANNOTATION = "dsjob.io/clear-avoided-nodes"  # of a job
 KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 KUEUE_GROUP_LABEL = "kueue.x-k8s.io/pod-group-name"
 KUEUE_MANAGED_LABEL = "kueue.x-k8s.io/managed"
+KUEUE_ROLE_ANNOTATION = "kueue.x-k8s.io/role-hash"
 STORAGE_VOLUME = "dsjob-storage"
 
 _MAX_LENGTH = 63  # of a label value, a host name or a Service name
@@ -32,8 +35,12 @@ def child_name(name: str, uid: str) -> str:
 
 
 def pod_name(name: str, uid: str, worker: int | None, generation: int) -> str:
-    role = "launcher" if worker is None else f"worker-{worker}"
-    return f"{_stem(name)}-{role}-{_digest(f'{uid}/{generation}')}"
+    slot = "launcher" if worker is None else f"worker-{worker}"
+    return f"{_stem(name)}-{slot}-{_digest(f'{uid}/{generation}')}"
+
+
+def role(worker: int | None) -> str:
+    return "launcher" if worker is None else "worker"
 
 
 def group_name(name: str, uid: str, generation: int) -> str:

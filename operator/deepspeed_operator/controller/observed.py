@@ -75,11 +75,13 @@ class JobPods:
         self.slots: dict[Slot, Pod | None] = dict.fromkeys([*range(workers), None])
         in_use = self.slots if run.members is None else {*run.members, None}
         self.required = [slot for slot in self.slots if slot in in_use]  # the rest are on standby
+        replaced = set(run.replaced or ())
         for pod in sorted(pods, key=lambda pod: pod.generation):
             oldest = run.generation if pod.worker is None else run.oldest_generation
             # A dead worker of an earlier generation either ended that generation or died since.
             earlier = pod.generation < run.generation and not run.pods_started
             handled = not pod.alive and (earlier or pod.worker not in in_use)
+            handled |= pod.uid in replaced
             if pod.worker in self.slots and pod.generation >= oldest and not handled:
                 self.slots[pod.worker] = pod
         self.current = [pod for pod in self.slots.values() if pod]

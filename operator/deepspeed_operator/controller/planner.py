@@ -12,7 +12,7 @@ from typing import Any
 from deepspeed_operator.controller import metrics, names
 from deepspeed_operator.controller.api import Api
 from deepspeed_operator.controller.cache import Cache
-from deepspeed_operator.controller.dry_run import DryRun, DryRuns
+from deepspeed_operator.controller.dry_run import DryRun, DryRuns, changing_inputs
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.mirror import Mirror
 from deepspeed_operator.controller.observed import CREATE_REFUSED, Turn
@@ -143,7 +143,7 @@ class Planner:
             self._needing_pods.pop(uid, None)
             if job and needs_pods(job, self._cache.pods_of(uid)):
                 self._needing_pods[uid] = job
-                if dry_run and dry_run.kueue_labels == job.kueue_labels:
+                if dry_run and dry_run.inputs == changing_inputs(job):
                     self.dry_runs[uid] = dry_run
 
     def _finish_dry_run(self, job: Job, task: asyncio.Task[DryRun]) -> None:

@@ -61,6 +61,8 @@ class Pod:
     output: tuple[str, str] | None = None  # a worker's claim and run directory
     kueue_labels: dict[str, str] = field(default_factory=dict)
     kueue_eviction: Cause | None = None
+    kueue_role: str | None = None
+    limits: str | None = None  # None for a worker, or a launcher that can't follow edits
 
     @property
     def alive(self) -> bool:
@@ -85,7 +87,7 @@ _NORMAL_WAITING_REASONS = ("ContainerCreating", "PodInitializing")
 def parse_pod(body: dict[str, Any]) -> Pod | None:
     """Parse a pod. Return None if no job owns it, whatever its labels."""
     metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
-    labels = metadata.get("labels", {})
+    labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
     owners = [o for o in metadata.get("ownerReferences", ()) if o["kind"] == resource.KIND]
     worker, generation = labels.get(names.WORKER_LABEL, "0"), labels.get(names.GENERATION_LABEL, "")
     if not (owners and worker.isdecimal() and generation.isdecimal()):
@@ -127,6 +129,8 @@ def parse_pod(body: dict[str, Any]) -> Pod | None:
         output=_output(spec),
         kueue_labels={name: value for name, value in labels.items() if name.startswith(_KUEUE)},
         kueue_eviction=conditions.get(("TerminationTarget", "True")),
+        kueue_role=annotations.get(names.KUEUE_ROLE_ANNOTATION),
+        limits=annotations.get(names.LIMITS_ANNOTATION),
     )
 
 

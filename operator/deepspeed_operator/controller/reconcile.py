@@ -14,6 +14,7 @@ from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import JobPods, Observed
 from deepspeed_operator.controller.pod import Pod
 from deepspeed_operator.controller.policies import (
+    bad_nodes,
     cleanup,
     conditions,
     deadlines,
@@ -23,13 +24,13 @@ from deepspeed_operator.controller.policies import (
     usage,
 )
 from deepspeed_operator.controller.policies.completion import fail_with_reason, final_status
+from deepspeed_operator.controller.policies.generations import suspend
 from deepspeed_operator.controller.policies.goodput import update_goodput
 from deepspeed_operator.controller.policies.partial_allocation import release_if_due
 from deepspeed_operator.controller.policies.phase import update_phase
 from deepspeed_operator.controller.policies.pod_failure import (
     abandon_lost_pods,
     handle_pod_failure,
-    suspend,
 )
 from deepspeed_operator.controller.policies.reports import (
     apply_reports,
@@ -64,11 +65,13 @@ def reconcile(job: Job, observed: Observed, settings: JobSettings, now: datetime
         report = current_report(status, job_pods, observed)
         missed = [] if report else list(missed_notices(status, job_pods))
         status = apply_reports(status, job_pods, report)
+        status = bad_nodes.clear_nodes(job, status, report)
         status = _advance(job, status, job_pods, observed, report, settings, now)
         status = deadlines.update_timers(status, now)
         report_missing = job_pods.all_running and not report
         status = deadlines.enforce_deadlines(job, status, now, report_missing=report_missing)
         status = status.with_run(lease=settings.lease)
+        status = bad_nodes.clear_suspects(status) if status.phase == "Failed" else status
 
     decision = Decision(status=_fill_derived_fields(job, status, observed, now), events=missed)
     decision.events += conditions.events(before, decision.status, report)
@@ -136,7 +139,12 @@ def _advance(
         if now < status.run.not_before:
             return status
         status = status.with_run(not_before=None)
-    changed = handle_pod_failure(job, status, job_pods, now) or status
+    changed = (
+        bad_nodes.replace_workers(status, job_pods, report, now)
+        or handle_pod_failure(job, status, job_pods, now)
+        or bad_nodes.renew_pending_workers(job.status, status, job_pods)
+        or status
+    )
     changed = kueue.regroup_if_needed(job, changed, observed, settings.hold_seconds, now)
     if changed is not status:
         return changed

@@ -12,7 +12,7 @@ import aiohttp
 
 from deepspeed_operator.api import resource
 from deepspeed_operator.api.status import Status
-from deepspeed_operator.controller import metrics
+from deepspeed_operator.controller import metrics, names
 from deepspeed_operator.controller.actions import Decision
 from deepspeed_operator.controller.api import Api
 from deepspeed_operator.controller.cache import Cache
@@ -24,6 +24,7 @@ from deepspeed_operator.controller.gpu_meter import GpuMeter
 from deepspeed_operator.controller.informer import refresh_pods
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.mirror import Mirror
+from deepspeed_operator.controller.node_faults import NodeFaults
 from deepspeed_operator.controller.observed import JobPods, Observed
 from deepspeed_operator.controller.planner import Planner
 from deepspeed_operator.controller.pod import Cause, Pod
@@ -62,6 +63,7 @@ class Reconciler:
         self.cache = Cache(self._on_change, on_write=lambda uid: self._planner.note_change(uid))
         self.events = Events(api, is_busy=lambda: bool(self.queue))
         self.gpus = GpuMeter(api, self.cache, self.queue.add)
+        self.node_faults = NodeFaults(settings.jobs.bad_nodes.remember_seconds)
         self._api = api
         self._settings = settings.jobs
         self._planner = Planner(api, self.cache, settings, self.queue.add)
@@ -124,12 +126,15 @@ class Reconciler:
         for notice in decision.events:
             self.events.add(job, notice, now)
         self._follow_launcher(job, decision.status)
+        self.node_faults.note(replace(job, status=decision.status))
 
         await self._remove(job, decision, state)
         creates = decision.create_pods or decision.group_survivors is not None
         rejected = bool(creates) and await self._create(job, decision, state)
         if decision.status.run.generation != job.status.run.generation:
             state.create_error = state.pod_warning = None
+        if decision.update_limits:
+            await self._update_limits(*decision.update_limits)
         return decision.wake_at, rejected
 
     async def _look_up_blockers(self, job: Job, state: _JobState) -> None:
@@ -183,6 +188,11 @@ class Reconciler:
         listening = launcher and launcher.running and launcher.address and not status.finished
         self._poller.follow(job.uid, job.namespace, launcher if listening else None)
 
+    async def _update_limits(self, launcher: Pod, limits: str) -> None:
+        location = path("v1", "Pod", launcher.namespace, launcher.name)
+        patch = {"metadata": {"annotations": {names.LIMITS_ANNOTATION: limits}}}
+        self.cache.put_pod(await self._api.call("PATCH", location, patch))
+
     async def _remove(self, job: Job, decision: Decision, state: _JobState) -> None:
         async def delete_pod(pod: Pod) -> None:
             pod_path = path("v1", "Pod", job.namespace, pod.name)
@@ -221,8 +231,9 @@ class Reconciler:
         state.limit_ranges = dry_run.limit_ranges if dry_run else state.limit_ranges
         job = replace(job, status=decision.status)
         try:
+            bad_nodes = self.node_faults.nodes(datetime.now(UTC))
             creator = Creator(
-                self._api, self.cache, job, decision, self._settings, state.limit_ranges
+                self._api, self.cache, job, decision, self._settings, state.limit_ranges, bad_nodes
             )
             if decision.create_support:
                 state.supported = None

@@ -33,6 +33,13 @@ class QueueSettings(Model):
     short_job_seconds: int = Field(600, ge=0)
 
 
+class BadNodeSettings(Model):
+    """How jobs avoid the nodes that they have found faulty."""
+
+    exclude: bool = True  # False: even the job itself only prefers other nodes
+    remember_seconds: int = Field(86400, ge=0)
+
+
 class Preset(Model):
     """What a job gets by naming a pool in spec.preset."""
 
@@ -53,6 +60,7 @@ class JobSettings(Model):
     pod_template: PodTemplate = PodTemplate()
     presets: dict[str, Preset] = Field({})
     queue: QueueSettings = QueueSettings()
+    bad_nodes: BadNodeSettings = BadNodeSettings()
     network_policy: NetworkPolicySettings = NetworkPolicySettings()
     lease: str | None = None  # for status.run.lease; the operator sets it from its own Lease
 

@@ -21,6 +21,7 @@ from deepspeed_operator.job_files import (
     agent_plan_fields,
     file_variables,
     job_files,
+    launcher_plan_fields,
     output_dir,
     plan_fields,
     rank_command,
@@ -123,12 +124,11 @@ class LocalJob:
     def _start_launcher(self, scratch: Path, last_report: Path, on_lines: OnLines) -> Child:
         plan = LauncherPlan(
             **self._common_plan(scratch, "launcher"),
+            **launcher_plan_fields(self._spec, local=True),
             workers=list(range(self._spec.workers)),
             first_workers=self._spec.workers,
-            hang_seconds=self._spec.run_policy.hang_timeout_seconds,
             report_port=self._report_port,
             last_report_path=str(last_report),
-            retry=self._spec.run_policy.retry_policy(),
             needs_shared_output=True,
         )
         return self._start(["launcher"], plan, environment.job_variables(self._spec, {}), on_lines)

@@ -205,14 +205,15 @@ def test_a_tail_has_only_its_own_notes(count, kept):
 
 
 def test_the_launcher_resends_its_lines_after_congestion_and_to_another_worker():
-    def agent(received):
-        return SimpleNamespace(channel=SimpleNamespace(congested=False, send=received.append))
+    def agent(worker, received):
+        channel = SimpleNamespace(congested=False, send=received.append)
+        return SimpleNamespace(hello=SimpleNamespace(worker=worker), channel=channel)
 
     first, second, present = [], [], {}
     forwarder = LogForwarder(SimpleNamespace(present=present))
     batches = [numbered(n, 1) for n in range(5)]
     forwarder.append(batches[0])
-    present |= {0: agent(first), 1: agent(second)}
+    present |= {0: agent(0, first), 1: agent(1, second)}
     forwarder.append(batches[1])
     present[0].channel.congested = True
     forwarder.append(batches[2])

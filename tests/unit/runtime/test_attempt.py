@@ -6,10 +6,15 @@ from unittest.mock import Mock
 import pytest
 
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.launcher.agents import Tick
-from dsjob_runtime.launcher.attempt import Attempt
+from dsjob_runtime.launcher.agents import Inbox, Tick
 from dsjob_runtime.launcher.clock import Clock
+from dsjob_runtime.launcher.suspects import root_causes
+from dsjob_runtime.launcher.watch import Watch
+from dsjob_runtime.launcher.workers import Workers
+from dsjob_runtime.retry import RetryPolicy
+from dsjob_runtime.wire.plan import Limits
 from dsjob_runtime.wire.protocol import RankEnded
+from dsjob_runtime.wire.report import History, Report
 
 
 class ScriptedClock(Clock):
@@ -28,15 +33,19 @@ class ScriptedClock(Clock):
             awaitable.close()
             raise TimeoutError
         self._now, event = self._events.pop(0)
-        self._inbox.put_nowait((None, event))
+        self._inbox.put(event)
         return await awaitable
 
 
-def failure_after(events, hang_seconds=0):
-    plan = Mock(workers=[0], ranks_per_worker=2, hang_seconds=hang_seconds)
-    agents = Mock(present={0: Mock()}, inbox=asyncio.Queue())
-    attempt = Attempt(plan, agents, Mock(), None, ScriptedClock(events, agents.inbox))
-    return asyncio.run(attempt._watch())
+def failure_after(events, tracker=None, **limits):
+    plan = Mock(workers=[0], ranks_per_worker=2, hang_seconds=0, replace_slow_workers=False)
+    limits = Limits(retry=RetryPolicy(3), hang_seconds=0, **limits)
+    tracker = tracker or Mock(history=History())
+    agents = Mock(present={0: Mock()}, inbox=Inbox())
+    clock = ScriptedClock(events, agents.inbox)
+    workers = Workers(plan.workers, agents, tracker, clock)
+    watch = Watch(plan, Mock(current=lambda: limits), workers, Mock(), tracker, clock)
+    return next(iter(root_causes(asyncio.run(watch.run()), [])), None)
 
 
 @pytest.mark.parametrize(("delay", "blamed"), [(1.9, 1), (2.1, 0)])
@@ -51,6 +60,28 @@ def test_a_rank_that_lost_its_peer_is_blamed_only_if_no_other_fails_in_two_secon
 
 def test_a_rank_may_end_long_after_its_peer_succeeded():
     assert failure_after([(1, RankEnded(0, None)), (9999, RankEnded(1, None))]) is None
+
+
+@pytest.mark.parametrize(
+    ("steps", "reset_seconds", "retries"),
+    [
+        (range(101, 112), 10, 0),
+        (range(101, 111), 10, 2),
+        (range(50, 101), 10, 2),  # steps that are done again are no progress
+        ([101] * 50, 10, 2),
+        (range(101, 150), 0, 2),
+    ],
+)
+def test_time_in_new_steps_clears_the_retries(steps, reset_seconds, retries):
+    history, remaining = History(furthest_step=100), iter(steps)
+
+    def take_a_step():
+        history.furthest_step = max(history.furthest_step, next(remaining))
+
+    tracker = Mock(history=history, report=Report(1, retries_spent=2), sample=take_a_step)
+    events = [(0, Tick()) for _ in steps] + [(0, RankEnded(rank, None)) for rank in (0, 1)]
+    assert failure_after(events, tracker, backoff_reset_seconds=reset_seconds) is None
+    assert tracker.report.retries_spent == retries
 
 
 def test_the_real_clock_times_out():

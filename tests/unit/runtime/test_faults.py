@@ -37,7 +37,8 @@ GPU_FULL = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to alloca
         (1, ["numpy._core._exceptions.MemoryError: 9 TiB"], "HostOutOfMemory", "memory limit"),
         (-signal.SIGBUS, [], "SharedMemoryFull", "SIGBUS"),
         (1, ["RuntimeError: unable to write to file </torch_1_2>"], "SharedMemoryFull", "/dev/shm"),
-        (1, ["OSError: [Errno 28] No space left on device: '/x'"], "ProgramError", "No space"),
+        (1, ["OSError: [Errno 28] No space left on device: '/x'"], "StorageFull", "No space"),
+        (1, ["OSError: [Errno 122] Disk quota exceeded"], "StorageFull", "quota"),
         (-signal.SIGKILL, ["ValueError: logged and caught"], "ProgramError", "by SIGKILL"),
     ],
 )

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import signal
+from collections.abc import Sequence
 from pathlib import Path
 
 from dsjob_runtime import failures
@@ -19,17 +20,42 @@ _SHARED_MEMORY = re.compile(
     r"|unable to write to file </torch_|(creating|extend).*(shared memory segment|/dev/shm)"
     r"|No space left on device.*/dev/shm"
 )
+_DISK = re.compile(r"No space left on device|Disk quota exceeded")
 # The errors of gloo, NCCL and the rendezvous when a peer has exited.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|ncclRemoteError|remote process exited"
     r"|DistNetworkError|gloo.*(Broken pipe|Connection refused)|Failed to recv, got 0 bytes"
 )
+# What the errors of CUDA and NCCL say of the hardware, the most telling first.
+_SYMPTOMS = {
+    failures.GPU_ERROR: re.compile(
+        r"uncorrectable ECC error|cudaErrorECCUncorrectable|GPU is lost"
+        r"|GPU requires reset|async fatal event|communicator encountered a fatal error"
+    ),
+    failures.LINK_ERROR: re.compile(r"uncorrectable NVLink error|cudaErrorNvlinkUncorrectable"),
+    failures.CRASH: re.compile(
+        r"illegal memory access|illegal instruction was|misaligned address|device-side assert"
+        r"|unspecified launch failure|CUDA (error: )?unknown error"
+        r"|Invalid access of peer GPU memory|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)"
+    ),
+    failures.NO_CULPRIT: re.compile(
+        r"unhandled (cuda|system) error|Watchdog caught collective operation timeout"
+        r"|NET/IB ?: Got completion from peer"
+    ),
+}
+_GPU_LIBRARY = re.compile(r"cuda|nccl|cublas|cudnn", re.IGNORECASE)
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?((?:\w+\.)*[A-Z]\w*(?:Error|Exception)\b.*)")
 _MAX_CAUSE_LENGTH = 300
 
 
-def diagnose(who: str, status: int, tail: list[str], oom_killed: bool) -> Failure:
-    """Return the failure of a process that exited with `status`. `who` names it in the message."""
+def diagnose(
+    who: str, status: int, tail: list[str], oom_killed: bool, earlier: Sequence[str] = ()
+) -> Failure:
+    """Return the failure of a process that exited with `status`. `who` names it in the message.
+
+    `earlier` are the lines before the tail.
+    """
     # Search from the last exception on, since an earlier one may have been caught.
     raised = [(n, found[1]) for n, line in enumerate(tail) if (found := _EXCEPTION.match(line))]
     if raised and status in (1, -signal.SIGABRT):
@@ -48,9 +74,30 @@ def diagnose(who: str, status: int, tail: list[str], oom_killed: bool) -> Failur
         advice = "Its size is half the memory limit: raise that, or use fewer data loader workers."
         message = f"{summary}, which means that /dev/shm is most likely full. {advice}"
         return Failure(failures.SHARED_MEMORY_FULL, message)
-    message = f"{summary}: {exception[:_MAX_CAUSE_LENGTH]}" if exception else summary
-    secondary = status != -signal.SIGKILL and bool(_LOST_PEER.search(text))
-    return Failure(failures.PROGRAM_ERROR, message, secondary=secondary)
+    if _DISK.search(exception):
+        return Failure(failures.STORAGE_FULL, f"{summary}: {exception[:_MAX_CAUSE_LENGTH]}")
+    symptom, cause, secondary = "", exception, False
+    if status != -signal.SIGKILL:
+        secondary = bool(_LOST_PEER.search(text))
+        # Any other exception explains itself, whatever the program printed before it.
+        is_unexplained = _GPU_LIBRARY.search(exception) if exception else status < 0
+        lines = [*earlier, *tail] if is_unexplained else []
+        symptom, cause = _find_symptom(lines, status, exception)
+    if symptom in (failures.GPU_ERROR, failures.LINK_ERROR):
+        secondary = False
+    message = f"{summary}: {cause[:_MAX_CAUSE_LENGTH]}" if cause else summary
+    return Failure(failures.PROGRAM_ERROR, message, secondary=secondary, symptom=symptom)
+
+
+def _find_symptom(lines: list[str], status: int, exception: str) -> tuple[str, str]:
+    """Return how a failure may point to hardware, and the line that says so."""
+    for symptom, pattern in _SYMPTOMS.items():
+        for line in (exception, *reversed(lines)):
+            if found := pattern.search(line):
+                return symptom, line[max(0, found.end() - _MAX_CAUSE_LENGTH // 2) :].strip()
+    if exception or -status not in _CRASH_SIGNALS:
+        return "", exception
+    return failures.NO_CULPRIT if any(map(_LOST_PEER.search, lines)) else failures.CRASH, ""
 
 
 def oom_kills(root: Path = CGROUP) -> int:

@@ -35,15 +35,20 @@ class GpuMonitor:
         return readings if time.monotonic() - taken < _STALE_SECONDS else {}
 
     def _poll(self) -> None:
-        try:
-            nvml = ctypes.CDLL("libnvidia-ml.so.1")
-        except OSError:
-            return
-        handles = {} if nvml.nvmlInit_v2() else _assigned_gpus(nvml, os.environ)
+        nvml, handles = open_gpus()
         while handles:
             readings = {uuid: _read(nvml, handle) for uuid, handle in handles.items()}
             self._latest = time.monotonic(), readings
             time.sleep(_POLL_SECONDS)
+
+
+def open_gpus() -> tuple[Any, dict[str, ctypes.c_void_p]]:
+    """Return NVML, if it is installed, and its handles of this worker's GPUs by UUID."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None, {}
+    return nvml, {} if nvml.nvmlInit_v2() else _assigned_gpus(nvml, os.environ)
 
 
 def is_assigned(index: int, uuid: str, environment: Mapping[str, str]) -> bool:

@@ -26,7 +26,7 @@ async def serve_stacks(plan: AgentPlan, relay: Relay) -> None:
     async def respond(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         async with lock:
             ranks = [rank for rank in relay.ranks.values() if not rank.ended]
-            texts = await asyncio.gather(*(_dump(plan, rank) for rank in ranks))
+            texts = await asyncio.gather(*(live_stack(plan, rank) for rank in ranks))
         stacks = [
             p.Stack(rank.number, [x.strip() for x in relay.redact(text).splitlines()[1:]])
             for rank, text in zip(ranks, texts, strict=True)
@@ -37,7 +37,8 @@ async def serve_stacks(plan: AgentPlan, relay: Relay) -> None:
     await asyncio.start_unix_server(respond, os.path.join(plan.scratch, STACKS_SOCKET))
 
 
-async def _dump(plan: AgentPlan, rank: Rank) -> str:
+async def live_stack(plan: AgentPlan, rank: Rank) -> str:
+    """Return the stack of a rank's main thread, or "" if it gives none."""
     file = stacks_folder(plan) / f"{rank.number % plan.ranks_per_worker}.live"
     text = ""
     with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import time
 
@@ -19,7 +20,7 @@ from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.wire import exits
 from dsjob_runtime.wire import protocol as p
 from dsjob_runtime.wire.channel import Channel, connect, tls_context
-from dsjob_runtime.wire.plan import AgentPlan
+from dsjob_runtime.wire.plan import NODE_VARIABLE, AgentPlan
 
 
 class Agent:
@@ -36,6 +37,8 @@ class Agent:
         self._scraped = asyncio.Event()
         self._newest = (plan.generation, 0)  # the newest generation and attempt seen
         self._in_attempt = False
+        self._peers = 0  # the workers of the attempt that was started last, this one included
+        self._saving: asyncio.Task[None] | None = None  # stops the ranks of a lost launcher
         self._terminating = False
 
     async def run(self) -> int:
@@ -43,8 +46,8 @@ class Agent:
         pages = {"/metrics": self._metrics_page, "/healthz": lambda: ("text/plain", b"ok\n")}
         await serve_pages(self._plan.listen_host, self._plan.metrics_port, pages)
         await serve_stacks(self._plan, self._relay)
-        serving = asyncio.ensure_future(self._serve_launchers())
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_sigterm, serving)
+        serving = self._serving = asyncio.ensure_future(self._serve_launchers())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_sigterm)
         code = exits.INTERRUPTED
         try:
             with contextlib.suppress(asyncio.CancelledError):
@@ -76,12 +79,12 @@ class Agent:
             await asyncio.wait_for(self._scraped.wait(), self._plan.linger_seconds)
             await asyncio.sleep(0.5)  # for the page to be sent
 
-    def _on_sigterm(self, serving: "asyncio.Future[int]") -> None:
+    def _on_sigterm(self) -> None:
         """Wait for the launcher to stop all ranks together, so that they can save."""
         self._terminating = True
         self._relay.send(p.Leaving())
         timeout = self._plan.grace_seconds + 2 if self._in_attempt else 0
-        asyncio.get_running_loop().call_later(timeout, serving.cancel)
+        asyncio.get_running_loop().call_later(timeout, self._serving.cancel)
 
     async def _serve_launchers(self) -> int:
         while not self._terminating:
@@ -91,6 +94,7 @@ class Agent:
                 born=self._plan.generation,
                 address=own_address(channel.own_address),
                 last_attempt=self._newest[1],
+                node=os.environ.get(NODE_VARIABLE, ""),
             )
             channel.send(hello)
             commands: asyncio.Queue[p.ToAgent | None] = asyncio.Queue()
@@ -101,9 +105,28 @@ class Agent:
             if dismissal:
                 await self._linger(dismissal.succeeded)
                 return exits.SUCCEEDED if dismissal.succeeded else exits.JOB_FAILED
-            await self._end_attempt()  # ranks without a launcher must not keep writing
+            self._saving = self._saving or asyncio.create_task(self._stop_without_launcher())
             await asyncio.sleep(0.2)
+        await self._finish_saving(wait=True)
         return exits.INTERRUPTED
+
+    async def _stop_without_launcher(self) -> None:
+        """Let the ranks save and exit. Without a launcher they must not keep writing."""
+        if self._relay.ranks:
+            log_event("Lost the launcher, so the ranks get SIGTERM")
+            await self._supervisor.stop(self._plan.grace_seconds)
+        await self._end_attempt()
+        if self._terminating:
+            self._serving.cancel()
+
+    async def _finish_saving(self, wait: bool) -> None:
+        """End the attempt of a lost launcher, at once unless `wait`."""
+        if saving := self._saving:
+            if not wait:
+                saving.cancel()
+            await asyncio.wait([saving])
+            await self._end_attempt()
+            self._saving = None
 
     async def _connect(self) -> Channel:
         host, port = self._plan.launcher_host, self._plan.channel_port
@@ -137,8 +160,12 @@ class Agent:
                 case p.Prepare():
                     if (command.generation, command.attempt) <= self._newest:
                         return None
+                    # A checkpoint needs every rank, and the same launcher has killed the others.
+                    is_successor = command.generation > self._newest[0]
+                    await self._finish_saving(is_successor and command.survivors >= self._peers)
                     self._newest = (command.generation, command.attempt)
                     self._in_attempt = True
+                    await self._supervisor.health.begin_attempt()
                     failure = await asyncio.to_thread(self._marker.write, command.marker)
                     channel.send(p.Prepared(free_port(own_address(channel.own_address)), failure))
                 case p.LookFor():
@@ -149,7 +176,12 @@ class Agent:
                 case p.LookForOutput():
                     saved = await asyncio.to_thread(has_saved_output, self._plan.output_dir)
                     channel.send(p.Looked(saved))
+                case p.Check():
+                    self._supervisor.preflight.start(command)
+                case p.StopCheck():
+                    self._supervisor.preflight.stop_collective()
                 case p.Start():
+                    self._peers = command.workers
                     self._marker.remove()
                     self._supervisor.start(command)
                 case p.RunDaemon():

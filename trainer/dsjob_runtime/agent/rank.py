@@ -15,6 +15,7 @@ from dsjob_runtime.host.processes import Child
 from dsjob_runtime.rank.records import Beat
 
 _TAIL_LINES = 20
+_KEPT_LINES = 200  # an error of CUDA or NCCL is followed by long stack traces
 _TAIL_CHARACTERS = 2000
 _INNER_FAILURE_SECONDS = 60  # a command that outlives an inner failure by longer has recovered
 _MPICH_ABORT = re.compile(r"Abort\((-?\d+)\) on node \d+ .*application called MPI_Abort")
@@ -24,7 +25,7 @@ class Tail:
     """The last non-empty lines of a process's output."""
 
     def __init__(self) -> None:
-        self._lines: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self._lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
 
     def extend(self, lines: Iterable[str]) -> None:
         # faulthandler ends a crash report with a list so long that it would fill the whole tail.
@@ -32,10 +33,14 @@ class Tail:
 
     @property
     def lines(self) -> list[str]:
-        return list(self._lines)
+        return list(self._lines)[-_TAIL_LINES:]
+
+    @property
+    def earlier_lines(self) -> list[str]:
+        return list(self._lines)[:-_TAIL_LINES]
 
     def __str__(self) -> str:
-        return "\n".join(self._lines)[-_TAIL_CHARACTERS:]
+        return "\n".join(self.lines)[-_TAIL_CHARACTERS:]
 
 
 @dataclasses.dataclass
@@ -50,6 +55,7 @@ class Rank:
     worker: int
     on_end: Callable[["Rank", int], None]
     is_per_worker: bool = False
+    gpu: str = ""
     child: Child | None = None
     tail: Tail = dataclasses.field(default_factory=Tail)
     reported_failure: Failure | None = None  # the failure that it reported before it exited
@@ -102,7 +108,12 @@ class Rank:
     def _diagnose(self, number: int | None, status: int) -> Failure:
         who = ("The command" if number is None else f"Rank {number}") + f" on worker {self.worker}"
         oom_killed = oom_kills() > self.earlier_oom_kills
-        failure = self.reported_failure or diagnose(who, status, self.tail.lines, oom_killed)
+        failure = self.reported_failure or diagnose(
+            who, status, self.tail.lines, oom_killed, self.tail.earlier_lines
+        )
+        if failure.symptom and self.gpu and not self.is_per_worker:
+            message = failure.message.replace(who, f"{who} ({self.gpu})", 1)
+            failure = dataclasses.replace(failure, message=message)
         return dataclasses.replace(
             failure, worker=self.worker, rank=number, log_tail=str(self.tail)
         )

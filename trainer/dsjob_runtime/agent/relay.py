@@ -12,6 +12,7 @@ from dsjob_runtime.agent.environment import records_socket
 from dsjob_runtime.agent.metrics import Metrics
 from dsjob_runtime.agent.rank import Rank
 from dsjob_runtime.agent.redaction import Redactor
+from dsjob_runtime.agent.updates import UpdateSender
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.host.container import log_lines
 from dsjob_runtime.rank import heartbeat, records
@@ -19,7 +20,6 @@ from dsjob_runtime.wire import protocol as p
 from dsjob_runtime.wire.channel import Channel
 from dsjob_runtime.wire.plan import AgentPlan
 
-_STEP_REPORT_SECONDS = 0.5  # the launcher needs the latest step, not each one
 _MAX_MESSAGE_LENGTH = 1000
 _STEP_METRICS = ("loss", "validation_loss", "learning_rate")
 
@@ -32,8 +32,8 @@ class Relay:
         self.ranks: dict[int, Rank] = {}
         self.metrics = Metrics(plan.job, plan.worker, plan.peak_tflops and plan.peak_tflops * 1e12)
         self.redact = Redactor.from_plan(plan)
+        self.updates = UpdateSender(self.send)
         self._plan = plan
-        self._unsent_steps: dict[int, p.Stepped] = {}
         self._unsent_lines = 0
         self._beating: set[int] = set()  # ranks that sent a heartbeat since the last check
         self._records = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -62,13 +62,14 @@ class Relay:
     def rank_ended(self, number: int) -> None:
         """Process a rank's remaining records, so that they reach the launcher before its exit."""
         self._read_records()
-        self._flush_steps()
+        self.updates.flush()
         self._report_unsent_lines()
         self.metrics.forget(number)
         if rank := self.ranks.get(number):
             rank.ended = True
 
     def forget_ranks(self) -> None:
+        self.updates.flush()  # or they would pass for the next attempt's
         self._unsent_lines = 0
         while self.ranks:
             self.metrics.forget(self.ranks.popitem()[0])
@@ -110,11 +111,13 @@ class Relay:
                 self._beating.add(rank.number)
             case records.Notice():
                 if record.reason == records.HOOK_OFF:
-                    self._unsent_steps.pop(rank.number, None)
+                    self.updates.drop_step(rank.number)
                     self.metrics.ranks.pop(rank.number, None)
                 self.send(p.Noted(notice=record))
             case records.Result():
                 self.send(p.Noted(result=record))
+            case records.Miscalculated():
+                self.send(p.RankMiscalculated(rank.number, record.step))
             case Failure():
                 rank.reported_failure = record
             case records.Exiting() if rank.child:
@@ -130,9 +133,8 @@ class Relay:
         gauges = self.metrics.ranks[rank.number]
         if gauges.step:
             gauges.step = dataclasses.replace(gauges.step, **rank.reported_metrics)  # type: ignore[arg-type]
-            if not self._unsent_steps:
-                asyncio.get_running_loop().call_later(_STEP_REPORT_SECONDS, self._flush_steps)
-            self._unsent_steps[rank.number] = p.Stepped(rank.number, gauges.step, dict(rank.phases))
+            phases = dict(rank.phases) if rank.number == 0 else {}
+            self.updates.add(p.Stepped(rank.number, gauges.step, phases))
 
     def _check_liveness(self) -> None:
         """Once a second, send the launcher a Pulse for each rank that is active or has changed."""
@@ -158,10 +160,6 @@ class Relay:
                     alive = rank.activity.is_active(usage, cpu_counts)
                     frozen = usage.frozen
             if changed or (alive and rank.beat) or frozen != rank.frozen:
-                self.send(p.Pulse(rank.number, rank.beat, frozen=frozen and not alive))
+                self.updates.add(p.Pulse(rank.number, rank.beat, frozen=frozen and not alive))
             rank.frozen = frozen and not alive
         self._beating.clear()
-
-    def _flush_steps(self) -> None:
-        while self._unsent_steps:
-            self.send(self._unsent_steps.popitem()[1])

@@ -1,11 +1,12 @@
 """Check that all workers can write to the same output directory."""
 
 import contextlib
+import errno
 import os
 import time
 from pathlib import Path
 
-from dsjob_runtime.failures import STORAGE_NOT_WRITABLE, Failure
+from dsjob_runtime.failures import STORAGE_FULL, STORAGE_NOT_WRITABLE, Failure
 
 MARKER_PREFIX = ".dsjob-check-"
 
@@ -24,6 +25,9 @@ class Marker:
             self._written = self._folder / (MARKER_PREFIX + name)
             self._written.write_text(name)
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                message = f"Can't write to the output directory {self._folder}: {error.strerror}"
+                return Failure(STORAGE_FULL, message)
             return Failure(
                 STORAGE_NOT_WRITABLE,
                 f"User {os.getuid()} can't write to the output directory {self._folder}: "

@@ -16,6 +16,8 @@ from dsjob_runtime.agent.environment import (
     rank_environment,
     stacks_folder,
 )
+from dsjob_runtime.agent.gpu_health import GpuHealth
+from dsjob_runtime.agent.preflight import Preflight
 from dsjob_runtime.agent.rank import Rank, Tail
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.shims import Shim, listen_for_shims
@@ -47,6 +49,8 @@ class Supervisor:
                 self._command = parse_rank_command(command)
         self._relay = relay
         self._children = Children()
+        self.health = GpuHealth(relay.send)
+        self.preflight = Preflight(plan, self._children, relay)
         self._starter = Starter(plan, self._command.argv(0), self._children, relay)
         self._starting: set[asyncio.Task[None]] = set()
         self._start: p.Start | None = None  # None once the attempt is being stopped
@@ -58,6 +62,7 @@ class Supervisor:
     def start(self, start: p.Start) -> None:
         """Begin an attempt. Under MPI, each rank starts only when its shim connects."""
         self._start = start
+        self._relay.updates.seconds = start.update_seconds
         remove_stale_files()
         self._starter.refresh()
         if unused := self._command.unused:
@@ -106,10 +111,12 @@ class Supervisor:
     async def reap(self) -> None:
         """Kill every process of the attempt. Only the warm spare survives."""
         self._start = None
+        self.preflight.cancel()
         await self._children.kill_all(keep=self._starter.persistent_pids)
         self._relay.forget_ranks()
         while self._shims:
             self._shims.pop().close()
+        await self.health.end_attempt()
 
     def _check_launched(self, start: p.Start) -> None:
         if self._start is start and len(self._shims) < self._plan.ranks_per_worker:
@@ -120,6 +127,16 @@ class Supervisor:
     def _assigned_ranks(self, start: p.Start) -> range:
         first = start.position * self._plan.ranks_per_worker
         return range(first, first + self._plan.ranks_per_worker)
+
+    def _gpu(self, rank: int) -> str:
+        """Name the GPU of a rank, if each has its own."""
+        plan, uuids = self._plan, self.health.uuids
+        if plan.gpus != plan.ranks_per_worker:
+            return ""
+        index = rank % plan.gpus
+        # That variable may give CUDA another order than NVML's.
+        is_in_order = plan.gpus == 1 or "CUDA_VISIBLE_DEVICES" not in os.environ
+        return uuids[index] if is_in_order and len(uuids) == plan.gpus else f"GPU {index}"
 
     def _start_for_shim(self, connection: Shim) -> None:
         if not (start := self._start):
@@ -166,7 +183,8 @@ class Supervisor:
             if self._start is not start:
                 return
             ranks = [
-                Rank(n, plan.worker, on_end=ended, is_per_worker=plan.per_worker) for n in numbers
+                Rank(n, plan.worker, on_end=ended, is_per_worker=plan.per_worker, gpu=self._gpu(n))
+                for n in numbers
             ]
             rank, *others = ranks
             self._relay.ranks.update(zip(numbers, ranks, strict=True))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from dsjob_runtime.wire.protocol import Logged
 P = TypeVar("P", bound=Plan)
 
 _BATCH_LINES = 500
+_OPEN_FILES = 65536  # no more than is needed: some programs close every possible descriptor
 _captures: list[Callable[[float, list[str]], None]] = []
 
 
@@ -27,6 +29,9 @@ def init_container(plan_type: type[P]) -> P:
         if not os.access(folder, os.W_OK):
             os.environ[variable] = os.path.join(plan.scratch, variable.lower())
             Path(os.environ[variable]).mkdir(exist_ok=True)
+    # containerd 2 allows 1,024, but the launcher, mpiexec and rank 0 need a few for each peer.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:  # getpass.getuser(), which torch calls, would raise

@@ -22,30 +22,20 @@ _prctl = ctypes.CDLL(None).prctl
 OnLines = Callable[[list[str]], None]
 
 
-class Child:
-    """A child process whose stdout and stderr are merged and delivered line by line."""
+class LineReader:
+    """Reads a pipe in the event loop, and delivers its lines."""
 
-    def __init__(self, pid: int, output: int, on_lines: OnLines) -> None:
-        self.pid = pid
-        self.ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+    def __init__(self, output: int, on_lines: OnLines) -> None:
         self._output: int | None = output
         self._on_lines = on_lines
         self._unfinished = b""
         os.set_blocking(output, False)
         asyncio.get_running_loop().add_reader(output, self._read)
 
-    def signal(self, number: int) -> None:
-        if not self.ended.done():
-            os.kill(self.pid, number)
-
     def drain(self) -> None:
         """Deliver all output written so far, including an unfinished line."""
         self._read()
         self._finish_line()
-
-    def _reaped(self, status: int) -> None:
-        self.drain()  # deliver its last output before its exit
-        self.ended.set_result(status)
 
     def _read(self) -> None:
         if self._output is None:
@@ -70,6 +60,23 @@ class Child:
     def _emit(self, lines: list[bytes]) -> None:
         if lines:
             self._on_lines([line.decode(errors="replace") for line in lines])
+
+
+class Child(LineReader):
+    """A child process whose stdout and stderr are merged and delivered line by line."""
+
+    def __init__(self, pid: int, output: int, on_lines: OnLines) -> None:
+        super().__init__(output, on_lines)
+        self.pid = pid
+        self.ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    def signal(self, number: int) -> None:
+        if not self.ended.done():
+            os.kill(self.pid, number)
+
+    def _reaped(self, status: int) -> None:
+        self.drain()  # deliver its last output before its exit
+        self.ended.set_result(status)
 
 
 class Children:

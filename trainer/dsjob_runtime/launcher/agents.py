@@ -1,12 +1,14 @@
 """The connected agents, and the single queue of all events that the launcher handles."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dsjob_runtime.launcher.clock import Clock
 from dsjob_runtime.wire.channel import LINE_LIMIT, Channel, tls_context
 from dsjob_runtime.wire.plan import LauncherPlan
 from dsjob_runtime.wire.protocol import Hello, ToLauncher
+
+_MAX_QUEUED_MESSAGES = 4  # of each agent
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +17,9 @@ class AgentConnection:
 
     hello: Hello
     channel: Channel
+    queue_slots: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(_MAX_QUEUED_MESSAGES)
+    )
 
 
 @dataclass(frozen=True)
@@ -35,18 +40,46 @@ class Tick:
 @dataclass(frozen=True)
 class MpiexecEnded:
     status: int
+    log_tail: str
 
 
 Event = ToLauncher | Disconnected | Terminate | Tick | MpiexecEnded
+Delivery = tuple[AgentConnection | None, Event]
+
+
+class Inbox:
+    """The events to handle, in order. An agent with a few of them waiting is not read from."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[tuple[Delivery, asyncio.Semaphore | None]] = asyncio.Queue()
+
+    def __len__(self) -> int:
+        return self._queue.qsize()
+
+    def put(self, event: Event, sender: AgentConnection | None = None) -> None:
+        """Add an event of the launcher's own."""
+        self._queue.put_nowait(((sender, event), None))
+
+    async def put_message(self, message: ToLauncher, sender: AgentConnection) -> None:
+        await sender.queue_slots.acquire()
+        self._queue.put_nowait(((sender, message), sender.queue_slots))
+
+    async def get(self) -> Delivery:
+        delivery, slots = await self._queue.get()
+        if slots:
+            slots.release()
+        return delivery
 
 
 class AgentRegistry:
     """Accepts the agents' connections, and puts their messages and the clock's ticks in `inbox`."""
 
     def __init__(self, plan: LauncherPlan, clock: Clock) -> None:
-        self.inbox: asyncio.Queue[tuple[AgentConnection | None, Event]] = asyncio.Queue()
+        self.inbox = Inbox()
         # By worker. It includes workers that this generation does not use, which wait for the next.
         self.present: dict[int, AgentConnection] = {}
+        self.missing = set(plan.workers)  # the workers of this generation that are not connected
+        self._required = frozenset(plan.workers)
         self._plan = plan
         self._clock = clock
 
@@ -62,19 +95,16 @@ class AgentRegistry:
         )
         self._ticker = asyncio.create_task(self._emit_ticks())
 
-    def missing(self) -> list[int]:
-        """Return the workers of this generation that are not connected."""
-        return [worker for worker in self._plan.workers if worker not in self.present]
-
     def drop(self, agent: AgentConnection) -> None:
         agent.channel.close()
         if self.present.get(agent.hello.worker) is agent:
             del self.present[agent.hello.worker]
-            self.inbox.put_nowait((agent, Disconnected()))
+            self.missing |= self._required & {agent.hello.worker}
+            self.inbox.put(Disconnected(), agent)
 
     async def _emit_ticks(self) -> None:
         while True:
-            self.inbox.put_nowait((None, Tick()))
+            self.inbox.put(Tick())
             await self._clock.tick()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -86,9 +116,10 @@ class AgentRegistry:
         if earlier := self.present.get(hello.worker):
             self.drop(earlier)
         agent = self.present[hello.worker] = AgentConnection(hello, channel)
+        self.missing.discard(hello.worker)
         message: ToLauncher | None = hello
         while message and self.present.get(hello.worker) is agent:
-            self.inbox.put_nowait((agent, message))
+            await self.inbox.put_message(message, agent)
             message = await channel.receive(ToLauncher)
         self.drop(agent)
 

@@ -35,6 +35,7 @@ class Watchdog:
     timeout: int  # the minimum silence, in seconds; 0 disables detection
     running: set[int]
     beats: dict[int, Beat] = field(default_factory=dict)
+    delay: int = 0  # how many seconds late a pulse may arrive
     silence: int = 0  # seconds since any rank was active
     frozen: dict[int, int] = field(default_factory=dict)  # seconds stopped by a signal, by rank
 
@@ -61,19 +62,24 @@ class Watchdog:
         self.frozen = {rank: seconds + 1 for rank, seconds in self.frozen.items()}
         if not self.timeout:
             return False
-        if any(seconds > self.timeout for seconds in self.frozen.values()):
+        if any(seconds > self.timeout + self.delay for seconds in self.frozen.values()):
             return True
+        if (silence := self.silence - self.delay) <= self.timeout:
+            return False
         phases = {self.beats[rank].phase for rank in self.running if rank in self.beats}
         if not phases:
             return False
         # With no rank waiting in its engine, a script may be waiting for anything.
         minimum = self.timeout * _UNKNOWN_PHASE_FACTOR if phases == {USER_CODE} else 0
-        return self.silence > max(minimum, *map(self._allowed_silence, self.running))
+        return silence > max(minimum, *map(self._allowed_silence, self.running))
 
-    def blame(self, stacks: dict[int, Stack], workers: dict[int, int]) -> Failure:
+    def blame(
+        self, stacks: dict[int, Stack], workers: dict[int, int], first_step_seconds: int = 0
+    ) -> Failure:
         """Return a Hang failure that names the likeliest culprit.
 
         `stacks` lacks the ranks whose agent did not reply. `workers` maps a rank to its worker.
+        `first_step_seconds` is the deadline for the first step, if that is what has passed.
         """
         locations = collections.Counter(_location(stack) for stack in stacks.values())
 
@@ -95,19 +101,23 @@ class Watchdog:
             state = "does not answer"
         position = f" at step {beat.step}, {beat.phase}" if beat else ""
         who = f"Rank {rank} on worker {workers[rank]}"
+        symptom = "" if rank in self.frozen else failures.STALL  # a signal explains it
         if others and culprit_order(rank) == culprit_order(others[-1]):
-            summary = (
-                f"All ranks are stuck in the same place{position}, which suggests a network fault"
-            )
+            symptom = symptom and failures.NO_CULPRIT
+            summary = f"All ranks are stuck in the same place{position}"
+            summary += "" if first_step_seconds else ", which suggests a network fault"
         elif others:
             summary = f"{who} {state}{position}, and the others wait for it"
         else:
             summary = f"{who} {state}{position}"
         seconds = max([self.silence, *self.frozen.values()])
-        advice = "The workers' logs have the stacks. If it was only slow, raise hangTimeoutSeconds."
-        message = f"{summary}: no activity for {seconds} s. {advice}"
+        cause, setting = f"no activity for {seconds} s", "hangTimeoutSeconds"
+        if first_step_seconds:
+            cause, setting = f"no step in {first_step_seconds} s", "firstStepDeadlineSeconds"
+        advice = f"The workers' logs have the stacks. If it was only slow, raise {setting}."
+        message = f"{summary}: {cause}. {advice}"
         tail = "\n".join(stack.frames) if stack else ""
-        return Failure(failures.HANG, message, workers[rank], rank, log_tail=tail)
+        return Failure(failures.HANG, message, workers[rank], rank, log_tail=tail, symptom=symptom)
 
     def _allowed_silence(self, rank: int) -> float:
         """Return how many seconds this rank may be silent in its current phase."""

@@ -25,7 +25,7 @@ class LogForwarder:
         self._backlog.append(batch)
         self._bytes += batch.size
         present = self._registry.present
-        if present and self._agent not in present.values():
+        if present and not (self._agent and present.get(self._agent.hello.worker) is self._agent):
             self._agent, self._sent = present[min(present)], 0
         if self._agent and not self._agent.channel.congested:
             unsent = itertools.takewhile(lambda b: b.first >= self._sent, reversed(self._backlog))

@@ -2,21 +2,26 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import heapq
 import signal
 from pathlib import Path
 from typing import Any
 
-from dsjob_runtime.failures import CONNECTION_LOST, HANG, Failure
+from dsjob_runtime.failures import CONNECTION_LOST, HANG, PREFLIGHT_FAILED, STORAGE_FULL, Failure
 from dsjob_runtime.host.container import capture_log, init_container
 from dsjob_runtime.host.http import serve_pages
 from dsjob_runtime.host.processes import Children
 from dsjob_runtime.launcher.agents import AgentRegistry, Terminate
-from dsjob_runtime.launcher.attempt import Attempt, Interrupted
+from dsjob_runtime.launcher.attempt import Attempt
 from dsjob_runtime.launcher.clock import Clock
+from dsjob_runtime.launcher.limits import EditableLimits
 from dsjob_runtime.launcher.log_forwarder import LogForwarder
 from dsjob_runtime.launcher.mpi import Mpiexec, find_mpi
 from dsjob_runtime.launcher.run_log import RunLog
 from dsjob_runtime.launcher.status import StatusTracker
+from dsjob_runtime.launcher.suspects import Verdict
+from dsjob_runtime.launcher.workers import Interrupted
 from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.retry import backoff_seconds
 from dsjob_runtime.wire import exits
@@ -24,6 +29,7 @@ from dsjob_runtime.wire.plan import LauncherPlan
 from dsjob_runtime.wire.protocol import Append, Dismiss, RunDaemon
 
 _HEALTHY_SECONDS = 60  # an attempt that lasts this long counts as progress
+_OPERATOR_SECONDS = 300  # if it has not replaced a worker by then, the ranks try again in place
 
 
 class Launcher:
@@ -32,6 +38,7 @@ class Launcher:
     def __init__(self, plan: LauncherPlan, clock: Clock) -> None:
         self._clock = clock
         self._plan = plan
+        self._limits = EditableLimits(plan)
         self._registry = AgentRegistry(plan, clock)
         self._tracker = StatusTracker(plan, RunLog(self._write_run_log))
         self._children = Children()
@@ -46,8 +53,7 @@ class Launcher:
         await self._registry.listen()
         mpiexec = None
         if not plan.per_worker and (mpi := await find_mpi(self._children)):
-            mpiexec = Mpiexec(mpi, self._children, plan.scratch)
-            await mpiexec.listen(self._run_on_worker)
+            mpiexec = Mpiexec(mpi, self._children, plan.scratch, self._run_on_worker)
 
         code = await self._run_attempts(mpiexec)
         Path(plan.last_report_path).write_text(self._tracker.current().to_truncated_json())
@@ -61,18 +67,15 @@ class Launcher:
 
     async def _run_attempts(self, mpiexec: Mpiexec | None) -> int:
         tracker = self._tracker
-        report = tracker.report
+        report, history = tracker.report, tracker.history
         tracker.enter("starting", f"Waiting for {len(self._plan.workers)} worker(s)")
         failures_in_a_row = repeats = 0
         restart_reason = None
         while await self._wait_for_workers():
-            known_attempts = [agent.hello.last_attempt for agent in self._registry.present.values()]
-            tracker.begin_attempt(max(report.attempts, *known_attempts) + 1, restart_reason)
-            started = self._clock.now()
-            furthest = tracker.furthest_step
-            attempt = Attempt(self._plan, self._registry, tracker, mpiexec, self._clock)
+            attempt = self._begin_attempt(mpiexec, restart_reason)
+            started, furthest = self._clock.now(), history.furthest_step
             try:
-                failure = await attempt.run()
+                verdict = await attempt.run()
             except Interrupted:
                 # If a pod is lost, the operator knows why, and it will replace this launcher.
                 tracker.end_attempt("Interrupted", report.message)
@@ -82,50 +85,97 @@ class Launcher:
                 continue
             finally:
                 await self._children.kill_all()
-            if not failure:
+            if not verdict:
                 tracker.enter("succeeded", "Every rank succeeded")
                 tracker.end_attempt("Succeeded", report.message)
                 return exits.SUCCEEDED
+            failure = verdict.failure
             restart_reason = failure.reason
             tracker.end_attempt(failure.reason, failure.message)
-            progressed = tracker.furthest_step > furthest
-            if not tracker.furthest_step:  # it may be a script that reports no steps
+            progressed = history.furthest_step > furthest
+            if not history.furthest_step:  # it may be a script that reports no steps
                 progressed = (
                     self._clock.now() - started > _HEALTHY_SECONDS and failure.reason != HANG
                 )
+                history.replacements = [] if progressed else history.replacements
             same_failure = report.failure and _signature(report.failure) == _signature(failure)
             repeats = repeats + 1 if same_failure and not progressed else 1
-            if not self._may_retry(failure, repeats):
+            if not self._may_retry(verdict, repeats):
                 return exits.JOB_FAILED
             failures_in_a_row = 1 if progressed or failure.mended else failures_in_a_row + 1
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._terminating.wait(), backoff_seconds(failures_in_a_row))
+            await self._pause(backoff_seconds(failures_in_a_row))
         tracker.enter("interrupted", "Stopped before the job ended")
         return exits.INTERRUPTED
 
-    def _may_retry(self, failure: Failure, repeats: int) -> bool:
-        """Apply the retry policy, record its decision, and return whether to retry."""
-        report = self._tracker.report
-        decision = self._plan.retry.decide(failure, report.retries_spent, repeats)
-        report.failure, report.retries_spent = decision.failure, decision.retries_spent
-        if decision.retry:
-            message = f"Attempt {report.attempts} failed: {failure.message}"
-            self._tracker.notice(Notice(failure.reason, message, warning=True))
-            self._tracker.enter("restarting", "Restarting the ranks in place")
+    def _begin_attempt(self, mpiexec: Mpiexec | None, restart_reason: str | None) -> Attempt:
+        plan, report = self._plan, self._tracker.report
+        present = self._registry.present
+        last_attempts = [agent.hello.last_attempt for agent in present.values()]
+        self._tracker.begin_attempt(max(report.attempts, *last_attempts) + 1, restart_reason)
+        if restart_reason is None:
+            needs_preflight = any(not present[worker].hello.last_attempt for worker in plan.workers)
         else:
-            self._tracker.enter("failed", decision.failure.message)
-        return decision.retry
+            failure = report.failure if restart_reason != CONNECTION_LOST else None
+            needs_preflight = bool(
+                failure and (failure.symptom or failure.reason == PREFLIGHT_FAILED)
+            )
+        return Attempt(
+            plan,
+            self._limits,
+            self._registry,
+            self._tracker,
+            mpiexec,
+            self._clock,
+            needs_preflight=needs_preflight,
+        )
+
+    def _may_retry(self, verdict: Verdict, repeats: int) -> bool:
+        """Apply the retry policy, record its decision, and return whether to retry."""
+        tracker, failure = self._tracker, verdict.failure
+        report = tracker.report
+        if failure.reason == STORAGE_FULL and report.failure and not failure.log_tail:
+            # The rank that filled the disk did not say so, and the next attempt has found out.
+            failure = dataclasses.replace(failure, log_tail=report.failure.log_tail)
+        decision = self._limits.current().retry.decide(
+            failure, report.retries_spent, repeats, can_replace=bool(verdict.replacement)
+        )
+        if decision.retries_spent > report.retries_spent:
+            tracker.history.progress_seconds = 0
+        report.failure, report.retries_spent = decision.failure, decision.retries_spent
+        if not decision.retry:
+            tracker.enter("failed", decision.failure.message)
+            return False
+        message = f"Attempt {report.attempts} failed: {failure.message}"
+        tracker.notice(Notice(failure.reason, message, warning=True))
+        if decision.replace:
+            report.replacement = verdict.replacement
+            tracker.history.replacements.append(report.attempts)
+            tracker.enter("restarting", "Waiting for the operator to replace the faulty workers")
+        else:
+            tracker.enter("restarting", "Restarting the ranks in place")
+        return True
+
+    async def _pause(self, backoff: int) -> None:
+        """Wait before the next attempt. To replace a worker, the operator ends this launcher."""
+        report = self._tracker.report
+        with contextlib.suppress(asyncio.TimeoutError):
+            seconds = _OPERATOR_SECONDS if report.replacement else backoff
+            await asyncio.wait_for(self._terminating.wait(), seconds)
+        if report.replacement and not self._terminating.is_set():
+            report.replacement = None
+            self._tracker.history.replacements.pop()
 
     async def _wait_for_workers(self) -> bool:
         """Wait until all workers are connected and stale events are drained. False on SIGTERM."""
-        inbox = self._registry.inbox
+        inbox, missing = self._registry.inbox, self._registry.missing
         while not self._terminating.is_set():
             await asyncio.sleep(0)  # the exit of a killed mpiexec is queued by a callback
-            if missing := self._registry.missing():
-                listed = ", ".join(map(str, missing[:8])) + (", ..." if missing[8:] else "")
-                self._tracker.report.message = f"Waiting for worker(s) {listed} to connect"
-            elif inbox.empty():
+            if not (missing or len(inbox)):
                 return True
+            if not len(inbox):
+                listed = ", ".join(map(str, heapq.nsmallest(8, missing)))
+                more = ", ..." if len(missing) > 8 else ""
+                self._tracker.report.message = f"Waiting for worker(s) {listed}{more} to connect"
             await inbox.get()
         return False
 
@@ -139,7 +189,7 @@ class Launcher:
 
     def _terminate(self) -> None:
         self._terminating.set()
-        self._registry.inbox.put_nowait((None, Terminate()))
+        self._registry.inbox.put(Terminate())
 
 
 def _signature(failure: Failure) -> tuple[str, int | None, bool]:

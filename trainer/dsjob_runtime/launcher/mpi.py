@@ -1,7 +1,5 @@
 """Run the image's mpiexec (MPICH or Open MPI), with the agents' channel in place of ssh."""
 
-import asyncio
-import json
 import os
 import re
 import shutil
@@ -10,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsjob_runtime.host.processes import Child, Children, OnLines
+from dsjob_runtime.host.processes import Child, Children, LineReader, OnLines
 from dsjob_runtime.mpi import shim
 
 _REMOTE_SHELL = Path(shim.__file__).with_name("remote-shell")
@@ -71,28 +69,31 @@ async def find_mpi(children: Children) -> Mpi | None:
 class Mpiexec:
     """Starts mpiexec, and forwards each of its remote commands to a worker."""
 
-    def __init__(self, mpi: Mpi, children: Children, scratch: str) -> None:
+    def __init__(
+        self, mpi: Mpi, children: Children, scratch: str, run_on_worker: Callable[[int, str], None]
+    ) -> None:
         self.mpi = mpi
         self._children = children
         self._hostfile = Path(scratch, "hostfile")
-        self._socket = Path(scratch, "shell.sock")
-        self._shells: dict[int, asyncio.StreamWriter] = {}
+        # The remote shell writes each command to a file here, and its host's name to a FIFO.
+        self._commands = Path(scratch, "commands")
+        self._commands.mkdir()
+        os.mkfifo(self._commands / "hosts")
+        # MPICH takes a shell's early exit for a failure, so there it waits on a FIFO that ends with
+        # this process. Open MPI starts no more than 128 shells until some have exited.
+        self._shell_waits_for = Path(os.devnull)
+        if mpi.family == "MPICH":
+            self._shell_waits_for = self._commands / "silence"
+            os.mkfifo(self._shell_waits_for)
+            os.open(self._shell_waits_for, os.O_RDWR)
 
-    async def listen(self, run_on_worker: Callable[[int, str], None]) -> None:
-        async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            if request := await reader.readline():  # empty if it was killed before it sent one
-                host, command = json.loads(request)
-                worker = int(host.removeprefix(_HOST_PREFIX))
-                self.hang_up(worker)
-                self._shells[worker] = writer
-                run_on_worker(worker, command)
+        def forward(hosts: list[str]) -> None:
+            for host in hosts:
+                command = (self._commands / host).read_text()
+                run_on_worker(int(host.removeprefix(_HOST_PREFIX)), command)
 
-        self._server = await asyncio.start_unix_server(relay, self._socket, backlog=4096)
-
-    def hang_up(self, worker: int) -> None:
-        """Close a worker's remote shell, which mpiexec sees as the end of its command."""
-        if shell := self._shells.pop(worker, None):
-            shell.close()
+        # Open for writing too, or each shell's exit would end the input.
+        LineReader(os.open(self._commands / "hosts", os.O_RDWR), forward)
 
     def start(self, workers: list[int], slots: int, address: str, on_lines: OnLines) -> Child:
         self._hostfile.write_text(self.mpi.hostfile(workers, slots))
@@ -102,8 +103,8 @@ class Mpiexec:
             *("-n", str(len(workers) * slots), sys.executable, "-I", "-S", shim.__file__),
         ]
         variables = {
-            "DSJOB_PYTHON": sys.executable,
-            "DSJOB_SHELL_SOCKET": str(self._socket),
+            "DSJOB_COMMANDS": str(self._commands),
+            "DSJOB_SHELL_WAITS_FOR": str(self._shell_waits_for),
             "SHELL": "/bin/sh",  # what the agents run its commands with
             # Otherwise it queries DNS for each placeholder name, and stalls if no server responds.
             "RES_OPTIONS": "attempts:0",

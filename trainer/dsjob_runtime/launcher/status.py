@@ -1,5 +1,9 @@
 """Keep the launcher's report up to date, and log each change."""
 
+import copy
+import math
+import time
+
 from dsjob_runtime.host.container import log_event, log_lines
 from dsjob_runtime.launcher.progress import combine
 from dsjob_runtime.launcher.run_log import RunLog
@@ -7,22 +11,32 @@ from dsjob_runtime.launcher.stragglers import Stragglers
 from dsjob_runtime.rank.records import HOOK_OFF, Notice, Result, Step
 from dsjob_runtime.wire import codec
 from dsjob_runtime.wire.plan import LauncherPlan
-from dsjob_runtime.wire.protocol import Noted, Output, Stepped
+from dsjob_runtime.wire.protocol import Noted, Output, Updates
 from dsjob_runtime.wire.report import Report, State
+
+_UPDATES_PER_SECOND = 256  # from all agents together, which bounds the launcher's CPU use
+
+
+def update_seconds(workers: int) -> float:
+    """Return how often each agent of a job may report its ranks' steps."""
+    return max(0.5, workers / _UPDATES_PER_SECOND)
 
 
 class StatusTracker:
     """Folds the attempts' events into the report and the run log."""
 
     def __init__(self, plan: LauncherPlan, run_log: RunLog) -> None:
+        self.history = copy.deepcopy(plan.history)
         self.report = Report(
             plan.generation,
             attempts=plan.attempts,
             restarts=plan.restarts,
             restart_reasons=dict(plan.restart_reasons),
             retries_spent=plan.retries_spent,
+            history=self.history,
         )
-        self.furthest_step = 0
+        self.straggler: tuple[int, float] | None = None  # its rank, and how much slower it is
+        self._refreshed_at = -math.inf
         self._plan = plan
         self._stragglers = Stragglers()
         self._slow_ranks: set[int] = set()
@@ -32,8 +46,13 @@ class StatusTracker:
         self._run_log = run_log
         self._world_size = len(plan.workers) * plan.ranks_per_worker
 
+    @property
+    def has_stepped(self) -> bool:
+        """Whether this attempt has finished a step, or can't report any."""
+        return bool(self._latest_steps) or self.report.unwatched
+
     def begin_attempt(self, number: int, restart_reason: str | None) -> None:
-        report = self.current()
+        report = self.report
         report.attempts = number
         self._earlier_progress = report.progress or self._earlier_progress
         self._latest_steps = {}
@@ -56,6 +75,8 @@ class StatusTracker:
 
     def sample(self, last: bool = False) -> None:
         """Update the progress, and offer it to the run log."""
+        if last:
+            self._refresh()
         if (progress := self.current().progress) and 0 in self._latest_steps:
             self._run_log.sample(progress, self._latest_steps[0], self._phases, last)
 
@@ -70,15 +91,16 @@ class StatusTracker:
             self.report.add(notice)
             log_event(("Warning: " if notice.warning else "") + notice.message)
 
-    def on_message(self, event: Output | Stepped | Noted) -> None:
+    def on_message(self, event: Output | Updates | Noted) -> None:
         if isinstance(event, Output):
             who = f"worker {self._plan.workers[0]}" if self._plan.per_worker else "rank 0"
             log_lines(*(f"[{who}] {line}" for line in event.lines))
-        elif isinstance(event, Stepped):
-            self._latest_steps[event.rank] = event.step
-            self._phases = event.phases if event.rank == 0 else self._phases
-            self._stragglers.observe(event.rank, event.step)
-            self.furthest_step = max(self.furthest_step, event.step.step)
+        elif isinstance(event, Updates):
+            for stepped in event.steps:
+                self._latest_steps[stepped.rank] = stepped.step
+                self._phases = stepped.phases if stepped.rank == 0 else self._phases
+                self._stragglers.observe(stepped.rank, stepped.step)
+                self.history.furthest_step = max(self.history.furthest_step, stepped.step.step)
         elif event.notice:
             self.notice(event.notice)
             if event.notice.reason == HOOK_OFF:
@@ -89,9 +111,16 @@ class StatusTracker:
             self.report.result = event.result
 
     def current(self) -> Report:
-        """Return the report with its progress updated, after checking for a straggler."""
+        """Return the report. A large job's progress is as old as its agents' updates may be."""
+        if time.monotonic() - self._refreshed_at >= len(self._plan.workers) / _UPDATES_PER_SECOND:
+            self._refresh()
+        return self.report
+
+    def _refresh(self) -> None:
+        """Update the progress, after checking for a straggler."""
+        self._refreshed_at = time.monotonic()
         plan = self._plan
-        slow = self._stragglers.slowest()
+        slow = self.straggler = self._stragglers.slowest()
         if slow and slow[0] not in self._slow_ranks:
             rank, ratio = slow
             self._slow_ranks.add(rank)
@@ -103,7 +132,6 @@ class StatusTracker:
             self.notice(Notice("SlowRank", message, warning=True))
         progress = combine(self._latest_steps, self._world_size, slow, self._earlier_progress)
         self.report.progress = progress or self.report.progress
-        return self.report
 
     def page(self) -> tuple[str, bytes]:
         """Return the content type and body of /report."""

@@ -5,9 +5,8 @@ which a rank waits for no other.
 """
 
 import collections
-import dataclasses
 import statistics
-from typing import Any
+from typing import NamedTuple
 
 from dsjob_runtime.rank.records import Step
 
@@ -16,31 +15,43 @@ _MIN_RATIO = 1.5
 _MIN_STEP_FRACTION = 0.05  # a smaller delay is not worth a warning
 
 
+class _Timing(NamedTuple):
+    """A reported step's means."""
+
+    seconds: float
+    own_seconds: float
+    work: float
+
+
 class Stragglers:
     """Keeps a window of each rank's recent steps."""
 
     def __init__(self) -> None:
-        self._steps: dict[int, collections.deque[Step]] = collections.defaultdict(
+        self._steps: dict[int, collections.deque[_Timing]] = collections.defaultdict(
             lambda: collections.deque(maxlen=_WINDOW)
         )
 
     def observe(self, rank: int, step: Step) -> None:
         if step.own_seconds and step.samples:
-            sums = ("seconds", "own_seconds", "samples", "tokens")
-            means: dict[str, Any] = {name: (getattr(step, name) or 0) / step.steps for name in sums}
-            self._steps[rank].append(dataclasses.replace(step, **means))
+            sums = step.seconds, step.own_seconds, step.tokens or step.samples
+            self._steps[rank].append(_Timing(*(total / step.steps for total in sums)))
 
     def slowest(self) -> tuple[int, float] | None:
         """Return the straggler's rank and its time relative to its peers', if there is one."""
         full = {rank: steps for rank, steps in self._steps.items() if len(steps) == _WINDOW}
         if len(full) < 2:
             return None
-        times = {rank: [s.own_seconds or 0 for s in steps] for rank, steps in full.items()}
-        rank = max(times, key=lambda rank: statistics.median(times[rank]))
-        own = statistics.quantiles(times.pop(rank))[0]  # the lower quartile
-        peers = statistics.median(map(statistics.median, times.values()))
+        medians = {
+            r: statistics.median([s.own_seconds for s in steps]) for r, steps in full.items()
+        }
+        rank = max(medians, key=medians.__getitem__)
+        own = statistics.quantiles([s.own_seconds for s in full[rank]])[0]  # the lower quartile
+        del medians[rank]
+        peers = statistics.median(medians.values())
+        if own < _MIN_RATIO * peers:
+            return None
         # A rank with more work than the others is expected to take longer.
-        work = {r: sum(s.tokens or s.samples or 0 for s in steps) for r, steps in full.items()}
+        work = {r: sum(s.work for s in steps) for r, steps in full.items()}
         ratio = own / peers / max(1, work.pop(rank) / statistics.median(work.values()))
         significant = own - peers > _MIN_STEP_FRACTION * statistics.median(
             s.seconds for s in full[rank]

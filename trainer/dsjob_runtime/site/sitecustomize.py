@@ -7,7 +7,6 @@ nothing from the runtime.
 """
 
 import atexit
-import builtins
 import contextlib
 import gc
 import importlib.machinery
@@ -15,7 +14,6 @@ import importlib.util
 import io
 import os
 import sys
-import threading
 import time
 from typing import Any, NoReturn
 
@@ -23,38 +21,41 @@ import _dsjob_imports
 import _dsjob_stacks  # type: ignore[import-not-found]
 
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_original_exit = sys.exit
+_STORED_CODE = vars(SystemExit)["code"]
+_exit_status = 0  # of a SystemExit that nothing caught
 
 
 def _may_have_peers() -> bool:
     return "mpi4py.MPI" in sys.modules or "torch.distributed" in sys.modules
 
 
-class _FailingExit(SystemExit):
-    """A SystemExit that records its code in `uncaught` if nothing catches it."""
-
-    uncaught = 0
-
-    def __getattribute__(self, name: str) -> Any:
-        value = super().__getattribute__(name)
-        # With no Python caller, the interpreter itself is reading the code: nothing caught this
-        # exit.
-        if name == "code" and sys._getframe().f_back is None:
-            _FailingExit.uncaught = value & 0xFF if isinstance(value, int) else 1
-        return value
+def _read_exit_code(error: SystemExit) -> Any:
+    """Return `SystemExit.code`, and record the status if the process is exiting with it."""
+    global _exit_status
+    code = _STORED_CODE.__get__(error)
+    if sys._getframe().f_back is None:  # with no Python caller, the interpreter is reading it
+        _exit_status = code & 0xFF if isinstance(code, int) else int(code is not None)
+    return code
 
 
-def _exit(code: Any = None) -> NoReturn:
-    if code and threading.current_thread() is threading.main_thread() and _may_have_peers():
-        raise _FailingExit(code)
-    _original_exit(code)
+def _exit(*code: Any) -> NoReturn:
+    """Do what `sys.exit` does. Before Python 3.12, its own exception may never be instantiated."""
+    raise SystemExit(*code)
+
+
+def _watch_exits() -> None:
+    # Python shows an uncaught SystemExit to no hook. Putting a subclass in its place would change
+    # what `except SystemExit` catches, so the built-in class itself gets the property.
+    attributes = gc.get_referents(vars(SystemExit))[0]
+    attributes["code"] = property(_read_exit_code, _STORED_CODE.__set__)
+    sys.exit = _exit
 
 
 def _report_failure() -> None:
     """Report an uncaught failure to the agent. Registered first, this exit handler runs last."""
     # The interpreter sets last_traceback for an uncaught exception, and pytest for a caught one.
     traceback = getattr(sys, "last_traceback", None)
-    status = 1 if traceback and traceback.tb_frame.f_back is None else _FailingExit.uncaught
+    status = 1 if traceback and traceback.tb_frame.f_back is None else _exit_status
     if not (status and _may_have_peers()):
         return
     for candidate in gc.get_objects():
@@ -90,8 +91,7 @@ def _run_image_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.exit = _exit
-vars(builtins).update(exit=_exit, quit=_exit)
+_watch_exits()
 atexit.register(_report_failure)
 _dsjob_imports.install()
 _dsjob_stacks.enable()

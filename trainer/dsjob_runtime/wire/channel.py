@@ -1,6 +1,7 @@
 """The connection between the launcher and an agent: mutual TLS with the job's certificate."""
 
 import asyncio
+import asyncio.sslproto
 import contextlib
 import socket
 import ssl
@@ -14,6 +15,10 @@ from dsjob_runtime.wire.protocol import ToAgent, ToLauncher
 LINE_LIMIT = 4 << 20
 _BACKLOG_BYTES = 4 << 20
 _PEER_TIMEOUT_SECONDS = 30
+
+# asyncio gives each TLS connection a buffer of this size. Its own 256 KiB would be most of a large
+# job's launcher.
+asyncio.sslproto.SSLProtocol.max_size = 16 << 10
 
 
 def tls_context(job_files: str, *, server: bool) -> ssl.SSLContext:

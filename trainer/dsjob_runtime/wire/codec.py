@@ -5,11 +5,10 @@ import functools
 import json
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-
-_field_types = functools.cache(typing.get_type_hints)
 
 
 def dumps(value: Any) -> str:
@@ -17,7 +16,8 @@ def dumps(value: Any) -> str:
 
 
 def loads(kind: type[T], text: str | bytes) -> T:
-    return typing.cast(T, _build(kind, json.loads(text)))
+    build, data = _builder(typing.cast(Any, kind)), json.loads(text)
+    return typing.cast(T, build(data) if build else data)
 
 
 def dumps_tagged(value: Any) -> bytes:
@@ -28,23 +28,37 @@ def dumps_tagged(value: Any) -> bytes:
 def loads_tagged(union: Any, line: bytes) -> Any:
     """Parse the output of `dumps_tagged`. Raises ValueError unless its class is in `union`."""
     name, _, text = line.partition(b" ")
-    for kind in typing.get_args(union):
-        if kind.__name__.encode() == name:
-            try:
-                return loads(kind, text)
-            except (TypeError, AttributeError) as error:
-                raise ValueError(f"malformed {kind.__name__}: {error}") from error
-    raise ValueError(f"unknown message {name[:40]!r}")
+    if not (kind := _classes_by_name(union).get(name)):
+        raise ValueError(f"unknown message {name[:40]!r}")
+    try:
+        return loads(kind, text)
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"malformed {kind.__name__}: {error}") from error
 
 
-def _build(kind: Any, data: Any) -> Any:
-    if data is None:
-        return None
+@functools.cache
+def _classes_by_name(union: Any) -> dict[bytes, type]:
+    return {kind.__name__.encode(): kind for kind in typing.get_args(union)}
+
+
+@functools.cache
+def _builder(kind: Any) -> Callable[[Any], Any] | None:
+    """Return the function that makes a `kind` of parsed JSON, or None if that is one already."""
     if isinstance(kind, types.UnionType):  # always `X | None`
-        return _build(typing.get_args(kind)[0], data)
+        return _builder(typing.get_args(kind)[0])
     if typing.get_origin(kind) is list:
-        return [_build(typing.get_args(kind)[0], item) for item in data]
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = _field_types(kind)
-        return kind(**{key: _build(fields[key], data[key]) for key in data.keys() & fields.keys()})
-    return data
+        build_item = _builder(typing.get_args(kind)[0])
+        return build_item and (lambda items: list(map(build_item, items)))
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        return None
+    hints = typing.get_type_hints(kind)
+    nested = {name: inner for name, hint in hints.items() if (inner := _builder(hint))}
+
+    def build(data: dict[str, Any]) -> Any:
+        fields = {name: value for name, value in data.items() if name in hints}
+        for name, build_field in nested.items():
+            if fields.get(name) is not None:
+                fields[name] = build_field(fields[name])
+        return kind(**fields)
+
+    return build

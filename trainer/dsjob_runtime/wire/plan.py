@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from dsjob_runtime.retry import RetryPolicy
-from dsjob_runtime.wire.report import Progress
+from dsjob_runtime.wire.report import History, Progress
 
 PLAN_VARIABLE = "DSJOB_PLAN"  # holds a plan as JSON
 ADDRESSES_VARIABLE = "DSJOB_POD_IPS"
-
+NODE_VARIABLE = "DSJOB_NODE_NAME"
 
 IDENTITY_FILE = "identity.pem"  # in the job's files, which on a cluster are its Secret
 STACKS_SOCKET = "stacks.sock"  # in an agent's scratch directory
@@ -28,22 +28,43 @@ class Plan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LauncherPlan(Plan):
+class Limits:
+    """The launcher's settings that can be edited while it runs. A time of 0 is no limit."""
+
+    retry: RetryPolicy
+    hang_seconds: int
+    first_step_seconds: int = 0
+    backoff_reset_seconds: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preflight:
+    """What to check before an attempt."""
+
+    built_in: bool
+    command: list[str]
+    timeout_seconds: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LauncherPlan(Plan, Limits):
     """The launcher's settings for one generation."""
 
     workers: list[int]  # this generation's workers, in rank order
     first_workers: int  # the number of workers that the job started with
-    hang_seconds: int
     report_port: int
     last_report_path: str
-    retry: RetryPolicy
     needs_shared_output: bool
+    limits_path: str | None = None  # a file with the current Limits
+    preflight: Preflight | None = None
+    replace_slow_workers: bool = False
     # Carried over from earlier generations.
     attempts: int = 0
     restarts: int = 0
     restart_reasons: dict[str, int] = field(default_factory=dict)
     progress: Progress | None = None
     retries_spent: int = 0
+    history: History = field(default_factory=History)
 
 
 @dataclass(frozen=True, kw_only=True)

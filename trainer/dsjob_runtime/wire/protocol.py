@@ -6,9 +6,11 @@
     Prepared           ─►
                        ◄─  LookFor          another worker's file
     Looked             ─►
+                       ◄─  Check, StopCheck only for a preflight
+    Checked            ─►
                        ◄─  Start, RunDaemon
-    Output, Stepped,
-    Pulse, Noted,
+    Output, Updates,
+    Noted, GpuFault,
     RankEnded          ─►
                        ◄─  Append           to one worker: a line of the run log
                        ◄─  Logged           to one worker, at any time: the launcher's log
@@ -28,6 +30,7 @@ from typing import Any
 
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.rank.records import Beat, Notice, Result, Step
+from dsjob_runtime.wire.plan import Preflight
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Hello:
     born: int  # the generation that created this worker
     address: str
     last_attempt: int
+    node: str = ""  # empty outside a cluster
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Prepare:
     generation: int
     attempt: int
     marker: str
+    survivors: int = 0  # the workers that took part in the previous attempt
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,33 @@ class Looked:
 
 
 @dataclass(frozen=True)
+class Check:
+    """Run the preflight check, with the other workers of a small group."""
+
+    preflight: Preflight
+    workers: int
+    position: int
+    master_address: str
+    master_port: int
+
+
+@dataclass(frozen=True)
+class StopCheck:
+    """Reply to Check now: another worker of the group has failed."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The reply to Check. The times are those of the worker's slowest GPU."""
+
+    # "command" (the user's), "wrong" (a result or a GPU's error), "error" or "collective"
+    problem: str | None = None
+    message: str = ""
+    product_seconds: float | None = None
+    collective_seconds: float | None = None
+
+
+@dataclass(frozen=True)
 class Start:
     """Start this worker's ranks."""
 
@@ -90,6 +122,7 @@ class Start:
     master_port: int
     shared_output: bool
     by_mpi: bool  # True: start each rank when its shim connects. False: start them now.
+    update_seconds: float = 0.5  # the least time between two Updates
 
 
 @dataclass(frozen=True)
@@ -112,7 +145,7 @@ class Stepped:
 
     rank: int
     step: Step
-    phases: dict[str, float] = field(default_factory=dict)  # seconds since the attempt began
+    phases: dict[str, float] = field(default_factory=dict)  # rank 0's seconds in this attempt
 
 
 @dataclass(frozen=True)
@@ -149,6 +182,30 @@ class Pulse:
     rank: int
     beat: Beat | None
     frozen: bool = False
+
+
+@dataclass(frozen=True)
+class Updates:
+    """The latest step and pulse of those of a worker's ranks that have a new one."""
+
+    steps: list[Stepped]
+    pulses: list[Pulse]
+
+
+@dataclass(frozen=True)
+class GpuFault:
+    """What NVML reported of a GPU. Unless it is `fatal`, it matters only if the attempt fails."""
+
+    message: str
+    fatal: bool = True
+
+
+@dataclass(frozen=True)
+class RankMiscalculated:
+    """A rank computed other values when it repeated a step."""
+
+    rank: int
+    step: int
 
 
 @dataclass(frozen=True)
@@ -227,6 +284,8 @@ ToAgent = (
     Prepare
     | LookFor
     | LookForOutput
+    | Check
+    | StopCheck
     | Start
     | RunDaemon
     | Append
@@ -240,9 +299,11 @@ ToLauncher = (
     Hello
     | Prepared
     | Looked
+    | Checked
     | Output
-    | Stepped
-    | Pulse
+    | Updates
+    | GpuFault
+    | RankMiscalculated
     | Stacks
     | Noted
     | RankEnded

@@ -35,6 +35,38 @@ class Progress:
     slow_ratio: float | None = None
 
 
+@dataclass(frozen=True)
+class Suspicion:
+    """Unexplained failures of one kind that have kept to one node."""
+
+    symptom: str
+    worker: int
+    node: str
+    count: int = 1
+    replaced_in: int | None = None  # the attempt after which the worker was moved for them
+    follows_worker: bool = False  # to another node, so the program is the cause
+
+
+@dataclass
+class History:
+    """What a launcher has learned about the job's failures, which its successor needs."""
+
+    furthest_step: int = 0
+    progress_seconds: int = 0  # since the last counted retry
+    suspicions: list[Suspicion] = field(default_factory=list)
+    # Attempts after which workers were moved: since the last progress, and in error.
+    replacements: list[int] = field(default_factory=list)
+    withdrawn: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A request that the operator move workers to other nodes."""
+
+    workers: list[int]
+    certain: bool  # otherwise their nodes are only suspected
+
+
 @dataclass
 class Report:
     """The state of one generation. A newer operator may read it, so keep its field names."""
@@ -54,6 +86,8 @@ class Report:
     notices: list[Notice] = field(default_factory=list)  # the newest ones
     notice_count: int = 0
     stuck_workers: list[int] = field(default_factory=list)  # their ranks can't be killed
+    replacement: Replacement | None = None
+    history: History | None = None
 
     def add(self, notice: Notice) -> None:
         self.notices = [*self.notices, notice][-NOTICES_KEPT:]
@@ -70,6 +104,8 @@ class Report:
                 report.failure = dataclasses.replace(failure, log_tail=failure.log_tail[100:])
             elif report.notices:
                 report.notices = report.notices[1:]
+            elif report.history and report.history.suspicions:
+                report.history = dataclasses.replace(report.history, suspicions=[])
             else:
                 report.message = report.message[: len(report.message) // 2]
                 report.failure = failure and dataclasses.replace(

@@ -32,7 +32,7 @@ def kueue_group(job: Job, run: Run) -> str:
     return names.group_name(job.name, job.uid, run.oldest_generation)
 
 
-def membership(job: Job, run: Run) -> Opaque:
+def membership(job: Job, run: Run, role: str) -> Opaque:
     """Return the labels and annotations that put a pod in its group."""
     match job.scheduling.provider:
         case "volcano":
@@ -47,6 +47,8 @@ def membership(job: Job, run: Run) -> Opaque:
                 "annotations": {
                     "kueue.x-k8s.io/pod-group-total-count": str(job.spec.workers + 1),
                     "kueue.x-k8s.io/retriable-in-group": "false",
+                    # Otherwise a replacement with another node affinity would be a new role.
+                    names.KUEUE_ROLE_ANNOTATION: role,
                 },
             }
     return {}

@@ -5,6 +5,7 @@ preset, its spec, and its template for that role.
 """
 
 import contextlib
+import posixpath
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -20,19 +21,18 @@ from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.settings import JobSettings
 from deepspeed_operator.job_files import STORAGE_DIR, file_variables, output_dir, rank_command
-from dsjob_runtime.wire.plan import ADDRESSES_VARIABLE
+from dsjob_runtime.wire.plan import ADDRESSES_VARIABLE, NODE_VARIABLE
 
 RUNTIME_DIR = "/dsjob/runtime"
 JOB_FILES_DIR = "/dsjob/job"
 SCRATCH_DIR = "/dsjob/scratch"
 CODE_DIR = "/dsjob/code"
+LIMITS_FILE = "/dsjob/limits/limits.json"
 
 _RUNTIME = ["python3", "-I", f"{RUNTIME_DIR}/dsjob_runtime"]
 _INIT_CONTAINER = "dsjob-runtime"
 _INSTALL = ["python3", "-m", "dsjob_runtime", "install", RUNTIME_DIR]
 _RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-_LAUNCHER_REQUESTS = {"cpu": "100m", "memory": "128Mi"}
-_LAUNCHER_LIMITS = {"cpu": "1", "memory": "1Gi"}
 _EXTRA_GRACE_SECONDS = 5  # for the agent and the launcher to exit after the ranks
 
 
@@ -43,12 +43,17 @@ def launcher_template(
     layers = _layers(
         job, settings, preset.launcher_template, from_spec={}, template=job.spec.launcher_template
     )
+    folder, file = posixpath.split(LIMITS_FILE)
     container = {
         "command": [*_RUNTIME, "launcher"],
         "ports": [{"name": "report", "containerPort": common.REPORT_PORT}],
         "resources": _launcher_resources(job, layers, limit_ranges),
+        "volumeMounts": [{"name": "dsjob-limits", "mountPath": folder, "readOnly": True}],
     }
-    role_defaults = _patch(container)
+    # The kubelet keeps this file in step with the annotation.
+    annotation = {"fieldPath": f"metadata.annotations['{names.LIMITS_ANNOTATION}']"}
+    limits = {"items": [{"path": file, "fieldRef": annotation}]}
+    role_defaults = _patch(container, volumes=[{"name": "dsjob-limits", "downwardAPI": limits}])
     # It runs the workers' image, so it needs their pull secrets.
     for workers in (preset.worker_template, job.spec.worker_template):
         if workers and (pull_secrets := (workers.spec or {}).get("imagePullSecrets")):
@@ -56,15 +61,24 @@ def launcher_template(
     return _merge_layers([_base(job, images, settings), role_defaults, *layers], limit_ranges)
 
 
+def launcher_needs(job: Job) -> tuple[Opaque, Opaque]:
+    """Return the requests and the limits that suit the launcher of a job of this size."""
+    ranks = job.spec.workers * job.spec.ranks_on_a_worker
+    size = max(job.spec.workers // 128, ranks // 1024)  # benchmarks/launcher_scale.py measures it
+    requests = {"cpu": f"{100 + 25 * min(size, 16)}m", "memory": f"{128 + 48 * size}Mi"}
+    return requests, {"cpu": "1", "memory": f"{1 + size // 8}Gi"}
+
+
 def _launcher_resources(job: Job, layers: list[Opaque], limit_ranges: Sequence[Opaque]) -> Opaque:
     """Return the launcher's default resources. Those that no layer sets fit the LimitRanges."""
+    requests, most = launcher_needs(job)
     # A quota or policy that requires limits on the workers requires them on the launcher too.
     worker_limits = (job.spec.resources.limits if job.spec.resources else None) or {}
-    limits = {name: amount for name, amount in _LAUNCHER_LIMITS.items() if name in worker_limits}
+    limits = {name: amount for name, amount in most.items() if name in worker_limits}
     given = _mapping(main_container(reduce(merge, layers, _patch({}))).get("resources"))
     chosen = {*_mapping(given.get("requests")), *_mapping(given.get("limits"))}
-    ceilings = {name: amount for name, amount in _LAUNCHER_LIMITS.items() if name not in chosen}
-    return fit_resources({"requests": _LAUNCHER_REQUESTS, "limits": limits}, ceilings, limit_ranges)
+    ceilings = {name: amount for name, amount in most.items() if name not in chosen}
+    return fit_resources({"requests": requests, "limits": limits}, ceilings, limit_ranges)
 
 
 def worker_template(
@@ -146,7 +160,8 @@ def _base(job: Job, images: Images, settings: JobSettings) -> Opaque:
     container = {
         "image": images.job,
         "env": [
-            {"name": ADDRESSES_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIPs"}}}
+            {"name": ADDRESSES_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIPs"}}},
+            {"name": NODE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         ],
         "securityContext": _RESTRICTED,
         "terminationMessagePolicy": "FallbackToLogsOnError",

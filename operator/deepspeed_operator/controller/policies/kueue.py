@@ -10,10 +10,10 @@ from datetime import datetime, timedelta
 from deepspeed_operator.api.status import DEACTIVATED, Status
 from deepspeed_operator.controller.children.gang_scheduling import kueue_group
 from deepspeed_operator.controller.job import Job
-from deepspeed_operator.controller.names import KUEUE_MANAGED_LABEL
+from deepspeed_operator.controller.names import KUEUE_MANAGED_LABEL, role
 from deepspeed_operator.controller.observed import JobPods, Observed, Slot, Workload
 from deepspeed_operator.controller.pod import Cause, Pod
-from deepspeed_operator.controller.policies.pod_failure import next_generation, suspend
+from deepspeed_operator.controller.policies.generations import next_generation, suspend
 from deepspeed_operator.kube import Body
 
 _MAX_BACKOFF_SECONDS = 3600  # as in Kueue
@@ -67,7 +67,9 @@ def regroup_if_needed(
     # Kueue finishes a Workload whose pods have all ended. It deletes the replacement of a pod that
     # still appears to run, as one on a lost node does.
     ended = not any(pod.alive for pod in pods) or (observed.workload and observed.workload.finished)
-    if replacing and (ended or any(pod.abandoned for pod in pods)):
+    # An earlier release left the roles' names to Kueue, and a new pod would match none of them.
+    other_roles = any(pod.kueue_role not in (None, role(pod.worker)) for pod in pods)
+    if replacing and (ended or other_roles or any(pod.abandoned for pod in pods)):
         return regrouped
     wanted = job.kueue_labels
     relabelled = any(not (wanted and wanted.items() <= p.kueue_labels.items()) for p in pods)

@@ -11,7 +11,7 @@ from deepspeed_operator.controller.observed import (
     JobPods,
     Observed,
 )
-from deepspeed_operator.controller.policies.pod_failure import next_generation
+from deepspeed_operator.controller.policies.generations import next_generation
 
 _MAX_DOUBLINGS = 3
 _LONG_HOLD_SECONDS = 600  # enough for an autoscaler to add nodes

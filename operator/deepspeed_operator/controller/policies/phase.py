@@ -17,6 +17,9 @@ def update_phase(
     job: Job, status: Status, job_pods: JobPods, observed: Observed, report: Report | None
 ) -> Status:
     def waiting(phase: Phase, cause: Cause) -> Status:
+        if status.avoided_nodes and (phase == "Queued" or cause.reason == UNSCHEDULABLE):
+            note = f"It avoids {len(status.avoided_nodes)} node(s): see status.avoidedNodes."
+            cause = Cause(cause.reason, f"{cause.message.rstrip('.')}. {note}")
         recovering = status.phase == "Restarting" and phase != "Queued"
         return status.in_phase("Restarting" if recovering else phase, *cause)
 

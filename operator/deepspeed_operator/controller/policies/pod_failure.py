@@ -1,19 +1,20 @@
 """Handle a failed or lost pod: find the cause, then start a new generation or fail the job."""
 
 import dataclasses
-from collections import Counter
 from datetime import datetime, timedelta
 
 from deepspeed_operator.api.status import Status
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import JobPods, Observed, Slot
 from deepspeed_operator.controller.pod import Cause, Pod
+from deepspeed_operator.controller.policies.bad_nodes import avoid
 from deepspeed_operator.controller.policies.completion import FINAL_EXIT_CODES, failed
-from deepspeed_operator.controller.policies.reports import to_last_failure
+from deepspeed_operator.controller.policies.generations import count_restart, next_generation
+from deepspeed_operator.controller.policies.reports import history, to_last_failure, with_history
 from deepspeed_operator.controller.report import printable
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
-from dsjob_runtime.retry import backoff_seconds
+from dsjob_runtime.retry import MAX_MOVES, backoff_seconds
 from dsjob_runtime.wire import exits
 
 # The kubelet's failure reasons that are the pod's fault, unless it also marked a disruption.
@@ -67,20 +68,29 @@ def handle_pod_failure(job: Job, status: Status, job_pods: JobPods, now: datetim
     # A script that reports no steps may still have made progress. `train` always reports them.
     stalled = (step or 0) <= (furthest or 0) and bool(step or job.spec.train)
     repeats = status.run.repeats + 1 if same_reason and stalled else 1
-    decision = job.policy.retry_policy().decide(failure, status.run.retries_spent, repeats)
+    node, past = pod.node if pod else None, history(status)
+    can_replace = bool(node) and len(past.replacements) < MAX_MOVES
+    policy = job.policy.retry_policy()
+    decision = policy.decide(failure, status.run.retries_spent, repeats, can_replace)
     last_failure = to_last_failure(decision.failure, job_pods, pod)
     if not decision.retry:
         return failed(status, last_failure)
+    if decision.replace:
+        past.replacements.append(status.run.attempts)
+    if decision.retries_spent > status.run.retries_spent:
+        past.progress_seconds = 0
+    status = with_history(status, past)
+    if node and (decision.replace or failure.reason == failures.HANG):  # its ranks can't be killed
+        status = avoid(status, [node], now, suspected=True)
     # A replacement pod that dies before starting may do so forever. An elastic job can skip it.
     started = status.run.pods_started or job_pods.all_workers_running
     members = usable_workers(job, job_pods) if job.spec.min_workers and not started else None
     abandoned = [p.uid for p in job_pods.current + job_pods.stale_pods if p.abandoned]
     setbacks = status.run.setbacks + 1
     pause = backoff_seconds(setbacks)
-    reasons = dict(Counter(status.restarts_by_reason) + Counter([failure.reason]))
     return (
-        next_generation(status, keep_workers=True)
-        .but(last_failure=last_failure, restarts=status.restarts + 1, restarts_by_reason=reasons)
+        count_restart(next_generation(status, keep_workers=True), failure.reason)
+        .but(last_failure=last_failure)
         .in_phase("Restarting", failure.reason, failure.message)
         .with_run(
             retries_spent=decision.retries_spent,
@@ -100,31 +110,6 @@ def usable_workers(job: Job, job_pods: JobPods) -> list[int]:
     while ready and not job.spec.can_run_on(len(ready)):
         ready.pop()
     return ready
-
-
-def next_generation(status: Status, *, keep_workers: bool) -> Status:
-    """Start a new generation, which replaces the launcher and optionally the workers."""
-    generation = status.run.generation + 1
-    return status.with_run(
-        generation=generation,
-        oldest_generation=status.run.oldest_generation if keep_workers else generation,
-        pods_started=False,
-        recovering=keep_workers and (status.run.pods_started or status.run.recovering),
-        notices_seen=0,
-        holding_since=None,
-        members=None,
-        unfit_since=None,
-        supported=True,
-    )
-
-
-def suspend(status: Status, reason: str, message: str) -> Status:
-    """Return the Suspended status, whose next generation starts with no pods."""
-    if status.phase not in (None, "Suspended"):
-        status = next_generation(status, keep_workers=False).with_run(
-            not_before=None, supported=False, workers=None, stalled_until=None
-        )
-    return status.in_phase("Suspended", reason, message)
 
 
 def _diagnose(slot: Slot, pod: Pod | None) -> Failure:

@@ -3,8 +3,8 @@
 from deepspeed_operator.api.status import Status
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import JobPods, Observed, Slot
+from deepspeed_operator.controller.policies.generations import next_generation
 from deepspeed_operator.controller.policies.partial_allocation import release
-from deepspeed_operator.controller.policies.pod_failure import next_generation
 
 
 def give_way(status: Status, job_pods: JobPods, observed: Observed) -> Status:

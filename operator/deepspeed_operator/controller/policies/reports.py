@@ -10,7 +10,8 @@ from deepspeed_operator.controller.pod import Pod
 from deepspeed_operator.controller.report import parse_report
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.rank.records import Notice
-from dsjob_runtime.wire.report import Report
+from dsjob_runtime.wire import codec
+from dsjob_runtime.wire.report import History, Report
 
 
 def last_report(launcher: Pod | None) -> Report | None:
@@ -31,7 +32,18 @@ def apply_reports(status: Status, job_pods: JobPods, report: Report | None) -> S
     if report.failure:
         status = status.but(last_failure=to_last_failure(report.failure, job_pods))
     notices_seen = max(status.run.notices_seen, report.notice_count)
-    return _apply_counters(status, report).with_run(notices_seen=notices_seen)
+    status = _apply_counters(status, report).with_run(notices_seen=notices_seen)
+    if report.history:  # such a launcher clears its count of retries after progress
+        status = with_history(status, report.history).with_run(retries_spent=report.retries_spent)
+    return status
+
+
+def history(status: Status) -> History:
+    return codec.loads(History, status.run.history or "{}")
+
+
+def with_history(status: Status, past: History) -> Status:
+    return status.with_run(history=None if past == History() else codec.dumps(past))
 
 
 def missed_notices(status: Status, job_pods: JobPods) -> Iterator[Notice]:

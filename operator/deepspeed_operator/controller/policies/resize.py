@@ -10,7 +10,8 @@ from deepspeed_operator.api.status import Status
 from deepspeed_operator.controller.job import Job
 from deepspeed_operator.controller.observed import JobPods, Observed
 from deepspeed_operator.controller.pod import Pod
-from deepspeed_operator.controller.policies.pod_failure import next_generation, usable_workers
+from deepspeed_operator.controller.policies.generations import next_generation
+from deepspeed_operator.controller.policies.pod_failure import usable_workers
 
 RESIZING = "Resizing"
 # If the other workers are unschedulable or rejected, there is little to wait for.
