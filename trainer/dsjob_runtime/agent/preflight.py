@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from dsjob_runtime import failures
 from dsjob_runtime.agent.environment import worker_environment
@@ -96,9 +97,8 @@ class Preflight:
             return f"can't be run: {error.strerror}", []
         stopped = asyncio.ensure_future((stop or asyncio.Event()).wait())
         try:
-            await asyncio.wait(
-                [child.ended, stopped], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
-            )
+            ends: list[asyncio.Future[Any]] = [child.ended, stopped]
+            await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
             status = child.ended.result() if child.ended.done() else None
             unfinished = "lost its partner" if stopped.done() else f"did not end in {seconds} s"
         finally:

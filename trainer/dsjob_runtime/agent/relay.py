@@ -133,7 +133,7 @@ class Relay:
         gauges = self.metrics.ranks[rank.number]
         if gauges.step:
             gauges.step = dataclasses.replace(gauges.step, **rank.reported_metrics)  # type: ignore[arg-type]
-            phases = dict(rank.phases) if rank.number == 0 else {}
+            phases: dict[str, float] = dict(rank.phases) if rank.number == 0 else {}
             self.updates.add(p.Stepped(rank.number, gauges.step, phases))
 
     def _check_liveness(self) -> None:

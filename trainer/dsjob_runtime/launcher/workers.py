@@ -44,9 +44,9 @@ class Workers:
             self.send(worker, request(position))
         replies: dict[int | None, T] = {}
         while len(replies) < len(self.agents):
-            worker, event = await self.next_event()
+            sender, event = await self.next_event()
             if isinstance(event, reply_type):
-                replies[worker] = event
+                replies[sender] = event
         return {worker: replies[worker] for worker in self.agents}
 
     async def broadcast(self, command: p.Stop | p.Reap) -> None:
