@@ -155,8 +155,10 @@ def test_edits_of_the_limits_reach_a_running_launcher(space):
 
 @pytest.mark.images("trainer")
 def test_training_leaves_bad_nodes_and_ends_with_the_undisturbed_losses(space):
-    chaos = Chaos(space, seed=1, hang_seconds=20)
+    chaos = Chaos(space, seed=1, steps=200, hang_seconds=20)
     for fault in HARDWARE_FAULTS:
         chaos.inject(fault)
+    (chaos.faults / "slow").unlink()
     disturbed, _ = chaos.finish()
-    assert disturbed["restartsByReason"] == {"HardwareFault": 4, "ProgramError": 1}
+    assert disturbed["run"]["retriesSpent"] == 1  # the first illegal access
+    assert "miscalculated" in dict(space.events("chaos"))["PassingFault"]

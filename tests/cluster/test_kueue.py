@@ -111,6 +111,17 @@ def test_a_lost_pod_is_replaced_in_its_group_while_another_job_waits(space, kueu
 
 
 @pytest.mark.slow
+def test_a_worker_leaves_a_faulty_node_in_its_group(space, kueue):
+    kueue(team=2)
+    space.apply(queued("j", command=script("unlucky.py")))
+    space.wait("j", lambda status: "progress" in status, phase="Running")
+    first, bad = group(space, "j"), space.pods("j", "worker")[1]["spec"]["nodeName"]
+    space.write(f"j/{bad}", "CUDA error: uncorrectable ECC error encountered")
+    space.wait("j", phase="Running", avoidedNodes=[bad])
+    assert group(space, "j") == first
+
+
+@pytest.mark.slow
 def test_a_preempted_job_queues_again_and_a_deactivated_one_stays_stopped(space, kueue):
     kueue(team=2)
     space.apply(queued("j", runPolicy={"backoffLimit": 0}))

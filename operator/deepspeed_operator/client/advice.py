@@ -51,6 +51,12 @@ WAITING = (
         advice="Wait, for at most that job's `runPolicy.gracePeriodSeconds`.",
     ),
     Explanation(
+        "ReplacingWorker",
+        cause="A worker is moving away from a [faulty node](../concepts/hardware-faults.md).",
+        advice="Wait. If no other node can take it, have the node repaired, and give the job's "
+        "annotation `dsjob.io/clear-avoided-nodes` a new value.",
+    ),
+    Explanation(
         "Unschedulable",
         cause="The nodes can't hold all the workers, or the volume claim is missing.",
         advice="The job starts once there is capacity. If there never will be, ask for fewer "

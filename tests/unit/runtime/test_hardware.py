@@ -172,6 +172,15 @@ def test_unexplained_faults_count_only_if_they_keep_to_one_node(symptom, workers
     assert [fault.worker for fault in faults if fault] == moved
 
 
+@pytest.mark.parametrize(("steps", "moves"), [([1, 2, 3, 4, 5, 6], 1), ([1, 2, 3, 3, 4], 2)])
+def test_a_crash_that_follows_a_worker_moves_it_again_only_if_the_job_is_stuck(steps, moves):
+    history, nodes, moved = History(), {0: "a", 1: "first"}, 0
+    for attempt, history.furthest_step in enumerate(steps, 1):
+        if Suspects(history, nodes, attempt).count(raised(1, ILLEGAL)):
+            nodes[1], moved = f"node{attempt}", moved + 1
+    assert (moved, history.withdrawn[0]) == (moves, 2)
+
+
 def preflight(count, wrong=(), slow=(), slow_link=(), broken=(), flaky=()):
     """Check workers on a node each. Return the convicted, the warning and the number of rounds."""
     rounds = []

@@ -110,23 +110,26 @@ class Suspects:
             return None
         # Several nodes may be slow at once, whereas a crash elsewhere speaks for the first node.
         earlier = self._forget(symptom, worker if symptom == failures.SLOWNESS else None, node)
-        current = Suspicion(symptom, worker, node)
+        step = self._history.furthest_step
+        current = Suspicion(symptom, worker, node, furthest_step=step)
+        is_stuck = False
         if earlier and earlier.node == node:
-            current = replace(earlier, worker=worker, count=earlier.count + 1)
+            # Each of a node's workers moves once.
+            count = earlier.count + 1 if earlier.worker == worker else _STRIKES[symptom]
+            current = replace(earlier, worker=worker, count=count, furthest_step=step)
+            is_stuck = 0 < step == earlier.furthest_step and not self._history.replacements
         elif earlier and earlier.worker == worker:
             follows = earlier.follows_worker or earlier.replaced_in is not None
             current = replace(current, follows_worker=follows)
-        must_go = (
-            current.count == _STRIKES[symptom]
-            and not current.follows_worker
-            and self._may_move(symptom)
-        )
+        # What follows a worker is the program's, but a stuck job has nothing else to try.
+        must_go = is_stuck if current.follows_worker else current.count == _STRIKES[symptom]
+        must_go = must_go and self._may_move(symptom)
         if must_go:
             current = replace(current, replaced_in=self._attempt)
         self._history.suspicions = [*self._history.suspicions, current][-_KEPT:]
         if not must_go:
             return None
-        repeated = f"It is the second {symptom} in a row there" if current.count > 1 else ""
+        repeated = f"It is not the first {symptom} there" if current.count > 1 else ""
         return self._as_fault(failure, repeated)
 
     def _may_move(self, symptom: str) -> bool:

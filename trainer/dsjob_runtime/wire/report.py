@@ -43,6 +43,7 @@ class Suspicion:
     worker: int
     node: str
     count: int = 1
+    furthest_step: int = 0  # of the job, at the last of them
     replaced_in: int | None = None  # the attempt after which the worker was moved for them
     follows_worker: bool = False  # to another node, so the program is the cause
 
