@@ -11,6 +11,7 @@ from tests.cluster.jobs import ONE_A_NODE, VALUES, small_job
 from tests.helpers import eventually, python, script
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("third_node", "gpus")]
+pytestmark += [pytest.mark.timeout(2400)]  # the first may have to wait for the images
 
 ECC = "CUDA error: uncorrectable ECC error encountered"
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
