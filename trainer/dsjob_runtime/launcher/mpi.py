@@ -103,7 +103,8 @@ class Mpiexec:
             *("-n", str(len(workers) * slots), sys.executable, "-I", "-S", shim.__file__),
         ]
         variables = {
-            "DSJOB_COMMANDS": str(self._commands),
+            "DSJOB_PYTHON": sys.executable,  # for an image whose mpiexec is a wrapper
+            "DSJOB_SHELL_SOCKET": str(self._commands / "hosts"),
             "DSJOB_SHELL_WAITS_FOR": str(self._shell_waits_for),
             "SHELL": "/bin/sh",  # what the agents run its commands with
             # Otherwise it queries DNS for each placeholder name, and stalls if no server responds.
