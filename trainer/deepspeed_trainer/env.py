@@ -1,11 +1,14 @@
 """The environment variables that the agent gives a rank, parsed once."""
 
 import os
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+
+from dsjob_runtime.rank import records
 
 Clock = Callable[[], float]  # monotonic seconds
 
@@ -18,7 +21,9 @@ class RankEnv:
     """
 
     storage_dir: Path  # the base of the spec's relative paths
-    output_dir: Path
+    output_dir: Path  # if the output is a URL, this is `scratch_dir`
+    output_url: str | None = None
+    scratch_dir: Path | None = None  # this worker's own, which outlives its ranks
     shares_output: bool = True  # whether all workers see the same output directory
     rank: int = 0
     world_size: int = 1
@@ -36,10 +41,15 @@ class RankEnv:
     @classmethod
     def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
         deepspeed_config = environ.get("DSJOB_DEEPSPEED_CONFIG")
+        output = environ["DSJOB_OUTPUT_DIR"]
+        is_url = "://" in output and not output.startswith("/")
+        scratch = _scratch_dir(environ)
         return cls(
             storage_dir=Path(environ["DSJOB_STORAGE_DIR"]),
-            output_dir=Path(environ["DSJOB_OUTPUT_DIR"]),
-            shares_output=environ["DSJOB_OUTPUT_SHARED"] == "1",
+            output_dir=scratch if is_url else Path(output),
+            output_url=output if is_url else None,
+            scratch_dir=scratch,
+            shares_output=is_url or environ["DSJOB_OUTPUT_SHARED"] == "1",
             rank=int(environ["RANK"]),
             world_size=int(environ["WORLD_SIZE"]),
             local_rank=int(environ["LOCAL_RANK"]),
@@ -52,3 +62,11 @@ class RankEnv:
             grace_seconds=int(environ["DSJOB_GRACE_SECONDS"]),
             deepspeed_config=Path(deepspeed_config) if deepspeed_config else None,
         )
+
+
+def _scratch_dir(environ: Mapping[str, str]) -> Path:
+    """Return the agent's folder, or a temporary one for a rank that has no agent."""
+    if socket := environ.get(records.SOCKET_VARIABLE):
+        return Path(socket).parent
+    worker = int(environ["RANK"]) // int(environ["LOCAL_WORLD_SIZE"])
+    return Path(tempfile.gettempdir(), f"dsjob-{environ['DSJOB_JOB_ID']}-{worker}")

@@ -1,14 +1,15 @@
 """Storage in a folder of a local or mounted file system."""
 
 import contextlib
+import io
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self, cast
 
-from deepspeed_trainer.storage.base import Log, Storage
+from deepspeed_trainer.storage.base import FileInfo, Guard, Log, Range, Storage
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,22 @@ class FolderStorage(Storage):
     def name(self) -> str:
         return self.path.name
 
-    def child(self, name: str) -> "FolderStorage":
-        return FolderStorage(self.path / name)
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.path.resolve().parent)
+
+    def child(self, name: str) -> Self:
+        return type(self)(self.path / name)
+
+    def check(self, writable: bool) -> None:
+        pass
 
     def exists(self, name: str = "") -> bool:
         return (self.path / name).exists()
+
+    def files(self) -> dict[str, FileInfo]:
+        paths = filter(Path.is_file, sorted(self.path.rglob("*")))
+        return {str(path.relative_to(self.path)): FileInfo(path.stat().st_size) for path in paths}
 
     def list(self, pattern: str) -> list[str]:
         return sorted(str(path.relative_to(self.path)) for path in self.path.glob(pattern))
@@ -41,6 +53,13 @@ class FolderStorage(Storage):
 
     def read(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
+
+    def read_into(self, ranges: Iterable[Range]) -> None:
+        for name, start, target in ranges:
+            with self.open(name) as file:
+                file.seek(start)
+                if cast(io.BufferedReader, file).readinto(target) != len(target):
+                    raise EOFError(f"{self.path / name} is too short")
 
     def make_folder(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -55,23 +74,28 @@ class FolderStorage(Storage):
     def write(self, name: str, data: bytes) -> None:
         (self.path / name).write_bytes(data)
 
-    def write_if_absent(self, name: str, data: bytes) -> bool:
-        try:
-            with (self.path / name).open("xb") as file:
-                file.write(data)
-        except FileExistsError:
-            return False
-        return True
+    def commit(self, name: str, data: bytes, guard: Guard) -> None:
+        guard()
+        with self.create(name) as file:
+            file.write(data)
+        self._sync_names()  # or a power failure could lose the new directory entries
+
+    def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
+        self.overwrite(name, change(self.read(name) if self.exists(name) else None))
+
+    def abort_uploads(self, names: Sequence[str], guard: Guard) -> None:
+        guard()
 
     def overwrite(self, name: str, data: bytes) -> None:
+        """Write a file of fixed size in place, which succeeds even on a full disk if it exists."""
         # No O_TRUNC: truncating would free the file's block, and a full disk may not give it back.
         with open(os.open(self.path / name, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(data)
 
     def open_log(self, name: str) -> Log:
-        return _FileLog(self.path / name)
+        return FileLog(self.path / name)
 
-    def sync(self) -> None:
+    def _sync_names(self) -> None:
         for folder in (self.path, self.path.parent):
             with contextlib.suppress(OSError):  # not every file system can fsync a directory
                 descriptor = os.open(folder, os.O_RDONLY)
@@ -90,7 +114,9 @@ class FolderStorage(Storage):
         return self.path / name
 
 
-class _FileLog(Log):
+class FileLog(Log):
+    """A `Log` in a local file."""
+
     def __init__(self, path: Path) -> None:
         self._file = path.open("ab+", buffering=0)
 

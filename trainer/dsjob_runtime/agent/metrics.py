@@ -81,6 +81,7 @@ class Gauges:
     own_seconds: float | None = None  # not every step is timed
     custom: dict[str, float] = dataclasses.field(default_factory=dict)
     saved_at: float | None = None
+    storage_lag: float | None = None
 
 
 class Metrics(Collector):
@@ -175,6 +176,9 @@ class Metrics(Collector):
         age = [((0,), saved_at and time.monotonic() - saved_at)]
         help_text = "The time since a checkpoint was saved or loaded, which a failure would lose."
         yield self._family("dsjob_checkpoint_age_seconds", help_text, "rank", age)
+        help_text = "How long the rank's oldest request to an object store has been waiting."
+        lags = (((r,), g.storage_lag) for r, g in ranks)
+        yield self._family("dsjob_storage_lag_seconds", help_text, "rank", lags)
 
     def _worker_metrics(self) -> Iterator[Metric]:
         used, limit = cgroup_memory() or (None, None)

@@ -77,6 +77,13 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class StorageLag:
+    """The age of the rank's oldest request that an object store has not yet fulfilled."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Beat:
     """A heartbeat with the rank's current phase. See heartbeat.py."""
 
@@ -122,7 +129,9 @@ class Miscalculated:
     step: int
 
 
-Record = Step | Figures | Saved | Beat | Notice | Result | Failure | Exiting | Miscalculated
+Record = (
+    Step | Figures | Saved | StorageLag | Beat | Notice | Result | Failure | Exiting | Miscalculated
+)
 
 
 _collectors: list[list[Notice]] = []

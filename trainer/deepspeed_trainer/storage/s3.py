@@ -1,0 +1,180 @@
+"""What S3 adds to any object store: conditional writes, and uploads in parallel parts."""
+
+import asyncio
+import contextlib
+import functools
+import math
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from deepspeed_trainer.storage.base import Buffer, FileInfo, Guard
+from deepspeed_trainer.storage.object_store import PART_BYTES, ObjectStore, in_parallel, split
+from deepspeed_trainer.storage.retries import retrier
+from dsjob_runtime import failures
+from dsjob_runtime.failures import JobError
+
+T = TypeVar("T")
+
+_MAX_PARTS = 10_000
+_MAX_UPLOADS = 3  # of one object, if others keep aborting them
+_SILENCE_SECONDS = 60
+_REQUEST_SECONDS = 600  # the client has no limit for a peer that stops reading
+_CHUNK_BYTES = 1 << 20
+
+
+class S3Store(ObjectStore):
+    """An S3 service, configured by the usual AWS variables and files, and by fsspec's."""
+
+    def __init__(self) -> None:
+        import fsspec
+
+        settings = {
+            "max_pool_connections": 32,
+            "read_timeout": _SILENCE_SECONDS,
+            "retries": {"total_max_attempts": 1},
+            "s3": {"payload_signing_enabled": False},  # every upload has a CRC-32 already
+            **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
+        }
+        super().__init__(fsspec.filesystem("s3", config_kwargs=settings, skip_instance_cache=True))
+        self._filesystem.retries = 1  # `retrier` does that, where it can be measured
+
+    def check_bucket(self, url: str) -> None:
+        next(self._pages(url, MaxKeys=1))
+
+    def size(self, url: str) -> int:
+        return int(self._call("head_object", url)["ContentLength"])
+
+    def children(self, url: str) -> list[str]:
+        keys = []
+        for page in self._pages(url, Delimiter="/"):
+            keys += [entry["Key"] for entry in page.get("Contents", [])]
+            keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+        return [name for key in keys if (name := key.removeprefix(_prefix(url)).rstrip("/"))]
+
+    def walk(self, url: str) -> Iterator[tuple[str, FileInfo]]:
+        for page in self._pages(url):
+            for entry in page.get("Contents", []):
+                if not entry["Key"].endswith("/"):  # consoles make such objects as folders
+                    name = entry["Key"].removeprefix(_prefix(url))
+                    yield name, FileInfo(entry["Size"], entry.get("ETag"))
+
+    def get(self, url: str) -> bytes:
+        return self._get_tagged(url)[0]
+
+    def get_into(self, url: str, start: int, target: memoryview) -> None:
+        async def get() -> None:
+            span = f"bytes={start}-{start + len(target) - 1}"
+            response = await self._filesystem._call_s3("get_object", **_key(url), Range=span)
+            with contextlib.closing(response["Body"]) as body:
+                if response["ContentLength"] != len(target):
+                    raise EOFError
+                rest = target
+                while chunk := await body.read(_CHUNK_BYTES):
+                    rest[: len(chunk)] = chunk
+                    rest = rest[len(chunk) :]
+
+        self._run(url, get)
+
+    def put(self, url: str, buffers: Sequence[Buffer]) -> None:
+        if sum(map(len, buffers)) <= PART_BYTES:
+            self._call("put_object", url, Body=b"".join(buffers))
+        else:
+            self._upload(url, buffers, guard=lambda: None)
+
+    def commit(self, url: str, data: bytes, guard: Guard) -> None:
+        """Upload the data, ask the guard, and only then complete the upload.
+
+        Whoever makes the guard fail then aborts the uploads, so no completion can follow that.
+        """
+        self._upload(url, [data], guard)
+
+    def abort_uploads(self, url: str, names: Sequence[str], guard: Guard) -> None:
+        prefix, uploads = _prefix(url), []
+        marker: dict[str, str] = {}
+        while True:
+            page = self._call_bucket("list_multipart_uploads", url, Prefix=prefix, **marker)
+            uploads += [(u["Key"].removeprefix(prefix), u["UploadId"]) for u in page.get("Uploads", [])]
+            if not page.get("IsTruncated"):
+                break
+            marker = {"UploadIdMarker": page["NextUploadIdMarker"]}
+            marker["KeyMarker"] = page.get("NextKeyMarker", "")
+        guard()  # after the listing, so that none of them can be a later writer's
+        ours = [(f"{url}/{name}", key) for name, key in uploads if name.split("/")[0] in names]
+        in_parallel(self._abort, ours)
+
+    def _try_update(self, url: str, change: Callable[[bytes | None], bytes]) -> None:
+        try:
+            old, tag = self._get_tagged(url)
+            data, condition = change(old), {"IfMatch": tag}
+        except FileNotFoundError:
+            data, condition = change(None), {"IfNoneMatch": "*"}
+        try:
+            self._call("put_object", url, Body=data, **condition)
+        except NotImplementedError:  # the store has no conditional writes
+            self.put(url, [data])
+
+    def _upload(self, url: str, buffers: Sequence[Buffer], guard: Guard) -> None:
+        parts = split(buffers, max(PART_BYTES, math.ceil(sum(map(len, buffers)) / _MAX_PARTS)))
+        for _ in range(_MAX_UPLOADS):
+            upload = self._call("create_multipart_upload", url)["UploadId"]
+            try:
+                put = functools.partial(self._put_part, url, upload)
+                listed = {"Parts": in_parallel(put, enumerate(parts, start=1))}
+                guard()
+                self._call("complete_multipart_upload", url, UploadId=upload, MultipartUpload=listed)
+                return
+            except FileNotFoundError:  # it was aborted, or was completed and the answer was lost
+                continue
+            except BaseException:
+                with contextlib.suppress(JobError, OSError):
+                    self._abort(url, upload)
+                raise
+        message = f"Can't write {url}: something keeps aborting its multipart upload."
+        raise JobError(failures.STORAGE_NOT_WRITABLE, message)
+
+    def _put_part(self, url: str, upload: str, number: int, part: list[memoryview]) -> Any:
+        data = b"".join(part)
+        answer = self._call("upload_part", url, UploadId=upload, PartNumber=number, Body=data)
+        return {"PartNumber": number, "ETag": answer["ETag"]}
+
+    def _abort(self, url: str, upload: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._call("abort_multipart_upload", url, UploadId=upload)
+
+    def _get_tagged(self, url: str) -> tuple[bytes, str]:
+        async def get() -> tuple[bytes, str]:
+            response = await self._filesystem._call_s3("get_object", **_key(url))
+            with contextlib.closing(response["Body"]) as body:
+                return await body.read(), response["ETag"]
+
+        return self._run(url, get)
+
+    def _pages(self, url: str, **options: Any) -> Iterator[dict[str, Any]]:
+        while True:
+            yield (page := self._call_bucket("list_objects_v2", url, Prefix=_prefix(url), **options))
+            if not page.get("IsTruncated"):
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _call(self, method: str, url: str, **arguments: Any) -> Any:
+        return self._call_bucket(method, url, Key=_key(url)["Key"], **arguments)
+
+    def _call_bucket(self, method: str, url: str, **arguments: Any) -> Any:
+        bucket = _key(url)["Bucket"]
+        return self._run(url, lambda: self._filesystem._call_s3(method, Bucket=bucket, **arguments))
+
+    def _run(self, url: str, request: Callable[[], Awaitable[T]]) -> T:
+        def once() -> T:
+            limited = asyncio.wait_for(request(), _REQUEST_SECONDS)
+            return asyncio.run_coroutine_threadsafe(limited, self._filesystem.loop).result()
+
+        return retrier.call(url, once)
+
+
+def _key(url: str) -> dict[str, str]:
+    bucket, _, key = url.partition("://")[2].partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+def _prefix(url: str) -> str:
+    return f"{key}/" if (key := _key(url)["Key"]) else ""
