@@ -12,8 +12,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from deepspeed_operator.api.spec import Spec
 from dsjob_runtime.wire.plan import IDENTITY_FILE
+from dsjob_runtime.wire.sync import SYNCED_FOLDER
 
 STORAGE_DIR = "/storage"  # in a worker pod
+_SYNC_SECONDS = 30
 _DEEPSPEED_FILE = "deepspeed.json"
 _TRAIN_FILE = "train.json"
 
@@ -30,7 +32,8 @@ def job_files(spec: Spec) -> dict[str, str]:
 
 
 def output_dir(spec: Spec, job_name: str, storage: str) -> str:
-    return posixpath.join(storage, spec.output or job_name)
+    """Return the run directory, which is a path or a URL."""
+    return spec.output_url or posixpath.join(storage, spec.output or job_name)
 
 
 def rank_command(spec: Spec, python: str, folder: str) -> list[str]:
@@ -46,6 +49,7 @@ def plan_fields(spec: Spec) -> dict[str, Any]:
         "grace_seconds": spec.run_policy.grace_period_seconds,
         "ranks_per_worker": spec.ranks_on_a_worker,
         "per_worker": spec.launch == "perWorker",
+        "sync_seconds": (spec.output_sync_seconds or _SYNC_SECONDS) if spec.syncs_output else 0,
     }
 
 
@@ -54,8 +58,9 @@ def agent_plan_fields(spec: Spec, local: bool = False) -> dict[str, Any]:
     mounts = [str(mount.get("mountPath")) for mount in spec.volume_mounts or ()]
     mounts += [STORAGE_DIR] if spec.storage else []
     on_volume = any(map(PurePosixPath(STORAGE_DIR, spec.output or "").is_relative_to, mounts))
+    is_durable = local or on_volume or spec.output_url
     return {
-        "max_log_bytes": spec.run_policy.max_log_megabytes * 10**6 if local or on_volume else 0,
+        "max_log_bytes": spec.run_policy.max_log_megabytes * 10**6 if is_durable else 0,
         "keep_failed_seconds": 0 if local else spec.run_policy.keep_failed_workers_seconds,
         "is_script": not spec.train,
         "warm_spare": spec.run_policy.warm_spares,
@@ -65,12 +70,18 @@ def agent_plan_fields(spec: Spec, local: bool = False) -> dict[str, Any]:
     }
 
 
-def file_variables(spec: Spec, folder: str, storage: str, output: str) -> dict[str, str]:
-    """Return the DSJOB_* path variables.
+def file_variables(
+    spec: Spec, folder: str, storage: str, output: str, scratch: str
+) -> dict[str, str]:
+    """Return the DSJOB_* path variables of a worker whose agent has the directory `scratch`.
 
     They are set before the user's variables, so that those and the command can use $(NAME).
     """
     variables = {"DSJOB_STORAGE_DIR": storage, "DSJOB_OUTPUT_DIR": output}
+    if spec.output_url:
+        variables["DSJOB_OUTPUT_URL"] = output
+    if spec.syncs_output:
+        variables["DSJOB_OUTPUT_DIR"] = f"{scratch}/{SYNCED_FOLDER}"
     if spec.deepspeed is not None or spec.deepspeed_text is not None:
         variables["DSJOB_DEEPSPEED_CONFIG"] = f"{folder}/{_DEEPSPEED_FILE}"
     return variables

@@ -99,6 +99,13 @@ POD_FAILED = _register(
     advice="Read the pod's Events. If it filled its disk, write under `/storage`, or raise "
     "`ephemeral-storage` in `resources`.",
 )
+STORAGE_UNAVAILABLE = _register(
+    "StorageUnavailable",
+    action="Retry",
+    cause="The [object store](../tasks/object-storage.md) in `output` did not answer.",
+    advice="Check its endpoint, such as `AWS_ENDPOINT_URL` in `env`, and that the pods can reach "
+    "it. After an outage, submit the job again: it resumes from what was stored.",
+)
 EVICTED = _register(
     "Evicted",
     action="RetryUncounted",
@@ -175,21 +182,23 @@ STORAGE_NOT_SHARED = _register(
     "StorageNotShared",
     action="Fail",
     cause="The workers do not all see the same output directory.",
-    advice="Use a ReadWriteMany claim that every node mounts, or one worker.",
+    advice="Use a ReadWriteMany claim that every node mounts, a URL as `output`, or one worker.",
 )
 STORAGE_NOT_WRITABLE = _register(
     "StorageNotWritable",
     action="Fail",
     cause="A worker can't write to the output directory.",
     advice="Make the directory writable for the pods' user, by default 1000, or set its owner as "
-    "`runAsUser` in `workerTemplate.spec.securityContext`.",
+    "`runAsUser` in `workerTemplate.spec.securityContext`. For a URL, create the bucket, and give "
+    "the job credentials that may list, read, write and delete under the prefix.",
 )
 UNUSABLE_IMAGE = _register(
     "UnusableImage",
     action="Fail",
-    cause="The image lacks Python 3.10 or later, or for `train` a working MPI.",
+    cause="The image lacks Python 3.10 or later, a package for the URL in `output`, or for `train` a "
+    "working MPI.",
     advice="Use an image with Python 3.10 or later as `python3`, and for `train`, dsjob's "
-    "trainer image or one built on it.",
+    "trainer image or one built on it. Add any package that the message names.",
 )
 VALIDATION_LOSS_TOO_HIGH = _register(
     "ValidationLossTooHigh",

@@ -4,7 +4,7 @@ import json
 from typing import Annotated, Any, Literal, Self
 
 import hjson
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from deepspeed_operator.api.pod import Code, Opaque, PodTemplate, Resources, Storage, Variable
 from deepspeed_operator.api.policy import ObjectName, RunPolicy, Scheduling
@@ -15,6 +15,7 @@ from deepspeed_trainer.config.parallel import Parallel
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines.conflicts import conflicts
 from dsjob_runtime.rank.command import CommandError, parse_rank_command
+from dsjob_runtime.wire.urls import is_url, url_problem
 
 MAX_WORKERS = 2048
 MAX_CONFIG_CHARACTERS = 65536
@@ -95,7 +96,10 @@ class Spec(Model):
     """Number of processes on each worker. Defaults to one per GPU, or one without GPUs."""
     storage: Storage | None = None
     output: FilePath | None = None
-    """The run directory, absolute or relative to the storage root. Defaults to the job's name."""
+    """The run directory: a path, absolute or relative to the storage root, or a URL such as
+    s3://bucket/prefix. Defaults to the job's name."""
+    output_sync_seconds: int | None = Field(None, ge=1, le=86400)
+    """How often a command's output folder is uploaded, if output is a URL. Defaults to 30."""
 
     train: Train | None = None
     command: list[Text] | None = Field(None, min_length=1)
@@ -143,6 +147,15 @@ class Spec(Model):
         return self.ranks_per_worker or self.gpus_per_worker or 1
 
     @property
+    def output_url(self) -> str | None:
+        return self.output.rstrip("/") if self.output and is_url(self.output) else None
+
+    @property
+    def syncs_output(self) -> bool:
+        """Whether the command writes to a folder of its worker, which is synced to the URL."""
+        return bool(self.output_url and not self.train)
+
+    @property
     def fewest_workers(self) -> int:
         sizes = range(self.min_workers or self.workers, self.workers)
         return next(filter(self.can_run_on, sizes), self.workers)
@@ -165,6 +178,13 @@ class Spec(Model):
             raise field_error("must be a JSON object with settings in it", "deepspeedText")
         return json.dumps(config, indent=1)
 
+    @field_validator("output")
+    @classmethod
+    def _check_output(cls, output: str | None) -> str | None:
+        if output and is_url(output) and (problem := url_problem(output)):
+            raise field_error(problem)
+        return output
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         has_config = [self.deepspeed is not None, self.deepspeed_text is not None]
@@ -181,6 +201,8 @@ class Spec(Model):
                 raise rule.error()
         if len(json.dumps(self.deepspeed, separators=(",", ":"))) > MAX_CONFIG_CHARACTERS:
             raise field_error(f"must be at most {MAX_CONFIG_CHARACTERS} characters", "deepspeed")
+        if self.output_sync_seconds and not self.syncs_output:
+            raise field_error("needs a command, and a URL as output", "outputSyncSeconds")
         config = self.deepspeed_config()
         if self.train:
             self._check_train(self.train, config)

@@ -2,18 +2,21 @@
 
 import contextlib
 import json
+import tempfile
 import time
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from deepspeed_operator.errors import DsjobError
 from deepspeed_trainer.checkpoint import formats
 from dsjob_runtime.host.container import log_lines
 from dsjob_runtime.rank.records import NO_IMPROVEMENT
 from dsjob_runtime.wire.report import Report
+from dsjob_runtime.wire.urls import is_url
 
 
 class Display:
@@ -65,7 +68,8 @@ class Display:
             self._task, description=description, completed=progress.step, total=progress.total_steps
         )
 
-    def summary(self, report: Report, output: Path) -> None:
+    def summary(self, report: Report, output: Path | str) -> None:
+        """Show how the run ended. `output` is its run directory, which may be a URL."""
         show = self._console.print
         restarts = f", after {report.restarts} restart(s)" if report.restarts else ""
         headline = (
@@ -84,14 +88,28 @@ class Display:
             early = " (stopped early: NoImprovement)" if result.reason == NO_IMPROVEMENT else ""
             show(", ".join([f"{result.steps} steps{early}", *metrics]))
             # Only `train` sets a reason. Otherwise a result.json would be the user's script's.
-            written = json.loads((output / "result.json").read_bytes()) if result.reason else {}
+            written = _read_result(output) if result.reason else {}
             if (best := written.get("best", {})).get("step") is not None:
-                show(formats.describe_best(best, output))
+                # A Path would lose one of a URL's two slashes.
+                show(formats.describe_best(best, Path(output)).replace(str(Path(output)), str(output)))
             if sample := written.get("sample"):
                 show("Sample output:")
                 show(_indented(sample))
         if report.saved_output is not False:
             show(f"Output: {output}")
+
+
+def _read_result(output: Path | str) -> Any:
+    if not is_url(output):
+        return json.loads(Path(output, "result.json").read_bytes())
+    from deepspeed_operator.client.url_files import UrlFiles
+
+    # This process lacks the credentials if they are in the job's env.
+    with tempfile.TemporaryDirectory() as copy, contextlib.suppress(DsjobError, OSError):
+        run = UrlFiles(str(output))
+        run.fetch(run.output, ["result.json"], Path(copy), live=True)
+        return _read_result(copy)
+    return {}
 
 
 def _format_metrics(loss: float | None, tflops: float | None, samples: float | None) -> list[str]:

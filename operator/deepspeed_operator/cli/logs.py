@@ -9,6 +9,7 @@ import typer
 from deepspeed_operator.cli import options
 from deepspeed_operator.cli.staleness import warn_once_stale
 from deepspeed_operator.errors import BadInput
+from dsjob_runtime.wire.urls import is_url
 
 if TYPE_CHECKING:
     from deepspeed_operator.client import Client, Job
@@ -34,12 +35,12 @@ def logs(
 ) -> None:
     """Print a job's events and rank 0's output, or the output of chosen ranks.
 
-    JOB may also be the path of a run directory, such as ./runs/my-job.
+    JOB may also be the path or the URL of a run directory, such as ./runs/my-job.
     """
     if is_path(job):
         if follow:
             raise BadInput("--follow needs the name of a job on a cluster, not a directory")
-        _print_folder(Path(job), ranks or (), tail)
+        _print_folder(job, ranks or (), tail)
         return
     client = options.connect(namespace, context, kubeconfig)
     if not print_log(client, job, follow, ranks or (), tail) and tail != 0:
@@ -48,8 +49,8 @@ def logs(
 
 
 def is_path(name: str) -> bool:
-    """Return whether an argument can only be a path, and not the name of a job."""
-    return "/" in name or name.startswith(".")
+    """Return whether an argument can only be a path or a URL, and not the name of a job."""
+    return "/" in name or name.startswith(".") or is_url(name)
 
 
 def print_note(note: str) -> None:
@@ -71,12 +72,13 @@ def print_log(
     return line is not None
 
 
-def _print_folder(run: Path, ranks: Sequence[int], tail: int | None) -> None:
-    from deepspeed_operator.client.folder_logs import folder_logs
+def _print_folder(run: str, ranks: Sequence[int], tail: int | None) -> None:
+    from deepspeed_operator.client.folder_logs import folder_logs, url_logs
     from deepspeed_operator.client.logs import last, texts
 
     line = None
-    for line in texts(last(folder_logs(run, ranks), tail), print_note):
+    lines = url_logs(run, ranks) if is_url(run) else folder_logs(Path(run), ranks)
+    for line in texts(last(lines, tail), print_note):
         typer.echo(line)
     if line is None and tail != 0:
         print_note(f"{run} has no such log.")

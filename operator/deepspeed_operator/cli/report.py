@@ -2,18 +2,22 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from deepspeed_operator.cli import options
 from deepspeed_operator.cli.logs import is_path, print_note
 from deepspeed_operator.errors import BadInput, DsjobError
+from dsjob_runtime.wire.urls import is_url
+
+if TYPE_CHECKING:
+    from deepspeed_operator.client.run_files import RunSource
 
 
 def report(
     folder: Annotated[
-        str, typer.Argument(metavar="DIRECTORY|JOB", help="A run directory, or else a job's name.")
+        str, typer.Argument(metavar="DIRECTORY|JOB", help="A run directory or its URL, or else a job's name.")
     ],
     target: Annotated[
         Path | None,
@@ -26,8 +30,11 @@ def report(
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Write a run's charts as a self-contained HTML page."""
-    from deepspeed_operator.report.run_data import FILES
+    if is_url(folder):
+        from deepspeed_operator.client.url_files import UrlFiles
 
+        files = UrlFiles(folder)
+        return _copy_and_write(files, files.output.name, target)
     if Path(folder).is_dir():
         return _write(Path(folder), target or Path(folder, "report.html"), shown_as=folder)
     if is_path(name := options.strip_kind(folder)):
@@ -40,10 +47,16 @@ def report(
         run = RunFiles(client.connection, client.get(name), print_note)
     except DsjobError as error:
         raise BadInput(f"{folder} is not a directory, nor a job that was found: {error}") from error
+    return _copy_and_write(run, name, target)
+
+
+def _copy_and_write(run: "RunSource", name: str, target: Path | None) -> None:
+    from deepspeed_operator.report.run_data import FILES
+
     with tempfile.TemporaryDirectory(prefix="dsjob-report-") as scratch:
         (copy := Path(scratch, name)).mkdir()
         run.fetch(run.output, FILES, copy, live=True)
-        return _write(copy, target or Path(f"{name}.html"), shown_as=str(run.output))
+        _write(copy, target or Path(f"{name}.html"), shown_as=run.location)
 
 
 def _write(folder: Path, target: Path, shown_as: str) -> None:

@@ -35,4 +35,6 @@ def run(
     with Display(job.metadata.name) as display:
         report = asyncio.run(local.run(display.lines, display.report))
     display.summary(report, local.output)
+    if local.unsynced:
+        typer.echo(f"The output that could not be uploaded is in {local.unsynced}")
     raise typer.Exit(_EXIT_CODES[report.state])

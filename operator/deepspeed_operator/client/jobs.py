@@ -6,7 +6,7 @@ import os
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Literal
 
 from deepspeed_operator.api import manifest, yaml_io
@@ -14,7 +14,7 @@ from deepspeed_operator.api.resource import KIND
 from deepspeed_operator.api.status import DEACTIVATED, Phase, Status
 from deepspeed_operator.client import code as code_archive
 from deepspeed_operator.client.connection import Connection, with_retries
-from deepspeed_operator.client.download import download
+from deepspeed_operator.client.download import default_target, download
 from deepspeed_operator.client.job import Job
 from deepspeed_operator.client.logs import Logs
 from deepspeed_operator.client.pods import find_worker, run_command, running_workers
@@ -187,7 +187,7 @@ class Client:
         on_note: OnNote = _warn,
     ) -> Path:
         """Copy `path` of the run directory to `target`, by default NAME-model, and return that."""
-        target = Path(target or f"{name}-{PurePosixPath(path).name or 'run'}")
+        target = Path(target or default_target(name, path))
         download(self.connection, self.get(name), path, target, on_note)
         return target
 

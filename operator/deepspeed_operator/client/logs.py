@@ -24,6 +24,7 @@ from deepspeed_operator.controller.observed import Slot
 from deepspeed_operator.controller.pod import parse_pod
 from deepspeed_operator.errors import BadInput, DsjobError
 from dsjob_runtime.wire import segments
+from dsjob_runtime.wire.urls import is_url
 
 _DRAIN_SECONDS = 10  # a lost node's log never ends
 _PARALLEL_PODS = 8
@@ -99,7 +100,8 @@ class Logs:
     def _fetch_stored(self, slots: list[Slot], folder: Path) -> dict[Slot, list[Stream]]:
         job = self._job
         reason = None
-        if not (job.spec.get("storage") or job.spec.get("output", "").startswith("/")):
+        output = job.spec.get("output", "")
+        if not (job.spec.get("storage") or output.startswith("/") or is_url(output)):
             reason = f"{job.name} has no spec.storage."
         elif job.status.run.reader is None:
             reason = "It was started by an older dsjob, which stored none."
@@ -107,7 +109,8 @@ class Logs:
             reason = "Its spec.runPolicy.maxLogMegabytes is 0."
         silent_nodes = {str(log.pod.node) for log in self._pods.values() if log.error}
         run = RunFiles(self._connection, job, self._on_note, silent_nodes)
-        roots = [path.relative_to(run.output.parent) for path in segments.locations(run.output)]
+        locations = segments.locations(run.output)[-1 if run.is_url else 0 :]
+        roots = [path.relative_to(run.output.parent) for path in locations]
         paths = {
             slot: [root / job.uid / segments.source_name(slot) for root in roots] for slot in slots
         }

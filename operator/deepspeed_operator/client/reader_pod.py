@@ -1,4 +1,4 @@
-"""A short-lived pod that mounts a job's storage read-only, for when no worker is running."""
+"""A short-lived pod that reads a job's storage, for when no worker is running."""
 
 import contextlib
 import threading
@@ -15,6 +15,7 @@ from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_operator.errors import DsjobError
 from deepspeed_operator.job_files import STORAGE_DIR
 from deepspeed_operator.kube import Body, ClusterError
+from dsjob_runtime.wire.urls import is_url
 
 READER_LABEL = "dsjob.io/reader-of"  # and none of the labels by which the operator knows its pods
 
@@ -22,12 +23,13 @@ _LEASE_SECONDS = 60
 _START_SECONDS = 120
 _PATIENCE_SECONDS = 15
 _RESOURCES = {"cpu": "250m", "memory": "128Mi"}
+_URL_RESOURCES = {"cpu": "500m", "memory": "512Mi"}  # for fsspec and TLS
 
 
 def find_settings(connection: Connection, job: Job, output: str) -> Body:
     """Return what a reader takes from the job's workers, or {} if it can't mount `output`."""
     if job.status.run.reader is not None:
-        return job.status.run.reader
+        return _with_values(job.status.run.reader, job)
     # An older operator started the job.
     for pod in connection.items("Pod", labelSelector=f"{job.selector},{names.WORKER_LABEL}"):
         return reader_settings(pod["spec"], output)
@@ -44,15 +46,27 @@ def find_settings(connection: Connection, job: Job, output: str) -> Body:
     return reader_settings(merge(worker, template), output)
 
 
+def _with_values(settings: Body, job: Job) -> Body:
+    """Fill in the variables whose values are not in the status, or drop those that the job lacks."""
+    if not (settings and "env" in (main := settings["containers"][0])):
+        return settings
+    own = {"containers": [{"name": MAIN_CONTAINER, "env": job.spec.get("env", [])}]}
+    own = merge(own, job.spec.get("workerTemplate", {}).get("spec", {}))
+    given = {variable["name"]: variable for variable in own["containers"][0].get("env", ())}
+    variables = [v if v.keys() > {"name"} else given.get(v["name"]) for v in main["env"]]
+    return settings | {"containers": [main | {"env": list(filter(None, variables))}]}
+
+
 def manifest(job: Job, image: str, settings: Body, avoided_nodes: Sequence[str] = ()) -> Body:
     """Return a batch Job, because Kubernetes deletes one after its deadline, unlike a bare pod."""
     labels = {READER_LABEL: names.job_label(job.name), "sidecar.istio.io/inject": "false"}
+    resources = _URL_RESOURCES if is_url(job.spec.get("output")) else _RESOURCES
     container = {
         "name": MAIN_CONTAINER,
         "image": image,
         "command": ["python3", "-c", "import signal; signal.pause()"],
         "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
-        "resources": {"requests": _RESOURCES, "limits": _RESOURCES},
+        "resources": {"requests": resources, "limits": resources},
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "capabilities": {"drop": ["ALL"]},

@@ -1,5 +1,6 @@
-"""Copy files of a run from the cluster's storage, through a worker or else a reader pod."""
+"""Copy files of a job's run directory, through a worker or else a reader pod."""
 
+import abc
 import contextlib
 import io
 import json
@@ -17,6 +18,7 @@ from deepspeed_operator.client.pods import Exec, running_workers
 from deepspeed_operator.errors import DsjobError
 from deepspeed_operator.job_files import STORAGE_DIR
 from deepspeed_operator.kube import ClusterError
+from dsjob_runtime.wire.urls import is_url
 
 OnNote = Callable[[str], None]
 
@@ -26,17 +28,20 @@ _CHUNK_BYTES = 1 << 20
 _MAX_HEADER_BYTES = 1 << 16
 
 
-class RunFiles:
-    """The files on a job's storage."""
+class RunSource(abc.ABC):
+    """A run directory that files can be copied from. `location` is its path or URL.
 
-    def __init__(
-        self, connection: Connection, job: Job, on_note: OnNote, avoided_nodes: Collection[str] = ()
-    ) -> None:
-        self._avoided_nodes = avoided_nodes
-        self._connection, self._job, self._on_note = connection, job, on_note
-        output = posixpath.join(STORAGE_DIR, job.spec.get("output") or job.name)
-        self.output = PurePosixPath(posixpath.normpath(output))
+    For a URL, `output` and each `root` are paths that begin with the bucket.
+    """
 
+    def __init__(self, location: str) -> None:
+        self.is_url = is_url(location)
+        scheme, _, path = location.partition("://") if self.is_url else ("", "", location)
+        self._prefix = scheme and f"{scheme}:/"
+        self.output = PurePosixPath("/", posixpath.normpath(path))
+        self.location = f"{self._prefix}{self.output}"
+
+    @abc.abstractmethod
     def fetch(
         self, root: PurePosixPath, patterns: Sequence[str], target: Path, *, live: bool
     ) -> None:
@@ -44,13 +49,35 @@ class RunFiles:
 
         Unless the files are `live`, it is an error if they change meanwhile.
         """
+
+    def _sender(self, root: PurePosixPath, patterns: Sequence[str], live: bool) -> list[str]:
+        """Return the arguments with which Python sends the files."""
+        program = files(__package__).joinpath("send_files.py").read_text()
+        return ["-c", program, json.dumps([f"{self._prefix}{root}", patterns, live])]
+
+
+class RunFiles(RunSource):
+    """The files on a job's storage. A URL too is read in a pod, with the job's credentials."""
+
+    def __init__(
+        self, connection: Connection, job: Job, on_note: OnNote, avoided_nodes: Collection[str] = ()
+    ) -> None:
+        self._avoided_nodes = avoided_nodes
+        self._connection, self._job, self._on_note = connection, job, on_note
+        output = job.spec.get("output") or job.name
+        super().__init__(output if is_url(output) else posixpath.join(STORAGE_DIR, output))
+
+    def fetch(
+        self, root: PurePosixPath, patterns: Sequence[str], target: Path, *, live: bool
+    ) -> None:
         job = self._job
         if not (images := job.status.run.images):
             raise DsjobError(f"{job.name} has not started, so it has no files")
-        program = files(__package__).joinpath("send_files.py").read_text()
-        command = ["python3", "-I", "-c", program, json.dumps([str(root), patterns, live])]
+        # Only the job's image has fsspec, perhaps on its PYTHONPATH.
+        image, flags = (images.job, []) if self.is_url else (images.runtime, ["-I"])
+        command = ["python3", *flags, *self._sender(root, patterns, live)]
         try:
-            self._copy_from_any_pod(images.runtime, command, target)
+            self._copy_from_any_pod(image, command, target)
         except DsjobError as error:
             message = f"Can't read the files of {job.name}: {str(error).rstrip('.')}."
             if isinstance(error, ClusterError):
@@ -62,7 +89,7 @@ class RunFiles:
 
     def _copy_from_any_pod(self, reader_image: str, command: list[str], target: Path) -> None:
         job, connection = self._job, self._connection
-        settings = reader_pod.find_settings(connection, job, str(self.output))
+        settings = reader_pod.find_settings(connection, job, self.location)
         workers = running_workers(connection, job)
         failed_nodes = list(self._avoided_nodes if settings else ())
         # With no shared volume, each worker has its own files, and rank 0's are the results.

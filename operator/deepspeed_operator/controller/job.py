@@ -79,6 +79,8 @@ class Job:
     @property
     def output(self) -> tuple[str, str]:
         """The claim and the run directory, as in `Pod.output`."""
+        if self.spec.output_url:
+            return "", self.spec.output_url
         claim = self.spec.storage.claim_name if self.spec.storage else ""
         return claim, posixpath.normpath(output_dir(self.spec, self.name, STORAGE_DIR))
 

@@ -133,7 +133,10 @@ def parse_pod(body: dict[str, Any]) -> Pod | None:
 def _output(spec: dict[str, Any]) -> tuple[str, str] | None:
     volume = next((v for v in spec.get("volumes", ()) if v["name"] == names.STORAGE_VOLUME), None)
     variables = (v for container in spec["containers"] for v in container.get("env", ()))
-    folder = next((v.get("value") for v in variables if v["name"] == "DSJOB_OUTPUT_DIR"), None)
+    values = {v["name"]: v.get("value") for v in reversed(list(variables))}
+    if url := values.get("DSJOB_OUTPUT_URL"):
+        return "", url.replace("$$", "$")
+    folder = values.get("DSJOB_OUTPUT_DIR")
     if not (volume and folder):
         return None
     claim = volume.get("persistentVolumeClaim", {}).get("claimName", "")

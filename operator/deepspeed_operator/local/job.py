@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -34,6 +35,8 @@ from dsjob_runtime.host.processes import Child, Children, OnLines
 from dsjob_runtime.wire import codec, exits
 from dsjob_runtime.wire.plan import PLAN_VARIABLE, AgentPlan, LauncherPlan, Plan
 from dsjob_runtime.wire.report import Report
+from dsjob_runtime.wire.sync import SYNCED_FOLDER, UPLOAD_FAILED
+from dsjob_runtime.wire.urls import missing_package, package_for
 
 _HOST = "127.0.0.1"
 _RUNTIME = [sys.executable, "-I", os.path.dirname(dsjob_runtime.__file__)]
@@ -48,12 +51,15 @@ class LocalJob:
         self._name, self._spec = job.metadata.name, job.spec
         self._id = str(uuid.uuid4())
         self._storage = storage.resolve()
-        self.output = Path(output_dir(job.spec, self._name, str(self._storage)))
+        self.output = output_dir(job.spec, self._name, str(self._storage))  # a path or a URL
+        self.unsynced: Path | None = None  # where the files that could not be uploaded are kept
         self._directory = _working_directory(job.spec.working_dir, self._storage)
         gpus = environment.visible_gpus() if job.spec.gpus_per_worker else []
         self._gpus = environment.assign_gpus(job.spec, gpus)
         if job.spec.train and not importlib.util.find_spec("deepspeed"):
             raise CannotRunHere(f"spec.train {NEEDS_TRAINER}")
+        if (url := job.spec.output_url) and not importlib.util.find_spec(package_for(url)):
+            raise CannotRunHere(f"spec.output {missing_package(url)}")
 
     async def run(self, on_lines: OnLines, on_report: Callable[[Report], None]) -> Report:
         """Run the job and return its final report.
@@ -73,6 +79,7 @@ class LocalJob:
             try:
                 report = await self._supervise(Path(scratch), on_lines, on_report)
                 on_report(report)  # the last steps may have come since the last poll
+                self._keep_unsynced(Path(scratch), report)
                 return report
             finally:
                 await self._children.kill_all()
@@ -116,6 +123,14 @@ class LocalJob:
             return dataclasses.replace(report, state="interrupted")
         return _failed(report, "The launcher", self._launcher.ended.result())
 
+    def _keep_unsynced(self, scratch: Path, report: Report) -> None:
+        """Keep a script's output folders if their last upload failed."""
+        if report.state != "succeeded" and any(n.reason == UPLOAD_FAILED for n in report.notices):
+            self.unsynced = self._storage / f"{self._name}-unsynced-{self._id[:8]}"
+            for folder in scratch.glob(f"worker-*/{SYNCED_FOLDER}"):
+                self.unsynced.mkdir(exist_ok=True)
+                shutil.move(folder, self.unsynced / folder.parent.name)
+
     def _on_signal(self) -> None:
         self._signals += 1
         self._launcher.signal(signal.SIGTERM if self._signals == 1 else signal.SIGKILL)
@@ -143,13 +158,13 @@ class LocalJob:
             worker=worker,
             launcher_host=_HOST,
             metrics_port=0,
-            output_dir=str(self.output),
+            output_dir=self.output,
             workers_on_machine=spec.workers,
             secret_variables=[
                 v.name for v in spec.env or () if "secretKeyRef" in (v.value_from or {})
             ],
         )
-        paths = file_variables(spec, str(scratch), str(self._storage), str(self.output))
+        paths = file_variables(spec, str(scratch), str(self._storage), self.output, plan.scratch)
         variables = environment.job_variables(spec, paths)
         command = rank_command(spec, sys.executable, str(scratch))
         argv = [environment.expand(arg, variables) for arg in command]

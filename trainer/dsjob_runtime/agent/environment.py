@@ -9,6 +9,7 @@ from dsjob_runtime.rank import records
 from dsjob_runtime.rank.heartbeat import STACKS_VARIABLE
 from dsjob_runtime.wire.plan import AgentPlan
 from dsjob_runtime.wire.protocol import Start
+from dsjob_runtime.wire.sync import SYNCED_FOLDER
 
 _SITE = Path(__file__).parents[1] / "site"
 # These apply only to the shim. Hydra sets the first two to the placeholder host name.
@@ -21,6 +22,11 @@ def records_socket(plan: AgentPlan) -> str:
 
 def stacks_folder(plan: AgentPlan) -> Path:
     return Path(plan.scratch, "stacks")
+
+
+def output_directory(plan: AgentPlan) -> str:
+    """Return where the ranks write: the run directory, or a folder that is synced to its URL."""
+    return os.path.join(plan.scratch, SYNCED_FOLDER) if plan.sync_seconds else plan.output_dir
 
 
 def worker_environment(plan: AgentPlan) -> dict[str, str]:
@@ -42,7 +48,7 @@ def worker_environment(plan: AgentPlan) -> dict[str, str]:
         "DSJOB_HOOK": int(plan.hook),
         "DSJOB_JOB_ID": plan.job_id,
         "DSJOB_LAUNCH": "perWorker" if plan.per_worker else "perRank",
-        "DSJOB_OUTPUT_DIR": plan.output_dir,
+        "DSJOB_OUTPUT_DIR": output_directory(plan),
         records.SOCKET_VARIABLE: records_socket(plan),
         STACKS_VARIABLE: stacks_folder(plan),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
@@ -108,13 +114,14 @@ def node_environment(plan: AgentPlan, start: Start) -> dict[str, str]:
 
 
 def _attempt_environment(plan: AgentPlan, start: Start) -> dict[str, str]:
+    is_shared = start.workers == 1 if plan.sync_seconds else start.shared_output
     variables = {
         "MASTER_ADDR": start.master_address,
         "MASTER_PORT": start.master_port,
         "DSJOB_ATTEMPT": start.attempt,
         "DSJOB_FIRST_WORLD_SIZE": start.first_workers * plan.ranks_per_worker,
         "DSJOB_GENERATION": start.generation,
-        "DSJOB_OUTPUT_SHARED": int(start.shared_output),
+        "DSJOB_OUTPUT_SHARED": int(is_shared),
         "DSJOB_WORLD_SIZE": start.workers * plan.ranks_per_worker,
     }
     return worker_environment(plan) | {name: str(value) for name, value in variables.items()}

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+from dsjob_runtime.agent.bucket import Bucket
 from dsjob_runtime.agent.storage import MARKER_PREFIX
 from dsjob_runtime.wire import segments
 from dsjob_runtime.wire.plan import AgentPlan
@@ -30,7 +31,8 @@ class LogFolder:
             return
         self._inside.mkdir(parents=True, exist_ok=True)
         for name in self.sizes():
-            shutil.move(self._beside / name, self._inside / name)
+            # A bucket mount can't rename, nor copy a file's mode and times.
+            shutil.move(self._beside / name, self._inside / name, copy_function=shutil.copyfile)
         self._path = self._inside
         with contextlib.suppress(OSError):  # the last worker to move removes the shared folders
             for folder in (self._beside, *self._beside.parents[:2]):
@@ -63,3 +65,24 @@ class LogFolder:
         return os.path.ismount(self._run) or any(
             not path.name.startswith(MARKER_PREFIX) for path in self._run.glob("*")
         )
+
+
+class BucketLogFolder:
+    """A LogFolder under a URL. No script sees the objects, so they need not be kept aside."""
+
+    def __init__(self, bucket: Bucket, plan: AgentPlan, source: str) -> None:
+        self._bucket = bucket
+        self._prefix = f"{segments.FOLDER}/{plan.job_id}/{source}/"
+
+    def move_in(self, even_if_empty: bool) -> None:
+        pass
+
+    def create(self, name: str, data: bytes) -> None:
+        self._bucket.call("write", self._prefix + name, data)
+
+    def sizes(self) -> dict[str, int]:
+        found = sorted(self._bucket.call("list", self._prefix).items())
+        return {name.removeprefix(self._prefix): size for name, (size, _) in found}
+
+    def remove(self, name: str) -> None:
+        self._bucket.call("remove", self._prefix + name)

@@ -8,7 +8,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from dsjob_runtime.agent.log_folder import LogFolder
+from dsjob_runtime.agent.bucket import open_bucket
+from dsjob_runtime.agent.log_folder import BucketLogFolder, LogFolder
 from dsjob_runtime.host.container import capture_log
 from dsjob_runtime.wire import segments
 from dsjob_runtime.wire.plan import AgentPlan
@@ -27,7 +28,7 @@ class LogWriter:
     the storage is slow or failing, the newest lines wait in memory.
     """
 
-    def __init__(self, folder: LogFolder, limit: int, on_error: Callable[[OSError], None]) -> None:
+    def __init__(self, folder: LogFolder | BucketLogFolder, limit: int, on_error: Callable[[OSError], None]) -> None:
         self._folder, self._limit, self._on_error = folder, limit, on_error
         self._segment_bytes = min(_SEGMENT_BYTES, limit // 16)
         self._lock = threading.Lock()  # of the queue
@@ -171,10 +172,13 @@ class StoredLogs:
     def _append(self, source: str, batch: Logged, complete: bool) -> None:
         if limit := self._plan.max_log_bytes:
             if source not in self._writers:
-                self._writers[source] = LogWriter(
-                    LogFolder(self._plan, source), limit, self._failed
-                )
+                self._writers[source] = LogWriter(self._folder(source), limit, self._failed)
             self._writers[source].append(batch, complete)
+
+    def _folder(self, source: str) -> LogFolder | BucketLogFolder:
+        if bucket := open_bucket(self._plan):
+            return BucketLogFolder(bucket, self._plan, source)
+        return LogFolder(self._plan, source)
 
     def _failed(self, error: OSError) -> None:
         message = (

@@ -5,12 +5,15 @@ import contextlib
 import signal
 import time
 
+from dsjob_runtime.agent.bucket import close_buckets
+from dsjob_runtime.agent.environment import output_directory
 from dsjob_runtime.agent.live_stacks import serve_stacks
 from dsjob_runtime.agent.log_writer import StoredLogs
+from dsjob_runtime.agent.output_sync import OutputSync
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.run_log_writer import RunLogWriter
 from dsjob_runtime.agent.saved_output import has_saved_output
-from dsjob_runtime.agent.storage import Marker
+from dsjob_runtime.agent.storage import open_marker
 from dsjob_runtime.agent.supervisor import Supervisor
 from dsjob_runtime.host.container import init_container, log_event, own_address
 from dsjob_runtime.host.http import serve_pages
@@ -20,6 +23,7 @@ from dsjob_runtime.wire import exits
 from dsjob_runtime.wire import protocol as p
 from dsjob_runtime.wire.channel import Channel, connect, tls_context
 from dsjob_runtime.wire.plan import AgentPlan
+from dsjob_runtime.wire.sync import Sync
 
 
 class Agent:
@@ -31,7 +35,8 @@ class Agent:
         log_event(f"Starting worker {plan.worker}")  # a log that lacks this line has been rotated
         self._relay = Relay(plan)
         self._supervisor = Supervisor(plan, command, self._relay)
-        self._marker = Marker(plan.output_dir)
+        self._marker = open_marker(plan)
+        self._sync = OutputSync(plan)
         self._run_log = RunLogWriter(plan)
         self._scraped = asyncio.Event()
         self._newest = (plan.generation, 0)  # the newest generation and attempt seen
@@ -52,6 +57,9 @@ class Agent:
         finally:
             await self._end_attempt()
             self._logs.close(succeeded=code == exits.SUCCEEDED)
+            self._run_log.close()
+            self._sync.cancel()
+            close_buckets()
         return code
 
     def _warn_of_lost_logs(self, message: str) -> None:
@@ -80,7 +88,7 @@ class Agent:
         """Wait for the launcher to stop all ranks together, so that they can save."""
         self._terminating = True
         self._relay.send(p.Leaving())
-        timeout = self._plan.grace_seconds + 2 if self._in_attempt else 0
+        timeout = self._plan.grace_seconds + 2 if self._in_attempt or self._sync.is_running else 0
         asyncio.get_running_loop().call_later(timeout, serving.cancel)
 
     async def _serve_launchers(self) -> int:
@@ -98,6 +106,7 @@ class Agent:
             dismissal = await self._handle_commands(channel, commands)
             receiving.cancel()
             channel.close()
+            self._sync.cancel()
             if dismissal:
                 await self._linger(dismissal.succeeded)
                 return exits.SUCCEEDED if dismissal.succeeded else exits.JOB_FAILED
@@ -147,8 +156,10 @@ class Agent:
                     )
                     channel.send(p.Looked(await lookup))
                 case p.LookForOutput():
-                    saved = await asyncio.to_thread(has_saved_output, self._plan.output_dir)
+                    saved = await asyncio.to_thread(has_saved_output, output_directory(self._plan))
                     channel.send(p.Looked(saved))
+                case Sync():
+                    self._sync.start(command, channel.send)
                 case p.Start():
                     self._marker.remove()
                     self._supervisor.start(command)

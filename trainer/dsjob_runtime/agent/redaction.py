@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from dsjob_runtime.wire.plan import AgentPlan
+from dsjob_runtime.wire.urls import CREDENTIALS
 
 _MIN_SECRET_LENGTH = 8  # redacting "true" or "admin" would hide ordinary words
 
@@ -22,7 +23,7 @@ class Redactor:
     @classmethod
     def from_plan(cls, plan: AgentPlan) -> "Redactor":
         """Read the secrets from the plan's environment variables and mounted files."""
-        secrets = [os.environ.get(name, "") for name in plan.secret_variables]
+        secrets = [os.environ.get(name, "") for name in (*plan.secret_variables, *CREDENTIALS)]
         for path in map(Path, plan.secret_folders):
             for file in path.glob("*") if path.is_dir() else [path]:
                 with contextlib.suppress(OSError, UnicodeError):

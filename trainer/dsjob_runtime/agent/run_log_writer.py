@@ -1,32 +1,100 @@
 """Write the launcher's run log to the output directory."""
 
+import collections
 import contextlib
+import errno
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from pathlib import Path
 from typing import Any
 
+from dsjob_runtime.agent.bucket import open_bucket
 from dsjob_runtime.wire.plan import AgentPlan
 from dsjob_runtime.wire.report import RUN_LOG_FILE
 
+_MAX_WAITING_LINES = 10_000
+_CLOSE_SECONDS = 2
+# Where each write replaces the file, the pause after it grows with the file.
+_PAUSE_SECONDS = 5
+_BYTES_PER_SECOND = 100_000
+_NO_APPEND = (errno.EPERM, errno.EINVAL, errno.EOPNOTSUPP)  # how bucket mounts refuse one
+
 
 class RunLogWriter:
-    """Appends JSON lines in a background thread, and ignores write errors."""
+    """Adds JSON lines in a thread. While the storage fails, the newest ones wait in memory."""
 
     def __init__(self, plan: AgentPlan) -> None:
-        self._file = Path(plan.output_dir, RUN_LOG_FILE)
+        self._bucket = open_bucket(plan)
+        self._file = Path(plan.output_dir, RUN_LOG_FILE)  # unless there is a bucket
         self._job = plan.job
-        self._thread = ThreadPoolExecutor(1)  # slow storage must not block the agent
+        self._waiting: collections.deque[bytes] = collections.deque(maxlen=_MAX_WAITING_LINES)
+        self._due, self._urgent = threading.Event(), threading.Event()
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
 
     def append(self, line: dict[str, Any]) -> None:
         fields = {name: _json_safe(value) for name, value in line.items()}
-        self._thread.submit(self._write, json.dumps({"job": self._job, **fields}))
+        self._waiting.append(f"{json.dumps({'job': self._job, **fields})}\n".encode())
+        self._due.set()
+        if line.get("event") == "ended":
+            self._urgent.set()
 
-    def _write(self, text: str) -> None:
-        # Reopen for each line, since another worker may write the next one.
-        with contextlib.suppress(OSError), self._file.open("a") as file:
-            file.write(text + "\n")
+    def close(self) -> None:
+        """Write the remaining lines, and wait a few seconds at most for that."""
+        self._closing = True
+        self._due.set()
+        self._urgent.set()
+        self._thread.join(_CLOSE_SECONDS)
+
+    def _run(self) -> None:
+        lines: list[bytes] = []
+        closing, failed = False, False
+        while not closing:
+            self._due.wait(0 if lines else None)
+            self._due.clear()
+            self._urgent.clear()
+            closing = self._closing
+            lines += [self._waiting.popleft() for _ in range(len(self._waiting))]
+            del lines[:-_MAX_WAITING_LINES]
+            try:
+                pause = self._write(lines, failed) if lines else 0
+                lines, failed = [], False
+            except OSError:
+                pause, failed = _PAUSE_SECONDS, True
+            if not self._closing:
+                self._urgent.wait(pause)
+
+    def _write(self, lines: list[bytes], is_retry: bool) -> float:
+        """Add `lines`, and return the seconds to pause. Another worker may write the next ones."""
+        if self._bucket:
+            stored = self._bucket.call("read", RUN_LOG_FILE) or b""
+            self._bucket.call("write", RUN_LOG_FILE, stored + _missing(lines, stored))
+            return _PAUSE_SECONDS + len(stored) / _BYTES_PER_SECOND
+        try:
+            added = _missing(lines, self._read()) if is_retry else b"".join(lines)
+            with self._file.open("ab") as file:
+                file.write(added)
+            return 0
+        except OSError as error:
+            if error.errno not in _NO_APPEND:
+                raise
+        stored = self._read()
+        self._file.write_bytes(stored + _missing(lines, stored))
+        return _PAUSE_SECONDS + len(stored) / _BYTES_PER_SECOND
+
+    def _read(self) -> bytes:
+        with contextlib.suppress(FileNotFoundError):
+            return self._file.read_bytes()
+        return b""
+
+
+def _missing(lines: list[bytes], stored: bytes) -> bytes:
+    """Return what `stored` lacks of `lines`. A write that failed may have stored some, or a part."""
+    known = set(stored.splitlines(keepends=True))
+    ending = b"\n" if stored and not stored.endswith(b"\n") else b""
+    return ending + b"".join(line for line in lines if line not in known)
 
 
 def _json_safe(value: Any) -> Any:

@@ -4,12 +4,15 @@ import os
 
 from dsjob_runtime.wire import segments
 from dsjob_runtime.wire.report import RUN_LOG_FILE
+from dsjob_runtime.wire.urls import is_url
 
 _OWN_PREFIXES = (RUN_LOG_FILE, ".dsjob-")  # the run log, and markers
 
 
 def has_saved_output(folder: str) -> bool:
     """Return whether the folder holds a file, at any depth, that is not dsjob's own."""
+    if is_url(folder):  # only the trainer writes straight to one, and it always saves
+        return True
     unreadable: list[OSError] = []
     for parent, folders, files in os.walk(folder, onerror=unreadable.append):
         folders[:] = [name for name in folders if name != segments.FOLDER]

@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import threading
 import time
 from pathlib import Path
 
+from dsjob_runtime.agent.bucket import Bucket, BucketError, open_bucket, with_retries
 from dsjob_runtime.failures import STORAGE_NOT_WRITABLE, Failure
+from dsjob_runtime.wire.plan import AgentPlan
 
 MARKER_PREFIX = ".dsjob-check-"
+_OUTAGE_SECONDS = 10
 
 
 class Marker:
@@ -45,3 +49,39 @@ class Marker:
             with contextlib.suppress(OSError):
                 self._written.unlink()
             self._written = None
+
+
+class BucketMarker:
+    """Checks once that this worker may list, write and delete under a URL, which all workers see."""
+
+    def __init__(self, bucket: Bucket, is_first_start: bool) -> None:
+        self._bucket, self._is_first_start = bucket, is_first_start
+        self._checked = False
+
+    def write(self, name: str) -> Failure | None:
+        def check() -> None:
+            # The listing comes first: some servers would create a missing bucket for a write.
+            self._bucket.call("list", f"{MARKER_PREFIX}{name}/")
+            self._bucket.call("write", MARKER_PREFIX + name, name.encode())
+            self._bucket.call("remove", MARKER_PREFIX + name)
+
+        try:
+            if not self._checked:
+                with_retries(check, _OUTAGE_SECONDS, threading.Event())
+        except BucketError as error:
+            # Later in the job, an outage is no mistake in its spec, and is waited for.
+            if self._is_first_start or not error.may_pass:
+                return error.failure
+        self._checked = True
+        return None
+
+    def look_for(self, name: str, seconds: float) -> bool:
+        return True
+
+    def remove(self) -> None:
+        pass
+
+
+def open_marker(plan: AgentPlan) -> Marker | BucketMarker:
+    bucket = open_bucket(plan)
+    return BucketMarker(bucket, plan.generation == 1) if bucket else Marker(plan.output_dir)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from dsjob_runtime import failures
+from dsjob_runtime.agent.bucket import bucket_pids
 from dsjob_runtime.agent.cleanup import remove_stale_files
 from dsjob_runtime.agent.environment import (
     daemon_environment,
@@ -106,7 +107,7 @@ class Supervisor:
     async def reap(self) -> None:
         """Kill every process of the attempt. Only the warm spare survives."""
         self._start = None
-        await self._children.kill_all(keep=self._starter.persistent_pids)
+        await self._children.kill_all(keep=[*self._starter.persistent_pids, *bucket_pids()])
         self._relay.forget_ranks()
         while self._shims:
             self._shims.pop().close()

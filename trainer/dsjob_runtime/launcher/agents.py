@@ -1,12 +1,13 @@
 """The connected agents, and the single queue of all events that the launcher handles."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dsjob_runtime.launcher.clock import Clock
 from dsjob_runtime.wire.channel import LINE_LIMIT, Channel, tls_context
 from dsjob_runtime.wire.plan import LauncherPlan
 from dsjob_runtime.wire.protocol import Hello, ToLauncher
+from dsjob_runtime.wire.sync import Synced
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +16,7 @@ class AgentConnection:
 
     hello: Hello
     channel: Channel
+    synced: asyncio.Queue[Synced | None] = field(default_factory=asyncio.Queue)  # None: it is lost
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class AgentRegistry:
 
     def drop(self, agent: AgentConnection) -> None:
         agent.channel.close()
+        agent.synced.put_nowait(None)
         if self.present.get(agent.hello.worker) is agent:
             del self.present[agent.hello.worker]
             self.inbox.put_nowait((agent, Disconnected()))
@@ -88,7 +91,10 @@ class AgentRegistry:
         agent = self.present[hello.worker] = AgentConnection(hello, channel)
         message: ToLauncher | None = hello
         while message and self.present.get(hello.worker) is agent:
-            self.inbox.put_nowait((agent, message))
+            if isinstance(message, Synced):
+                agent.synced.put_nowait(message)
+            else:
+                self.inbox.put_nowait((agent, message))
             message = await channel.receive(ToLauncher)
         self.drop(agent)
 

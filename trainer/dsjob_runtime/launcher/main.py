@@ -15,6 +15,7 @@ from dsjob_runtime.launcher.attempt import Attempt, Interrupted
 from dsjob_runtime.launcher.clock import Clock
 from dsjob_runtime.launcher.log_forwarder import LogForwarder
 from dsjob_runtime.launcher.mpi import Mpiexec, find_mpi
+from dsjob_runtime.launcher.output_sync import OutputSync
 from dsjob_runtime.launcher.run_log import RunLog
 from dsjob_runtime.launcher.status import StatusTracker
 from dsjob_runtime.rank.records import Notice
@@ -72,7 +73,8 @@ class Launcher:
             furthest = tracker.furthest_step
             attempt = Attempt(self._plan, self._registry, tracker, mpiexec, self._clock)
             try:
-                failure = await attempt.run()
+                sync = OutputSync(self._plan, self._registry, tracker)
+                failure = await sync.around(attempt.run, self._terminating)
             except Interrupted:
                 # If a pod is lost, the operator knows why, and it will replace this launcher.
                 tracker.end_attempt("Interrupted", report.message)

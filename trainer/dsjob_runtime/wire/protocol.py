@@ -28,6 +28,7 @@ from typing import Any
 
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.rank.records import Beat, Notice, Result, Step
+from dsjob_runtime.wire.sync import Sync, Synced
 
 
 @dataclass(frozen=True)
@@ -227,6 +228,7 @@ ToAgent = (
     Prepare
     | LookFor
     | LookForOutput
+    | Sync
     | Start
     | RunDaemon
     | Append
@@ -240,6 +242,7 @@ ToLauncher = (
     Hello
     | Prepared
     | Looked
+    | Synced
     | Output
     | Stepped
     | Pulse

@@ -10,6 +10,20 @@ PACKAGES = {
     "oci": "ocifs",
     "oss": "ossfs",
 }
+# The variables that those packages take secrets from. They are redacted however they were set.
+CREDENTIALS = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AZURE_CLIENT_SECRET",
+    "AZURE_STORAGE_ACCOUNT_KEY",
+    "AZURE_STORAGE_CLIENT_SECRET",
+    "AZURE_STORAGE_CONNECTION_STRING",
+    "AZURE_STORAGE_SAS_TOKEN",
+    "FSSPEC_S3_KEY",
+    "FSSPEC_S3_SECRET",
+    "FSSPEC_S3_TOKEN",
+)
 
 # It includes mistyped URLs, which must not become folders.
 _URL = re.compile(rf".*://|\s*([a-z][a-z0-9+]*:/|({'|'.join(PACKAGES)})(:|//))", re.I | re.S)
@@ -46,7 +60,11 @@ def url_problem(url: str) -> str | None:
     return None
 
 
+def package_for(url: str) -> str:
+    return PACKAGES[url.partition("://")[0]]
+
+
 def missing_package(url: str) -> str:
     """Return what to install for `url`."""
-    package = PACKAGES[url.partition("://")[0]]
+    package = package_for(url)
     return f"needs the Python packages fsspec and {package}: pip install fsspec {package}"

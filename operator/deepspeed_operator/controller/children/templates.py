@@ -72,7 +72,7 @@ def worker_template(
 ) -> Opaque:
     spec = job.spec
     output = output_dir(spec, job.name, STORAGE_DIR).replace("$", "$$")
-    variables = file_variables(spec, JOB_FILES_DIR, STORAGE_DIR, output)
+    variables = file_variables(spec, JOB_FILES_DIR, STORAGE_DIR, output, SCRATCH_DIR)
     container = {
         # The kubelet expands $(NAME) in the user's command here, as it would in a plain pod.
         "command": [*_RUNTIME, "agent", *rank_command(spec, "python3", JOB_FILES_DIR)],

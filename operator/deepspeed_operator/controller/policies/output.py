@@ -19,6 +19,8 @@ def saved_output(job: Job, status: Status, report: Report | None, settings: JobS
     """
     if report and report.saved_output is False:  # None: an older launcher, which does not look
         return ""
+    if job.spec.output_url:
+        return job.spec.output_url
     folder = output_dir(job.spec, job.name, STORAGE_DIR)
     images = status.run.images
     with contextlib.suppress(UnknownPreset):  # removed since the pods were made

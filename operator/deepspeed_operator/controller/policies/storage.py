@@ -5,12 +5,12 @@ from deepspeed_operator.controller.pod import Cause
 
 
 def storage_warning(spec: Spec, claim_modes: tuple[str, ...] | None) -> Cause | None:
-    """Return a warning if the job has no storage, or its claim can't span nodes."""
-    if not spec.storage:
+    """Return a warning if the job has nowhere to save, or its claim can't span nodes."""
+    if not (spec.storage or spec.output_url):
         return Cause(
             "NoStorage",
             "The job has no spec.storage, so each worker's /storage is separate, and is lost "
-            "with the pod.",
+            "with the pod. Give it a claim, or a URL as spec.output.",
         )
     if advice := claim_advice(spec, claim_modes):
         return Cause("ClaimOnOneNode", advice)
