@@ -11,6 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sampling import SampleOrder
+from tests.helpers import SCRIPTS
+from tests.local import test_divergence
 from tests.train_jobs import RunFiles, gpt, spirals
 
 TRACKED = spirals(
@@ -104,6 +106,10 @@ CASES = {
         }
         for stage in (0, 2, 3)
     },
+    **{
+        name: test_divergence.CASES[name]
+        for name in ("zero2-bf16", "zero2-bf16-flipped", "skipped")
+    },
     "no-validation": {"train": gpt(earlyStop={"patience": 1})},
     "no-class": {"train": spirals(custom={"class": "spirals:Points"})},
     "base": {
@@ -123,6 +129,7 @@ def runs(module_runner):
     source = (module_runner.storage / "spirals.py").read_text()
     normed = source.replace("Dropout(0.1)", "BatchNorm1d(width)")
     (module_runner.storage / "normed.py").write_text(normed)
+    shutil.copy(SCRIPTS / "flipped.py", module_runner.storage)
     module_runner.define(CASES, ranksPerWorker=2)
     module_runner.define({"tokens-on-one": {"train": BY_TOKENS, "copy": "tokens-half"}})
     return module_runner
@@ -293,7 +300,10 @@ def test_no_improvement_is_a_success_with_its_own_reason(runs):
     [
         ("too-high", "ValidationLossTooHigh", "at step 30, and train.earlyStop.validationLimit"),
         ("collapse", "LossScaleCollapsed", "By step 5, 3 steps had overflowed"),
-        *((f"diverged-{stage}", "Diverged", "not finite at step 2") for stage in (0, 2, 3)),
+        *(
+            (f"diverged-{stage}", "Diverged", "not finite at step 2. It was the same")
+            for stage in (0, 2, 3)
+        ),
         ("no-validation", "InvalidSpec", "spec.train.earlyStop: there is no validation data"),
         ("no-class", "InvalidSpec", "spec.train.custom.class: spirals has no subclass"),
         ("from-other-size", "InvalidData", "[256, 32] there, and [256, 16] in this model"),
@@ -305,6 +315,11 @@ def test_each_failure_has_its_own_reason(runs, name, reason, message):
     assert files.seen["failure"]["reason"] == reason
     assert message in files.seen["failure"]["message"]
     assert not (files.folder / "result.json").exists()
+
+
+def test_a_flipped_value_is_undone_and_a_bad_batch_is_skipped(runs):
+    test_divergence.test_every_engine_recovers_from_flipped_values(runs, "zero2", "bf16")
+    assert test_divergence.skipped_steps(runs.files("skipped")) == [7, 8]
 
 
 def test_held_out_samples_are_never_trained_on(runs):

@@ -5,6 +5,7 @@ A case has `train`, and may have:
   deepspeed         a DeepSpeed config
   copy              the case whose run directory it starts from
   output            its run directory, if that is not NAME
+  flips             the files to create in the folder of flipped.py's workloads
   stopAt            the step in which the last rank gets SIGTERM
   stopWhile         the phase in which all ranks get SIGTERM
   fillAt            the step after which the disk is almost full
@@ -66,6 +67,13 @@ def fill_disk(filler, log):
         file.truncate(file.tell() - (1 << 16))
 
 
+def request_flips(names):
+    shutil.rmtree(storage / "flips", ignore_errors=True)
+    (storage / "flips").mkdir()
+    for name in names:
+        (storage / "flips" / name).touch()
+
+
 class FakeClock:
     """Advances only when a step or an export starts. Each rank's has a different origin."""
 
@@ -92,7 +100,7 @@ class FakeClock:
 
 def run(name, case):
     began = time.monotonic()
-    seen = {"notices": {}, "totalSteps": []}
+    seen = {"notices": {}, "totalSteps": [], "miscalculated": []}
     folder = storage / name
     output = storage / case.get("output", name)
     clock = None
@@ -105,6 +113,8 @@ def run(name, case):
             clock.observe(record)
         if isinstance(record, records.Notice):
             seen["notices"][record.reason] = record.message
+        if isinstance(record, records.Miscalculated):
+            seen["miscalculated"].append([comm.rank, record.step])
         if isinstance(record, records.Beat) and record.phase == case.get("stopWhile"):
             os.kill(os.getpid(), signal.SIGTERM)
         if isinstance(record, records.Step):
@@ -121,6 +131,8 @@ def run(name, case):
     if "copy" in case:
         comm.run_on_rank_zero(lambda: shutil.copytree(storage / case["copy"], output))
     output.mkdir(exist_ok=True)  # as an agent would
+    if "flips" in case:
+        comm.run_on_rank_zero(lambda: request_flips(case["flips"]))
     config = Train.model_validate(case["train"])
     overrides = {}
     if "deepspeed" in case:
@@ -131,7 +143,7 @@ def run(name, case):
     except JobError as error:
         seen["failure"] = dataclasses.asdict(error.failure)
     seen["gathers"] = gathers
-    comm.barrier()
+    seen["miscalculated"] = [pair for r in comm.all_gather(seen["miscalculated"]) for pair in r]
     if comm.rank == 0:
         (storage / "small" / "filler").unlink(missing_ok=True)
         if output != folder:

@@ -27,6 +27,7 @@ from deepspeed_trainer.contracts import RUN_VERSION, CacheGroup, Context, Share,
 from deepspeed_trainer.data.preview import log_sample
 from deepspeed_trainer.data.splits import split, training_order
 from deepspeed_trainer.engines.base import Engine, EngineArgs
+from deepspeed_trainer.engines.rebuildable import RebuildableEngine
 from deepspeed_trainer.engines.registry import ENGINES
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.memory import keep_freed_memory, peak_memory
@@ -56,7 +57,7 @@ def train(
     """
     heartbeat.beat(heartbeat.PREPARING)
     run = open_run(config, env, comm)
-    engine = start_engine(run, engine_overrides)
+    engine = RebuildableEngine(lambda: start_engine(run, engine_overrides))
     if run.checkpoints.latest:
         run.checkpoints.load(engine, run.state)
     spec = ENGINES[config.engine]

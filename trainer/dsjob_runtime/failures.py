@@ -128,8 +128,9 @@ COMMAND_NOT_FOUND = _register(
 DIVERGED = _register(
     "Diverged",
     action="Fail",
-    cause="The loss or its gradient is not finite.",
-    advice="Lower the learning rate, lengthen the warm-up, or use bf16 instead of fp16.",
+    cause="The loss or its gradient is not finite, also when the step is repeated.",
+    advice="Lower the learning rate, lengthen the warm-up, or use bf16 instead of fp16. To skip "
+    "bad batches, set `train.onDivergence.action: skip`.",
 )
 INVALID_DATA = _register(
     "InvalidData",

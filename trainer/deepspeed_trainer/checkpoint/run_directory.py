@@ -34,6 +34,7 @@ _FREE_TO_CHANGE = (
     "logging.",
     "microBatchSize",
     "offload.",
+    "onDivergence.",
     "parallel.",
     "profile.",
     "stop.",

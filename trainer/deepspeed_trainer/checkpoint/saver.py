@@ -107,6 +107,12 @@ class Saver:
         self.commit()
         self._comm.run_on_rank_zero(self._wait_for_manifest)
 
+    def settle(self, distrusted_step: int) -> None:
+        """Commit the pending save, or drop it if it is of this step or a later one."""
+        if self._pending and self._pending.state.position.step >= distrusted_step:
+            self._cancel_pending()
+        self.wait()
+
     def _write_manifest(self, pending: _PendingSave, files: Files) -> None:
         if self._metrics_log:
             self._metrics_log.sync()

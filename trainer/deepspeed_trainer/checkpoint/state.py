@@ -64,3 +64,4 @@ class RunState:
     job: str = ""  # the ID of the job that `step_seconds` is counted for
     step_seconds: float = 0.0  # spent in steps, for goodput
     exported_to: Position = field(default_factory=Position)  # all earlier exports are done
+    recent_losses: list[float] = field(default_factory=list)  # only while spikes are looked for

@@ -43,7 +43,7 @@ class LossLimit(Model):
 
 
 class EarlyStop(Model):
-    """Early stopping. A non-finite loss always fails the job with reason Diverged."""
+    """Early stopping. For a loss that is not finite, see `onDivergence`."""
 
     patience: int | None = Field(None, ge=1)
     """Stop successfully, with reason NoImprovement, after this many consecutive validations without

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from deepspeed_trainer.config.base import Cel, FilePath, Model, field_error, one_of
 from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.config.chunks import Chunks
+from deepspeed_trainer.config.divergence import OnDivergence
 from deepspeed_trainer.config.forecast import Forecast
 from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.config.monitoring import EarlyStop, Logging, Profile, Validation
@@ -128,6 +129,7 @@ class Train(Model):
     loader: Loader = Loader()
     validation: Validation | None = None
     early_stop: EarlyStop = EarlyStop()
+    on_divergence: OnDivergence = OnDivergence()
     checkpoint: Checkpoint = Checkpoint()
     export: Export = Export()
     logging: Logging = Logging()

@@ -57,11 +57,12 @@ class Update:
     """The outcome of a training step."""
 
     loss: float
-    gradient_norm: float  # before clipping. If it is not finite, the update was skipped.
+    gradient_norm: float  # before clipping. If it is not finite, an fp16 update was skipped.
     phases: dict[str, float]  # seconds in the forward pass, the backward pass and the optimizer
     own_seconds: float | None = None  # of work that did not wait for other ranks
     metrics: dict[str, Any] = field(default_factory=dict)  # extra entries for metrics.jsonl
     record_fields: dict[str, Any] = field(default_factory=dict)  # extra fields of `records.Step`
+    fingerprint: torch.Tensor | None = None  # from `Fingerprinter.take`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ from deepspeed_trainer.engines.base import (
 )
 from deepspeed_trainer.engines.compilation import compile_blocks
 from deepspeed_trainer.engines.devices import init_device, init_process_group, resolve_precision
+from deepspeed_trainer.engines.fingerprint import Fingerprinter
 from deepspeed_trainer.engines.optimizers import build_optimizer, set_rates
 from deepspeed_trainer.engines.passes import ForwardRunner, checkpoint_activations
 from deepspeed_trainer.engines.replicas import ReplicatedState, buffer_shards, trained_parameters
@@ -50,6 +51,7 @@ class TorchEngine(Engine):
         self.parameter_count = sum(p.numel() for p in model.parameters())
         self.trained_count = sum(p.numel() for p in self._trained.values())
 
+        self._fingerprinter = Fingerprinter(model, config)
         self._optimizer = build_optimizer(model, config.optimizer)
         if hasattr(model, "base_model_prefix"):
             # DDP would broadcast transformers' unsaved buffers, which are constants, in each step.
@@ -95,9 +97,16 @@ class TorchEngine(Engine):
         with self._timer.phase(records.OPTIMIZER):
             norm = self._step(rates)
         self._timer.end_step()
+        fingerprint = self._fingerprinter.take(total)
         mean_loss = self._runner.all_reduce(total) / weight
         phases, own_seconds = self._timer.read()
-        return Update(loss=mean_loss, gradient_norm=norm, phases=phases, own_seconds=own_seconds)
+        return Update(
+            loss=mean_loss,
+            gradient_norm=norm,
+            phases=phases,
+            own_seconds=own_seconds,
+            fingerprint=fingerprint,
+        )
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         self._ddp.eval()

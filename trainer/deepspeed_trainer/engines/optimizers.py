@@ -57,6 +57,7 @@ def state_tensors(optimizer: torch.optim.Optimizer, weight: torch.Tensor) -> dic
 def init_state(optimizer: torch.optim.Optimizer, weight: torch.Tensor, updates: int) -> None:
     """Create a weight's optimizer state after `updates` updates, zeroed for the caller to fill."""
     if not updates:
+        optimizer.state.pop(weight, None)
         return
     shapes = {"exp_avg": weight.shape, "exp_avg_sq": weight.shape}
     step: int | torch.Tensor = updates

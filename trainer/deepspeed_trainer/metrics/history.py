@@ -19,11 +19,15 @@ class History:
     def __init__(self, storage: Storage, resumed_step: int) -> None:
         self._storage = storage
         self.log = storage.open_log(METRICS)
+        self.rewind(resumed_step)
+
+    def rewind(self, resumed_step: int) -> None:
+        """Drop the lines after a step."""
         self.last: Line = {}
         self.dropped_steps = 0
         self._last_offset = 0  # where the last line starts
         self._size = 0
-        with storage.open(METRICS) as file:
+        with self._storage.open(METRICS) as file:
             for text in file:
                 line = _parse(text)
                 if line and line["step"] <= resumed_step:

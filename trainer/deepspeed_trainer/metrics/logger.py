@@ -42,7 +42,8 @@ class MetricsLogger:
         clock: Clock,
     ) -> None:
         self.history = History(storage, resumed_step=start.step)
-        self._trackers = Trackers(config, identity, storage.local_path(), resumed_step=start.step)
+        self._open_trackers = lambda step: Trackers(config, identity, storage.local_path(), step)
+        self._trackers = self._open_trackers(start.step)
         self._track_every = budget.length(config.every)
         self._tracked_at = start
         self._clock = clock
@@ -87,6 +88,14 @@ class MetricsLogger:
         """Wait until every line has been appended to metrics.jsonl."""
         if self._writes:
             self._writes[-1].result()
+
+    def rewind(self, to: Position) -> None:
+        """Drop what was logged after a position, as a resume from it would."""
+        self.flush()
+        self.history.log.sync()
+        self.history.rewind(to.step)
+        self._trackers.close(failed=False)
+        self._trackers, self._tracked_at = self._open_trackers(to.step), to
 
     def close(self, failed: bool) -> None:
         self._thread.shutdown()  # a job that fails keeps its last lines

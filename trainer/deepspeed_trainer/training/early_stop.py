@@ -30,9 +30,3 @@ def failure(config: EarlyStop, state: RunState, budget: Budget) -> JobError | No
             f"train.earlyStop.validationLimit allows {limit.loss:g}.",
         )
     return None
-
-
-def diverged(what: str, step: int) -> JobError:
-    """Return the error for a value that is NaN or infinite."""
-    advice = "Try a lower train.optimizer.lr, or a higher train.precision."
-    return JobError(failures.DIVERGED, f"{what} is not finite at step {step}. {advice}")

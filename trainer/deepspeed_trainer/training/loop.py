@@ -8,13 +8,17 @@ from collections.abc import Callable
 from deepspeed_trainer.budget import Length
 from deepspeed_trainer.checkpoint.compile_cache import CompileCache
 from deepspeed_trainer.checkpoint.saver import Saver
+from deepspeed_trainer.checkpoint.state import LossScaler, RunState
 from deepspeed_trainer.config.monitoring import Validation
-from deepspeed_trainer.engines.base import Engine
+from deepspeed_trainer.engines.rebuildable import RebuildableEngine
 from deepspeed_trainer.metrics.logger import MetricsLogger
-from deepspeed_trainer.training import early_stop, garbage, validation
+from deepspeed_trainer.training import divergence, early_stop, garbage, validation
+from deepspeed_trainer.training.divergence import BadStep, Divergence
 from deepspeed_trainer.training.periodic_export import PeriodicExporter
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.step import Flags, Stepper, StepResult
+from deepspeed_trainer.training.tokens import resume_token_count
+from dsjob_runtime.rank import heartbeat
 from dsjob_runtime.rank.records import BUDGET_SPENT, CHECKPOINT, NO_IMPROVEMENT, VALIDATION
 
 _FIRST_SAVE_SECONDS = 60  # so that a failing or slow save shows up early
@@ -30,7 +34,7 @@ class Loop:
     agreed on: the run's position and `_flags`.
     """
 
-    def __init__(self, run: Run, engine: Engine, logger: MetricsLogger | None) -> None:
+    def __init__(self, run: Run, engine: RebuildableEngine, logger: MetricsLogger | None) -> None:
         """Only rank 0 has a logger."""
         self._run = run
         self._engine = engine
@@ -38,9 +42,7 @@ class Loop:
         self._sigterm = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: self._sigterm.set())
 
-        self._saved_at = run.state.position
-        self._has_unsaved_state = False
-        self._budget_spent = run.budget.total.progress(run.state.position) >= 1
+        self._divergence = Divergence(run, engine)
         self._compile_cache = CompileCache(run.config, run.env, run.directory.cache)
         self._exporter = PeriodicExporter(run, engine, self._sigterm)
         self._saver = Saver(
@@ -52,16 +54,48 @@ class Loop:
             metrics_log=logger.history.log if logger else None,
         )
         self._stepper = Stepper(run, engine)
-        self._sync_state()
+        self._start()
 
     def train(self) -> str | None:
         """Return why the run ended, or None if it was asked to stop. Either way it is saved."""
-        with garbage.scheduled_collections() as collect_garbage:
-            return self._train(collect_garbage)
+        self._compile_cache.load()
+        while True:
+            try:
+                with garbage.scheduled_collections() as collect_garbage:
+                    return self._train(collect_garbage)
+            except BadStep as bad:
+                self._go_back(bad)
+
+    def _start(self) -> None:
+        """Start from the state that has just been loaded."""
+        position = self._run.state.position
+        self._saved_at = position
+        self._has_unsaved_state = False
+        self._budget_spent = self._run.budget.total.progress(position) >= 1
+        self._sync_state()
+
+    def _go_back(self, bad: BadStep) -> None:
+        """Restore the last checkpoint or the initial state, unless the bad step ends the run."""
+        run = self._run
+        heartbeat.beat(heartbeat.STARTING)
+        # Only a good step shows that the state before it was good.
+        self._saver.settle(distrusted_step=run.state.position.step - 1)
+        saved = run.checkpoints.find_latest()
+        state = saved or RunState(LossScaler(run.config.loss_scale.initial))
+        self._divergence.on_bad_step(bad, restored_step=state.position.step)
+        vars(run.state).update(vars(state))
+        if saved:
+            run.checkpoints.load(self._engine, run.state)
+        else:
+            self._engine.rebuild()
+        if self._logger:
+            self._logger.rewind(state.position)
+        resume_token_count(run)
+        self._stepper.seek()
+        self._start()
 
     def _train(self, collect_garbage: Callable[[int], None]) -> str | None:
         run = self._run
-        self._compile_cache.load()
         resumed_step = run.state.position.step
         result = None
         while True:
@@ -73,11 +107,13 @@ class Loop:
             failure = early_stop.failure(run.config.early_stop, run.state, run.budget)
             with self._stepper.timed(CHECKPOINT):
                 self._save_if_due(is_final=bool(end_reason or failure or self._flags.stopping))
+            self._divergence.on_good_step()
             if failure:
                 raise failure
             if self._flags.stopping:
                 return None
             if end_reason:
+                self._check_model_if_skipped()
                 return end_reason
 
             result = self._step()
@@ -85,19 +121,33 @@ class Loop:
             if run.state.position.step - resumed_step in _COMPILE_CACHE_STEPS:
                 self._compile_cache.save()
 
-    def _sync_state(self) -> None:
+    def _sync_state(self, not_finite: bool = False) -> None:
         """Agree on the time and the flags. Call this after anything that may take long."""
-        local = Flags(stopping=self._sigterm.is_set(), writing=self._saver.is_writing)
+        stopping, writing = self._sigterm.is_set(), self._saver.is_writing
+        local = Flags(stopping=stopping, writing=writing, not_finite=not_finite)
         self._flags = self._stepper.sync_state(local)
 
     def _step(self) -> StepResult:
-        step = self._stepper.train_step()
-        self._sync_state()
+        skip = self._run.state.position.step + 1 in self._divergence.skipped
+        step = self._stepper.train_step(skip)
+        not_finite = not skip and self._divergence.observe(step.update)
+        self._sync_state(not_finite)
+        if self._flags.not_finite:
+            raise BadStep(divergence.NOT_FINITE, seen_here=not_finite)
+        self._divergence.check_loss(step.update.loss)
         result = self._stepper.report(step)
         self._budget_spent = result.is_last
         self._has_unsaved_state = True
         self._saver.step_seconds = result.line["seconds"]
         return result
+
+    def _check_model_if_skipped(self) -> None:
+        """Fail a run that ends with skipped steps, if the model was at fault and not their data."""
+        step, skipped = self._run.state.position.step, self._divergence.skipped
+        trained = next(earlier for earlier in range(step, -1, -1) if earlier not in skipped)
+        if trained < step and not (trained and self._stepper.can_train_on(trained)):
+            problem = "Skipping steps did not help: even an earlier batch diverges"
+            raise divergence.diverged(problem, step)
 
     def _validate_if_due(self) -> bool:
         """Return whether a validation ran to its end."""
@@ -105,7 +155,8 @@ class Loop:
         if run.validation is None or self._flags.stopping or scores.at.step == now.step:
             return False
         config = run.config.validation or Validation()
-        if not (self._budget_spent or validation.is_due(config, run.budget, scores.at, now)):
+        is_forced = self._budget_spent or self._divergence.is_repeating(divergence.BAD_VALIDATION)
+        if not (is_forced or validation.is_due(config, run.budget, scores.at, now)):
             return False
         with self._stepper.timed(VALIDATION):
             metrics = validation.validate(run, self._engine, self._sigterm)
@@ -113,7 +164,7 @@ class Loop:
         if metrics is None:
             return False
         if not math.isfinite(metrics["loss"]):
-            raise early_stop.diverged("The validation loss", now.step)
+            raise BadStep(divergence.BAD_VALIDATION)
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         scores.add(run.state.position, finite, run.config.early_stop.min_improvement)
         self._has_unsaved_state = True
@@ -150,6 +201,8 @@ class Loop:
         if not self._flags.writing:
             self._saver.commit()
         is_due = self._has_unsaved_state and (is_final or self._is_save_due())
+        if is_due or self._divergence.is_repeating(divergence.BAD_STATE):
+            self._divergence.check_state()
         if self._logger and (is_due or is_final):
             self._logger.flush()  # a save needs its step's line, and the fence's check with it
         if is_due:

@@ -31,8 +31,7 @@ from deepspeed_trainer.engines.devices import CudnnAttention
 from deepspeed_trainer.metrics.histograms import Histogram, HistogramCounter
 from deepspeed_trainer.metrics.history import Line
 from deepspeed_trainer.metrics.profiler import Profiler
-from deepspeed_trainer.training import oom_backoff
-from deepspeed_trainer.training.early_stop import diverged
+from deepspeed_trainer.training import divergence, oom_backoff
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.schedule import LRSchedule
 from dsjob_runtime.perf.device import device_bytes, device_name, memory_bytes, peak_flops
@@ -45,6 +44,7 @@ class Flags:
 
     stopping: bool = False  # SIGTERM has arrived
     writing: bool = False  # a checkpoint is being written in the background
+    not_finite: bool = False  # the last step's loss or gradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +60,7 @@ class TrainedStep:
     local_work: Work
     global_work: Work
     histograms: dict[str, Histogram]
+    is_skipped: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,20 +79,24 @@ class Stepper:
     """
 
     def __init__(self, run: Run, engine: Engine) -> None:
-        config, state = run.config, run.state
+        config = run.config
         self._run = run
         self._engine = engine
         self._clock = run.env.clock
-        if state.job != run.env.job_id:
-            state.job = run.env.job_id
-            state.step_seconds = 0.0
         self._schedule = LRSchedule(config.schedule, config.optimizer, run.budget)
         self._profiler = Profiler(config.profile, run.comm.rank, engine, run.directory.profile)
         self._peak_flops = peak_flops(device_name(engine.device), engine.precision)
-        self._last_histograms = state.position
         self._cudnn_attention = CudnnAttention()
-
         self._lengths = run.training.lengths()
+        self.seek()
+
+    def seek(self) -> None:
+        """Continue from the run's position. Call `sync_state` next."""
+        run, config, state = self._run, self._run.config, self._run.state
+        if state.job != run.env.job_id:
+            state.job = run.env.job_id
+            state.step_seconds = 0.0
+        self._last_histograms = state.position
         steps = itertools.count(state.position.step + 1)
         self._loader = prefetch(self._load_batches, steps, given_workers(config.loader))
         self._batches = next(self._loader)
@@ -108,15 +113,15 @@ class Stepper:
         """
         comm, state = self._run.comm, self._run.state
         elapsed = self._clock() - self._clock_origin if comm.rank == 0 else 0
-        seconds, stopping, writing, *work = comm.all_reduce(
-            [elapsed, local.stopping, local.writing, *self._local_work()]
+        seconds, stopping, writing, not_finite, *work = comm.all_reduce(
+            [elapsed, local.stopping, local.writing, local.not_finite, *self._local_work()]
         )
         self._global_work = Work._make(work)
         state.position = dataclasses.replace(state.position, seconds=seconds)
-        return Flags(stopping=bool(stopping), writing=bool(writing))
+        return Flags(stopping=bool(stopping), writing=bool(writing), not_finite=bool(not_finite))
 
-    def train_step(self) -> TrainedStep:
-        """Train on the loaded batches, and then fetch the next step's."""
+    def train_step(self, skip: bool = False) -> TrainedStep:
+        """Train on the loaded batches or skip them, and then fetch the next step's."""
         state = self._run.state
         start = state.position
         start_time = self._clock()
@@ -132,9 +137,12 @@ class Stepper:
         rates = self._schedule.at(expected_end)
         if self._engine.precision == "fp16":
             rates = rates._replace(loss_scale=state.scaler.scale)
-        with self._profiler.step(expected_end.step):
-            update, histograms = self._update(expected_end, rates)
-        local_work = self._local_work()
+        update, local_work = Update(math.nan, math.nan, phases={}), Work()
+        histograms: dict[str, Histogram] = {}
+        if not skip:
+            with self._profiler.step(expected_end.step):
+                update, histograms = self._update(expected_end, rates)
+            local_work = self._local_work()
 
         heartbeat.beat(heartbeat.LOADING)
         loading_start = self._clock()
@@ -150,6 +158,7 @@ class Stepper:
             local_work=local_work,
             global_work=self._global_work,
             histograms=histograms,
+            is_skipped=skip,
         )
 
     def report(self, step: TrainedStep) -> StepResult:
@@ -169,7 +178,7 @@ class Stepper:
             step=state.position.step,
             seconds=now - step.start_time,
             total_steps=run.budget.expected_last_step(state.position),
-            loss=update.loss,
+            loss=None if step.is_skipped else update.loss,
             validation_loss=state.scores.latest.get("loss"),
             learning_rate=step.rates.lr,
             gradient_norm=_finite_or_none(update.gradient_norm),
@@ -192,6 +201,16 @@ class Stepper:
             histograms=step.histograms,
             is_last=run.budget.total.progress(step.expected_end) >= 1,
         )
+
+    def can_train_on(self, step: int) -> bool:
+        """Return whether a step's batches now give a finite loss and gradient.
+
+        This changes the optimizer state, so it is only for a run that has ended and is saved.
+        """
+        comm, batches = self._run.comm, self._load_batches(step)
+        (weight,) = comm.all_reduce([total_work(batches).weight])
+        update = self._engine.train_step(batches, weight or 1, Rates(lr=0))
+        return not comm.all_reduce([divergence.is_not_finite(update, self._engine.precision)])[0]
 
     @contextlib.contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -224,8 +243,6 @@ class Stepper:
         applied = math.isfinite(update.gradient_norm)
         if engine.precision == "fp16":
             state.scaler.update(overflowed=not applied, config=config.loss_scale)
-        elif not (applied and math.isfinite(update.loss)):
-            raise diverged("The loss or its gradient", at.step)
         if applied:
             state.updates += 1
         if not histograms_due:
@@ -245,9 +262,11 @@ class Stepper:
             "hardwareTflops": work.hardware_flops / 1e12,
             "tflopsPerRank": work.flops / 1e12 / run.comm.size,
         }
+        rates = {} if step.is_skipped else {k: v / record.seconds for k, v in amounts.items() if v}
         line: Line = {
             "step": record.step,
             "loss": _finite_or_none(step.update.loss),
+            **({"skipped": True} if step.is_skipped else {}),
             "lr": record.learning_rate,
             "gradientNorm": record.gradient_norm,
             **({"lossScale": record.loss_scale} if record.loss_scale else {}),
@@ -255,7 +274,7 @@ class Stepper:
             **({"tokens": run.state.position.tokens} if work.tokens else {}),
             "clock": run.state.position.seconds,
             "seconds": record.seconds,
-            **{name: amount / record.seconds for name, amount in amounts.items() if amount},
+            **rates,
             "memoryBytes": record.memory,
             "phases": {phase: round(seconds, 6) for phase, seconds in record.phases.items()},
             **step.update.metrics,
@@ -294,7 +313,9 @@ def run_steps(run: Run, engine: Engine) -> Iterator[StepResult]:
     stepper.sync_state(Flags())
     while True:
         step = stepper.train_step()
-        stepper.sync_state(Flags())
+        not_finite = divergence.is_not_finite(step.update, engine.precision)
+        if stepper.sync_state(Flags(not_finite=not_finite)).not_finite:
+            raise divergence.diverged(divergence.NOT_FINITE, run.state.position.step)
         yield stepper.report(step)
 
 

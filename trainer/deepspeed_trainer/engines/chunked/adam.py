@@ -53,6 +53,8 @@ class ChunkedAdam:
         if updates is not None:
             self._steps = collections.Counter(dict.fromkeys(self._groups, updates))
             self._has_moments = updates > 0
+            for chunk in range(0 if updates else self._shards.layout.trained):
+                self._shards.store.discard(*(Key(kind, chunk) for kind in STATE if kind != WEIGHT))
         for chunk in range(self._shards.layout.trained):
             for kind in STATE if self._has_moments else (WEIGHT,):
                 yield from self._shards.tensor_shards(Key(kind, chunk), write=updates is not None)

@@ -30,6 +30,7 @@ from deepspeed_trainer.engines.chunked.placements import chunk_histories
 from deepspeed_trainer.engines.chunked.shards import Shards
 from deepspeed_trainer.engines.chunked.weights import Weights
 from deepspeed_trainer.engines.devices import init_device, init_process_group, resolve_precision
+from deepspeed_trainer.engines.fingerprint import Fingerprinter
 from deepspeed_trainer.engines.passes import ForwardRunner, cast_floats, checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_shards, init_buffers, trained_parameters
 from deepspeed_trainer.engines.timing import StepTimer
@@ -74,6 +75,7 @@ class ChunkedEngine(Engine):
         _place_buffers(model, args.initial_weights, device, kinds.dtype)
         if config.activation_checkpointing:
             checkpoint_activations(model)
+        self._fingerprinter = Fingerprinter(model, config)
         self._gradients = Gradients(shards, self._exchange, trained_parameters(model))
         self._adam = ChunkedAdam(shards, model, config.optimizer)
         offloads_activations = config.chunks.offload_activations
@@ -106,6 +108,7 @@ class ChunkedEngine(Engine):
             with self._timer.phase(records.OPTIMIZER):
                 norm = self._step(rates, on_gradient)
         self._timer.end_step()
+        fingerprint = self._fingerprinter.take(total)
         mean_loss = self._runner.all_reduce(total) / weight
         phases, forward_seconds = self._timer.read()
         stats = self._store.stats()
@@ -122,6 +125,7 @@ class ChunkedEngine(Engine):
             own_seconds=forward_seconds and max(forward_seconds - waited, 0),
             metrics={"chunks": metrics},
             record_fields={"chunks": stats},
+            fingerprint=fingerprint,
         )
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:

@@ -30,6 +30,7 @@ from deepspeed_trainer.engines.deepspeed.library import deepspeed
 from deepspeed_trainer.engines.deepspeed.pipeline import PipelineEngine
 from deepspeed_trainer.engines.deepspeed.ulysses import Ulysses
 from deepspeed_trainer.engines.devices import init_device, resolve_precision, writable_folder
+from deepspeed_trainer.engines.fingerprint import Fingerprinter
 from deepspeed_trainer.engines.optimizers import build_optimizer
 from deepspeed_trainer.engines.passes import ForwardRunner, cast_floats
 from deepspeed_trainer.engines.replicas import buffer_shards, trained_parameters
@@ -85,6 +86,7 @@ class DeepSpeedEngine(Engine):
         if self._stage == 3 and not workload.weights_by_name:
             building.partition(model, self.settings, DTYPES[self.precision])
         settings.warn_if_imprecise()
+        self._fingerprinter = Fingerprinter(model, config)
         with internals.gathering_together(compiled_modules(model) if config.compile else []):
             self._engine, *_ = deepspeed.initialize(
                 model=model,
@@ -137,9 +139,16 @@ class DeepSpeedEngine(Engine):
         with self._timer.phase(records.OPTIMIZER):
             norm = self._step(rates.loss_scale)
         self._timer.end_step()
+        fingerprint = self._fingerprinter.take(total)
         mean_loss = self._runner.all_reduce(total) / weight
         phases, own_seconds = self._timer.read()
-        return Update(loss=mean_loss, gradient_norm=norm, phases=phases, own_seconds=own_seconds)
+        return Update(
+            loss=mean_loss,
+            gradient_norm=norm,
+            phases=phases,
+            own_seconds=own_seconds,
+            fingerprint=fingerprint,
+        )
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         self._engine.eval()

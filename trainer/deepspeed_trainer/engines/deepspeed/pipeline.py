@@ -25,6 +25,7 @@ from deepspeed_trainer.engines.deepspeed import internals, stages
 from deepspeed_trainer.engines.deepspeed.config import DeepSpeedConfig, validate_config
 from deepspeed_trainer.engines.deepspeed.library import deepspeed
 from deepspeed_trainer.engines.devices import init_device, resolve_precision
+from deepspeed_trainer.engines.fingerprint import Fingerprinter, fp32_norm
 from deepspeed_trainer.engines.optimizers import optimizer_for, parameter_groups
 from deepspeed_trainer.engines.passes import checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_shards, init_buffers, trained_parameters
@@ -62,6 +63,8 @@ class PipelineEngine(Engine):
         stage_parameters = [stages.parameters_of(layers) for layers in stage_layers]
         self._materialize(stage_parameters[index], args.initial_weights)
         self._stage = stages.Stage(stage_layers[index])
+        self._stage.register_forward_hook(self._measure_output)
+        self._fingerprinter = Fingerprinter(self._stage, config)
         trained = {
             n: p for n, p in trained_parameters(model).items() if p in stage_parameters[index]
         }
@@ -114,7 +117,8 @@ class PipelineEngine(Engine):
         mean_loss = self._summed_loss() / weight
         # The stages' work differs, so a rank's independent time would not reveal a straggler.
         phases, _ = self._timer.read()
-        return Update(loss=mean_loss, gradient_norm=norm, phases=phases)
+        fingerprint = self._fingerprinter.take(self._output_norms)
+        return Update(loss=mean_loss, gradient_norm=norm, phases=phases, fingerprint=fingerprint)
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
         self._scale = 1.0
@@ -181,6 +185,9 @@ class PipelineEngine(Engine):
         with self._timer.phase(records.FORWARD) if is_training else contextlib.nullcontext():
             run_pass()
 
+    def _measure_output(self, _stage: object, _inputs: object, output: torch.Tensor) -> None:
+        self._output_norms += fp32_norm(output)
+
     def _backward(self, run_pass: Callable[[], None]) -> None:
         with self._timer.phase(records.BACKWARD):
             run_pass()
@@ -190,6 +197,7 @@ class PipelineEngine(Engine):
         internals.set_pipeline_micro_batches(self._engine, len(batches))
         self._pending_batches = iter(batches)
         self._total = torch.zeros((), dtype=torch.float64, device=self.device)
+        self._output_norms = torch.zeros_like(self._total)
 
     def _dummy_inputs(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Return placeholders for DeepSpeed's loader. The real batches come from `_forward`."""
