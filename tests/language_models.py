@@ -7,8 +7,9 @@ from unittest import mock
 import torch
 import transformers
 
-from deepspeed_trainer.checkpoint.export import export
+from deepspeed_trainer.checkpoint.export import Exporter
 from deepspeed_trainer.checkpoint.initial_weights import InitialWeights, import_weights, read_export
+from deepspeed_trainer.checkpoint.reader import ShardReader
 from deepspeed_trainer.checkpoint.shards import write_shards
 from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
 from deepspeed_trainer.engines.base import WEIGHT, TensorShard
@@ -129,15 +130,8 @@ def save_export(workload, model, run, precision="fp32", **options):
     saved = [(n, t) for n, t in tensors if t.requires_grad or not isinstance(t, torch.nn.Parameter)]
     shards, frozen, target = (FolderStorage(run / name) for name in ("shards", "frozen", "model"))
     write_shards([TensorShard(n, WEIGHT, t.detach(), t.shape) for n, t in saved], shards, 0)
-    export(
-        workload,
-        shards=shards,
-        frozen=frozen,
-        target=target,
-        step=1,
-        precision=precision,
-        **options,
-    )
+    exporter = Exporter(workload, frozen=frozen, precision=precision, **options)
+    exporter.write(ShardReader(shards), target, step=1)
     return run / "model"
 
 

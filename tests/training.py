@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from deepspeed_trainer.checkpoint.shards import ShardReader
+from deepspeed_trainer.checkpoint.reader import ShardReader
 from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Context

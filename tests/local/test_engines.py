@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from deepspeed_trainer.checkpoint.shards import ShardReader
+from deepspeed_trainer.checkpoint.reader import ShardReader
 from deepspeed_trainer.storage.folder import FolderStorage
 from tests.helpers import SAMPLES, slow_except
 from tests.local.engine_checks import (

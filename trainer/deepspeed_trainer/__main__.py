@@ -63,7 +63,7 @@ def main(program: Callable[[Path, RankEnv], int] = run) -> None:
     try:
         code = program(Path(sys.argv[1]), env)
     except (JobError, OSError) as error:
-        if not (failure := as_failure(error, env.output_dir)):
+        if not (failure := as_failure(error, env.output)):
             raise
         records.send(failure)
         sys.exit(failure.message)

@@ -46,10 +46,10 @@ class Communicator:
         """Run `action` on every rank. All return every result, or raise the first JobError."""
         return [cast(T, _unwrap(outcome)) for outcome in self.all_gather(self._capture(action))]
 
-    def run_per_output_dir(self, action: Callable[[], None]) -> None:
-        """Run `action` on rank 0, or once per worker if each has a separate output directory."""
-        is_leader = self.rank == 0 if self._env.shares_output else self._env.local_rank == 0
-        self.run_on_all(action if is_leader else lambda: None)
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value on rank 0, and an empty list on the others."""
+        _wait(self._comm.Ibarrier())
+        return cast(list[T], self._comm.gather(value) or [])
 
     def all_gather(self, value: T) -> list[T]:
         _wait(self._comm.Ibarrier())
@@ -71,17 +71,17 @@ class Communicator:
         try:
             return action()
         except (JobError, OSError) as error:
-            if failure := as_failure(error, self._env.output_dir):
+            if failure := as_failure(error, self._env.output):
                 return failure
             raise
 
 
-def as_failure(error: Exception, output_dir: Path) -> Failure | None:
+def as_failure(error: Exception, output: Path | str) -> Failure | None:
     """Return the failure to report for a JobError or a full disk, and None for any other error."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Failure(
             failures.STORAGE_FULL,
-            f"Can't write to {error.filename or output_dir}: {error.strerror}. Free some space and "
+            f"Can't write to {error.filename or output}: {error.strerror}. Free some space and "
             "run the job again. It resumes from its last checkpoint.",
         )
     return error.failure if isinstance(error, JobError) else None

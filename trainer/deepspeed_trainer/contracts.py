@@ -142,6 +142,7 @@ class Context:
     fingerprints: Mapping[str, str] = field(default_factory=dict)  # of the run that is resumed
     shared_cache: Path | None = None  # a folder that outlives the run, and that other jobs use too
     group: CacheGroup = field(default_factory=CacheGroup)
+    downloads: Path | None = None  # where to cache models and data sets, if not in `storage`
 
 
 class Segment(NamedTuple):
@@ -261,7 +262,7 @@ class Workload(ABC):
         """Copy what the run needs of the export `source`, besides its frozen weights."""
 
     def conclude(self, model: Path) -> dict[str, Any]:
-        """Return extra entries for result.json, given the folder of the final export."""
+        """Return extra entries for result.json, given a local folder with the final export."""
         return {}
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from dsjob_runtime.rank import records
+from dsjob_runtime.wire import urls
 
 Clock = Callable[[], float]  # monotonic seconds
 
@@ -38,11 +39,16 @@ class RankEnv:
     deepspeed_config: Path | None = None  # the file that holds spec.deepspeed
     clock: Clock = time.monotonic  # drives time budgets, schedules and intervals
 
+    @property
+    def output(self) -> str | Path:
+        """Where the run is stored."""
+        return self.output_url or self.output_dir
+
     @classmethod
     def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
         deepspeed_config = environ.get("DSJOB_DEEPSPEED_CONFIG")
         output = environ["DSJOB_OUTPUT_DIR"]
-        is_url = "://" in output and not output.startswith("/")
+        is_url = urls.is_url(output)
         scratch = _scratch_dir(environ)
         return cls(
             storage_dir=Path(environ["DSJOB_STORAGE_DIR"]),

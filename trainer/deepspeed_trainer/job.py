@@ -1,25 +1,19 @@
 """A `train` job on one rank, from its config to its result."""
 
 import dataclasses
-import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
 from deepspeed_trainer.budget import Budget
-from deepspeed_trainer.checkpoint.export import export_checkpoint
-from deepspeed_trainer.checkpoint.fence import Fence
-from deepspeed_trainer.checkpoint.initial_weights import (
-    InitialWeights,
-    import_weights,
-    init_from_error,
-    is_export,
-    read_export,
-    read_frozen,
-)
+from deepspeed_trainer.checkpoint.fence import Fence, new_nonce
 from deepspeed_trainer.checkpoint.manager import CheckpointManager
-from deepspeed_trainer.checkpoint.run_directory import RunDirectory, RunIdentity
-from deepspeed_trainer.checkpoint.shards import ShardReader
+from deepspeed_trainer.checkpoint.run_directory import (
+    METRICS,
+    TRACKER_FOLDERS,
+    RunDirectory,
+    RunIdentity,
+)
 from deepspeed_trainer.checkpoint.state import LossScaler, RunState
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
@@ -34,12 +28,15 @@ from deepspeed_trainer.memory import keep_freed_memory, peak_memory
 from deepspeed_trainer.metrics.logger import MetricsLogger
 from deepspeed_trainer.registry import make_engine, make_workload
 from deepspeed_trainer.sizing.startup import fit_to_device
-from deepspeed_trainer.storage.folder import FolderStorage
-from deepspeed_trainer.training import oom_backoff
+from deepspeed_trainer.storage.mirror import Mirror
+from deepspeed_trainer.storage.mount import is_posix_folder
+from deepspeed_trainer.training import oom_backoff, output
+from deepspeed_trainer.training.init_from import initial_weights
 from deepspeed_trainer.training.loop import Loop
-from deepspeed_trainer.training.result import write_result
+from deepspeed_trainer.training.result import export_model, write_result
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.tokens import resume_token_count
+from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.host.cpus import usable_cpus
 from dsjob_runtime.perf.device import device_name
@@ -51,12 +48,17 @@ TOKEN_CACHE = ".dsjob-tokens"  # in the storage
 def train(
     config: Train, env: RankEnv, comm: Communicator, engine_overrides: dict[str, Any]
 ) -> bool:
-    """Train the run in `env.output_dir`, and return whether it finished.
+    """Train the run in `env.output`, and return whether it finished.
 
     A run that is asked to stop saves a checkpoint and returns False.
     """
     heartbeat.beat(heartbeat.PREPARING)
-    run = open_run(config, env, comm)
+    with output.riding_out_outages(env, comm):
+        return _train(open_run(config, env, comm), engine_overrides)
+
+
+def _train(run: Run, engine_overrides: dict[str, Any]) -> bool:
+    config, comm = run.config, run.comm
     engine = RebuildableEngine(lambda: start_engine(run, engine_overrides))
     if run.checkpoints.latest:
         run.checkpoints.load(engine, run.state)
@@ -71,6 +73,7 @@ def train(
             heartbeat.beat(heartbeat.EXPORTING)
             summary = logger.history.summary() if logger else {}
             summary["peakMemoryBytes"] = max(comm.all_gather(peak_memory(engine.device)))
+            export_model(run)
             comm.run_on_rank_zero(lambda: write_result(run, engine, summary, reason))
         failed = False
     finally:
@@ -85,19 +88,22 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
 
     Bad data and a conflicting directory fail here, before the slow start of an engine.
     """
-    directory = RunDirectory(FolderStorage(env.output_dir))
+    directory = output.open_directory(env, comm)
     previous = comm.run_on_rank_zero(lambda: directory.check_settings(config))
-    fence = Fence(directory.root, env)
+    fence = Fence(directory.root, env, comm.run_on_rank_zero(new_nonce))
     context = _workload_context(config, env, comm, directory, previous)
     workload = _open_workload(config, context, comm)
     training, validation = split(config, workload)
-    fingerprints = comm.run_on_rank_zero(functools.partial(_fingerprints, workload))
+    fingerprints = _fingerprints(workload, directory, env, comm)
     identity = comm.run_on_rank_zero(lambda: directory.claim(config, fingerprints, context.pins))
     comm.run_on_rank_zero(fence.acquire)
+    comm.run_on_rank_zero(lambda: directory.abort_uploads(fence.check))
 
     order = training_order(config, training)
     budget = Budget(config.stop, order.steps_per_epoch)
-    checkpoints = CheckpointManager(directory, identity, comm, fence, keep=config.checkpoint.keep)
+    checkpoints = CheckpointManager(
+        directory, identity, comm, fence, config.checkpoint.keep, env.local_world_size
+    )
     state = checkpoints.find_latest() or RunState(LossScaler(config.loss_scale.initial))
     if budget.last_step and state.position.step > budget.last_step:
         raise directory.conflict(
@@ -139,26 +145,26 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
 
 def start_engine(run: Run, overrides: dict[str, Any]) -> Engine:
     """Build the run's engine with its initial weights. This does not load a checkpoint."""
-    initial_weights = _initial_weights(run)
+    weights = initial_weights(run)
     heartbeat.beat(heartbeat.STARTING, run.state.position.step)
     args = EngineArgs(
         config=run.config,
         env=run.env,
         workload=run.workload,
-        initial_weights=initial_weights,
-        in_checkpoint=initial_weights.in_checkpoint,
+        initial_weights=weights,
+        in_checkpoint=weights.in_checkpoint,
         overrides=overrides,
     )
     return make_engine(args)
 
 
 class _RankGroup(CacheGroup):
-    """All ranks, or those of this worker if each has its own output directory."""
+    """All ranks, or those of this worker if each has its own cache."""
 
-    def __init__(self, env: RankEnv, comm: Communicator) -> None:
+    def __init__(self, env: RankEnv, comm: Communicator, shares_cache: bool) -> None:
         self._comm = comm
         everyone, worker = (env.rank, env.world_size), (env.local_rank, env.local_world_size)
-        self.share = Share(*(everyone if env.shares_output else worker))
+        self.share = Share(*(everyone if shares_cache else worker))
         self.cores = max(1, usable_cpus() // env.local_world_size)
 
     def run_on_all(self, action: Callable[[], T]) -> list[T]:
@@ -168,7 +174,7 @@ class _RankGroup(CacheGroup):
 
 def _open_workload(config: Train, context: Context, comm: Communicator) -> Workload:
     workload = make_workload(config, context)
-    comm.run_per_output_dir(workload.prepare)
+    context.group.run_on_first(workload.prepare)
     context.pins.update(comm.run_on_rank_zero(lambda: context.pins))
     comm.run_on_all(workload.open)
     return workload
@@ -182,11 +188,16 @@ def _workload_context(
     previous: RunIdentity | None,
 ) -> Context:
     sequence, stages = config.parallel.sequence, config.parallel.pipeline
-    is_on_storage = env.output_dir.is_relative_to(env.storage_dir)
+    if directory.root.is_posix:
+        # Only the output is known to be shared, and so the storage is if the output lies in it.
+        caches_in_storage, downloads = env.output_dir.is_relative_to(env.storage_dir), None
+    else:
+        caches_in_storage = is_posix_folder(env.storage_dir)
+        downloads = None if caches_in_storage else directory.local_cache.local_path()
     return Context(
         seed=config.seed,
         storage=env.storage_dir,
-        cache=directory.cache.local_path("data"),
+        cache=directory.local_cache.local_path("data"),
         pins=dict(previous.pins) if previous else {},
         init_from=config.init_from,
         recomputes=config.checkpointing == "full",
@@ -194,47 +205,27 @@ def _workload_context(
         stage=Share(env.rank * stages // env.world_size, stages),
         local_ranks=env.local_world_size,
         run_version=previous.version if previous else RUN_VERSION,
-        frozen=directory.frozen.local_path(),
+        frozen=directory.local_frozen.local_path(),
         fingerprints=previous.data if previous else {},
-        # Only the output is known to be shared, and so the storage is if the output lies in it.
-        shared_cache=env.storage_dir / TOKEN_CACHE if is_on_storage else None,
-        group=_RankGroup(env, comm),
+        shared_cache=env.storage_dir / TOKEN_CACHE if caches_in_storage else None,
+        group=_RankGroup(env, comm, shares_cache=env.shares_output and directory.root.is_posix),
+        downloads=downloads,
     )
 
 
-def _fingerprints(workload: Workload) -> dict[str, str]:
-    return workload.model_fingerprints() | workload.data_fingerprints()
-
-
-def _initial_weights(run: Run) -> InitialWeights:
-    directory, workload = run.directory, run.workload
-    if checkpoint := run.checkpoints.latest:
-        saved = run.comm.run_on_rank_zero(lambda: set(ShardReader(checkpoint)))
-        frozen = read_frozen(directory.frozen, workload)
-        return InitialWeights(workload, imported=frozen, in_checkpoint=saved)
-    if not run.config.init_from:
-        return InitialWeights(workload, imported={})
-
-    source = run.env.storage_dir / run.config.init_from
-    converted = directory.cache.child("init")
-    weights = source if is_export(source) else converted.local_path()
-
-    def prepare() -> None:
-        if weights != source:
-            try:
-                export_checkpoint(
-                    source,
-                    converted,
-                    storage_dir=run.env.storage_dir,
-                    precision="fp32",
-                    local_ranks=run.env.local_world_size,
-                )
-            except JobError as error:
-                raise init_from_error(str(error)) from error
-        import_weights(weights, workload, directory.frozen)
-
-    run.comm.run_per_output_dir(prepare)
-    return InitialWeights(workload, imported=read_export(weights, workload))
+def _fingerprints(
+    workload: Workload, directory: RunDirectory, env: RankEnv, comm: Communicator
+) -> dict[str, str]:
+    """Return digests of the model and the data. Workers that fetch their own must agree."""
+    has_own = comm.rank == 0 if directory.root.is_posix else env.local_rank == 0
+    first, *others = comm.run_on_all(
+        lambda: workload.model_fingerprints() | workload.data_fingerprints() if has_own else {}
+    )
+    for setting, digest in first.items():
+        if any(other.get(setting, digest) != digest for other in others):
+            problem = "the workers read different contents. Give them all the same files"
+            raise JobError(failures.INVALID_DATA, f"spec.train.{setting}: {problem}")
+    return first
 
 
 def _start_logging(run: Run, engine: Engine) -> MetricsLogger:
@@ -258,13 +249,18 @@ def _start_logging(run: Run, engine: Engine) -> MetricsLogger:
         message = "The workers share no output folder, so the job saves no checkpoint or model."
         _warn("NoCheckpoints", message)
     records.send(records.Saved())
+    root, local = run.directory.root, run.directory.local
+    mirror = None
+    if not root.is_posix:
+        mirror = Mirror(local.local_path(), root, run.fence.check, METRICS, TRACKER_FOLDERS)
     return MetricsLogger(
         config=run.config.logging,
         identity=run.identity,
-        storage=run.directory.root,
+        storage=local,
         budget=run.budget,
         start=run.state.position,
         clock=run.env.clock,
+        mirror=mirror,
     )
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import pickle
 import zipfile
@@ -16,11 +15,11 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from deepspeed_trainer.memory import fit_buffer_size
-from deepspeed_trainer.storage.base import Storage
+from deepspeed_trainer.storage.base import Buffer, Storage
 from deepspeed_trainer.storage.folder import FolderStorage
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_SAFETENSORS_DTYPES = {
+SAFETENSORS_DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -35,6 +34,7 @@ _SAFETENSORS_DTYPES = {
 }
 SHARD_BYTES = 2 << 30
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_SHARD_FILE = "model-{:05d}.safetensors"
 # The files that hold or list a model's weights, in transformers' order of preference.
 ENTRY_FILES = (_SINGLE_FILE, _INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_CONFIG = "adapter_config.json"  # it marks a folder as a peft adapter
@@ -145,7 +145,7 @@ def weight_files(folder: Path, entry_files: Iterable[str] = ENTRY_FILES) -> list
     return [entry] if entry else []
 
 
-def _group_by_size(
+def group_by_size(
     tensors: Iterable[tuple[str, torch.Tensor]], limit: int
 ) -> Iterator[dict[str, torch.Tensor]]:
     shard: dict[str, torch.Tensor] = {}
@@ -160,8 +160,13 @@ def _group_by_size(
         yield shard
 
 
-def save_tensors(tensors: dict[str, torch.Tensor], folder: Storage, name: str) -> int:
-    """Write a safetensors file durably, and return its CRC-32.
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    """Return a view of a contiguous tensor's memory."""
+    return tensor.detach().reshape(-1).view(torch.uint8).numpy().data
+
+
+def serialize(tensors: dict[str, torch.Tensor]) -> tuple[bytes, list[memoryview]]:
+    """Return the header of a safetensors file, and views of the data that follows it.
 
     The library's writers would copy the tensors while holding the GIL, or rename a temporary file.
     """
@@ -171,22 +176,30 @@ def save_tensors(tensors: dict[str, torch.Tensor], folder: Storage, name: str) -
     offset = 0
     for key, tensor in ordered:
         header[key] = {
-            "dtype": _SAFETENSORS_DTYPES[tensor.dtype],
+            "dtype": SAFETENSORS_DTYPES[tensor.dtype],
             "shape": tensor.shape,
             "data_offsets": [offset, offset + tensor.nbytes],
         }
         offset += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    values: Iterator[Any] = (
-        tensor.detach().reshape(-1).view(torch.uint8).numpy().data for _, tensor in ordered
-    )
+    return len(text).to_bytes(8, "little") + text, [as_bytes(tensor) for _, tensor in ordered]
+
+
+def save_buffers(buffers: Iterable[Buffer], folder: Storage, name: str) -> int:
+    """Write a file durably, and return its CRC-32."""
     crc32 = 0
     with folder.create(name) as file:
-        for part in itertools.chain([len(text).to_bytes(8, "little") + text], values):
-            file.write(part)
-            crc32 = zlib.crc32(part, crc32)
+        for buffer in buffers:
+            file.write(buffer)
+            crc32 = zlib.crc32(buffer, crc32)
     return crc32
+
+
+def save_tensors(tensors: dict[str, torch.Tensor], folder: Storage, name: str) -> int:
+    """Write a safetensors file durably, and return its CRC-32."""
+    header, values = serialize(tensors)
+    return save_buffers([header, *values], folder, name)
 
 
 def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> int:
@@ -196,7 +209,7 @@ def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> int:
 
 def write_weights(
     weights: Iterable[tuple[str, torch.Tensor]],
-    folder: Storage | Path,
+    folder: Path,
     shard_bytes: int = SHARD_BYTES,
     local_ranks: int = 1,
 ) -> None:
@@ -204,25 +217,31 @@ def write_weights(
 
     At most two shards are in memory at once, so the model need not fit there.
     """
-    if isinstance(folder, Path):
-        folder = FolderStorage(folder)
-    folder.make_folder()
+    (storage := FolderStorage(folder)).make_folder()
     contiguous = ((name, weight.contiguous()) for name, weight in weights)
-    shards = _group_by_size(contiguous, fit_buffer_size(shard_bytes, local_ranks))
+    shards = group_by_size(contiguous, fit_buffer_size(shard_bytes, local_ranks))
     shard = next(shards, {})
     second = next(shards, None)
     if not second:
-        save_tensors(shard, folder, _SINGLE_FILE)
+        save_tensors(shard, storage, _SINGLE_FILE)
         return
-    weight_map: dict[str, str] = {}
-    count = total_size = 0
+    sizes: dict[str, dict[str, int]] = {}
     while shard:
-        count += 1
-        file = f"model-{count:05d}.safetensors"
-        save_tensors(shard, folder, file)
-        weight_map |= dict.fromkeys(shard, file)
-        total_size += sum(weight.nbytes for weight in shard.values())
+        save_tensors(shard, storage, file := _SHARD_FILE.format(len(sizes) + 1))
+        sizes[file] = {name: weight.nbytes for name, weight in shard.items()}
         shard = second or next(shards, {})
         second = None
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    folder.write(_INDEX_FILE, json.dumps(index, indent=2).encode())
+    write_weight_index(sizes, folder)
+
+
+def weight_file_names(count: int) -> list[str]:
+    return [_SINGLE_FILE] if count == 1 else [_SHARD_FILE.format(n + 1) for n in range(count)]
+
+
+def write_weight_index(sizes: Mapping[str, Mapping[str, int]], folder: Path) -> None:
+    """Write the index, if there are several files. `sizes` has the bytes of each one's tensors."""
+    if len(sizes) > 1:
+        total_size = sum(sum(tensors.values()) for tensors in sizes.values())
+        weight_map = {name: file for file, tensors in sizes.items() for name in tensors}
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (folder / _INDEX_FILE).write_text(json.dumps(index, indent=2))

@@ -91,7 +91,11 @@ class Display:
             written = _read_result(output) if result.reason else {}
             if (best := written.get("best", {})).get("step") is not None:
                 # A Path would lose one of a URL's two slashes.
-                show(formats.describe_best(best, Path(output)).replace(str(Path(output)), str(output)))
+                show(
+                    formats.describe_best(best, Path(output)).replace(
+                        str(Path(output)), str(output)
+                    )
+                )
             if sample := written.get("sample"):
                 show("Sample output:")
                 show(_indented(sample))

@@ -6,15 +6,17 @@ from typing import Annotated, Literal
 
 import typer
 
-from deepspeed_operator.cli.trainer import call_trainer
+from deepspeed_operator.cli.trainer import call_trainer, folder_or_url
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def predict(
     model: Annotated[
-        Path,
-        typer.Argument(exists=True, file_okay=False, help="An exported model or a run directory."),
+        str,
+        typer.Argument(
+            callback=folder_or_url, help="An exported model or a run directory. It may be a URL."
+        ),
     ],
     inputs: Annotated[
         str,

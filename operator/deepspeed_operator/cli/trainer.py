@@ -11,6 +11,15 @@ from typing import Any
 import typer
 
 from deepspeed_operator.errors import NEEDS_TRAINER
+from dsjob_runtime.wire.urls import is_url
+
+
+def folder_or_url(location: str) -> str:
+    """Check an argument that names an existing folder, unless it is a URL."""
+    if not (is_url(location) or Path(location).is_dir()):
+        problem = "is a file" if Path(location).exists() else "does not exist"
+        raise typer.BadParameter(f"Directory {location!r} {problem}.")
+    return location
 
 
 def call_trainer(module: str, *arguments: object) -> int:

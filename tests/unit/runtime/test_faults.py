@@ -9,7 +9,7 @@ import torch
 
 from deepspeed_trainer.checkpoint.async_writer import AsyncWriter
 from deepspeed_trainer.checkpoint.fence import Fence
-from deepspeed_trainer.checkpoint.shards import ShardReader
+from deepspeed_trainer.checkpoint.reader import ShardReader
 from deepspeed_trainer.engines.base import WEIGHT, TensorShard
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.memory import free_memory
@@ -236,7 +236,7 @@ def test_a_snapshot_has_the_values_of_its_step_whatever_comes_after(
     assert written.done() != background
     values.zero_()
     gate.set()
-    assert list(written.result()[0]) == ["rank-00000-0000.safetensors"]
+    assert list(written.result().unpack().files) == ["rank-00000-0000.safetensors"]
     assert ShardReader(FolderStorage(tmp_path))["w"].tolist() == [[0, 1, 2], [3, 4, 5]]
 
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")

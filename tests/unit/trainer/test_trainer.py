@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 
 from deepspeed_trainer.budget import Budget, Length, Position
 from deepspeed_trainer.checkpoint import formats
+from deepspeed_trainer.checkpoint.reader import ShardReader
 from deepspeed_trainer.checkpoint.run_directory import RunDirectory
-from deepspeed_trainer.checkpoint.shards import ShardReader, pack, write_files
+from deepspeed_trainer.checkpoint.shards import pack, write_files
 from deepspeed_trainer.checkpoint.state import LossScaler
 from deepspeed_trainer.config.optimizer import LossScale, Optimizer, Schedule
 from deepspeed_trainer.config.span import Interval, Span, Stop
@@ -270,8 +271,8 @@ def test_what_one_layout_saves_any_other_loads(tmp_path_factory, saving, loading
         write_files(pack([shard], small), folder, rank)
     assert torch.equal(ShardReader(folder)["w"], full)
     pairs = zip(shards_of(-full, loading), shards_of(full, loading), strict=True)
-    for rank, (shard, expected) in enumerate(pairs):
-        ShardReader(folder, rank).fill(shard)
+    for shard, expected in pairs:
+        ShardReader(folder).fill(shard)
         assert torch.equal(shard.values, expected.values)
 
     next(folder.path.iterdir()).unlink()
@@ -370,8 +371,8 @@ def test_folder_storage_writes_lists_and_removes(tmp_path):
     with pytest.raises(FileNotFoundError):  # fencing relies on this
         formats.save(child, "manifest.json", {})
     child.make_folder()
-    assert child.write_if_absent("a", b"first")
-    assert not child.write_if_absent("a", b"second")
+    child.update("a", lambda stored: stored or b"first")
+    child.update("a", lambda stored: stored or b"second")
     child.overwrite("a", b"FI")
     assert (child.read("a"), child.size("a")) == (b"FIrst", 5)
     child.write("b", b"")

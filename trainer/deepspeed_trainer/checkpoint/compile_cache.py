@@ -7,6 +7,7 @@ import torch
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.storage.base import Storage
+from dsjob_runtime.failures import JobError
 
 
 class CompileCache:
@@ -28,6 +29,6 @@ class CompileCache:
         if not (self._enabled and self._is_writer):
             return
         if artifacts := torch.compiler.save_cache_artifacts():
-            with contextlib.suppress(OSError):  # the cache only saves time
+            with contextlib.suppress(JobError, OSError):  # the cache only saves time
                 self._folder.make_folder()
                 self._folder.write(self._name, artifacts[0])

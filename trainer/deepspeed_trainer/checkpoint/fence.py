@@ -4,6 +4,7 @@ An older attempt can still be running on a node that was given up as lost. So ea
 fencing token before it reads a checkpoint, and checks the token before each write that matters.
 """
 
+import contextlib
 import json
 import secrets
 from typing import NamedTuple
@@ -24,29 +25,31 @@ class _Token(NamedTuple):
 
 
 class Fence:
-    """An attempt's right to write. Only rank 0 uses it, since it does all writes that matter."""
+    """An attempt's right to write. Rank 0 acquires it, and any rank may check it."""
 
-    def __init__(self, storage: Storage, env: RankEnv) -> None:
+    def __init__(self, storage: Storage, env: RankEnv, nonce: str | None = None) -> None:
+        """The ranks of an attempt share a `nonce`."""
         self._storage = storage
-        self._token = _Token(env.job_id, [env.generation, env.attempt], secrets.token_hex(8))
+        self._token = _Token(env.job_id, [env.generation, env.attempt], nonce or new_nonce())
 
     def acquire(self) -> None:
         """Write this attempt's token. Raises JobError if a later attempt already has."""
-        holder = self._read()
-        if holder.job == self._token.job and holder.attempt > self._token.attempt:
-            raise self._lost_to(holder)
-        self._storage.overwrite(_FILE, json.dumps(self._token).ljust(_FILE_BYTES).encode())
+
+        def take_over(stored: bytes | None) -> bytes:
+            holder = _parse(stored)
+            if holder.job == self._token.job and holder.attempt > self._token.attempt:
+                raise self._lost_to(holder)
+            return json.dumps(self._token).ljust(_FILE_BYTES).encode()
+
+        self._storage.update(_FILE, take_over)
 
     def check(self) -> None:
         """Raise JobError if another attempt or job has taken over."""
-        if (holder := self._read()) != self._token:
+        stored = None
+        with contextlib.suppress(FileNotFoundError):
+            stored = self._storage.read(_FILE)
+        if (holder := _parse(stored)) != self._token:
             raise self._lost_to(holder)
-
-    def _read(self) -> _Token:
-        try:
-            return _Token._make(json.loads(self._storage.read(_FILE)))
-        except (FileNotFoundError, ValueError, TypeError):
-            return _Token(job="", attempt=[], nonce="")
 
     def _lost_to(self, holder: _Token) -> JobError:
         if holder.job == self._token.job:
@@ -56,3 +59,14 @@ class Fence:
                 f"Another job has taken over {self._storage}, or it was deleted. Set spec.output."
             )
         return JobError(failures.OUTPUT_CONFLICT, message)
+
+
+def new_nonce() -> str:
+    return secrets.token_hex(8)
+
+
+def _parse(stored: bytes | None) -> _Token:
+    try:
+        return _Token._make(json.loads(stored or b""))
+    except (ValueError, TypeError):
+        return _Token(job="", attempt=[], nonce="")

@@ -10,6 +10,7 @@ from deepspeed_trainer.contracts import Workload
 from deepspeed_trainer.storage.base import Storage
 from deepspeed_trainer.weights import (
     ADAPTER_CONFIG,
+    ENTRY_FILES,
     WeightFiles,
     stored_tensors,
     weight_files,
@@ -45,8 +46,8 @@ def model_tensors(workload: Workload) -> dict[str, torch.Tensor]:
         return stored_tensors(workload.build_model())
 
 
-def is_export(folder: Path) -> bool:
-    return bool(weight_files(folder)) or (folder / ADAPTER_CONFIG).exists()
+def is_export(folder: Storage) -> bool:
+    return any(map(folder.exists, (*ENTRY_FILES, ADAPTER_CONFIG)))
 
 
 def read_export(folder: Path, workload: Workload) -> Mapping[str, torch.Tensor]:
@@ -97,7 +98,7 @@ def import_weights(source: Path, workload: Workload, frozen: Storage) -> None:
     frozen_keys = [key for key in parameters if not expected[key].requires_grad]
     if frozen_keys and not weight_files(frozen.local_path()):
         tensors = ((key, weights[key]) for key in frozen_keys)
-        write_weights(tensors, frozen, local_ranks=workload.context.local_ranks)
+        write_weights(tensors, frozen.local_path(), local_ranks=workload.context.local_ranks)
 
 
 def init_from_error(problem: str) -> JobError:

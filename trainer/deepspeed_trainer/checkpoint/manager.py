@@ -1,33 +1,28 @@
 """Finds, loads, commits and prunes a run's checkpoints. Writing the manifest commits one."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from pydantic import TypeAdapter
-
-from deepspeed_trainer.checkpoint import formats
+from deepspeed_trainer.checkpoint import manifest
 from deepspeed_trainer.checkpoint.fence import Fence
-from deepspeed_trainer.checkpoint.run_directory import SAVED_MARKER, RunDirectory, RunIdentity
-from deepspeed_trainer.checkpoint.shards import Files, ShardReader, checksum
+from deepspeed_trainer.checkpoint.index import ShardIndex
+from deepspeed_trainer.checkpoint.manifest import MANIFEST, Manifest, remove_checkpoint
+from deepspeed_trainer.checkpoint.reader import ShardReader, Slice
+from deepspeed_trainer.checkpoint.run_directory import (
+    CHECKPOINTS,
+    SAVED_MARKER,
+    RunDirectory,
+    RunIdentity,
+)
+from deepspeed_trainer.checkpoint.shards import Files, WrittenFiles
 from deepspeed_trainer.checkpoint.state import RunState
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.engines.base import Engine, TensorShard
+from deepspeed_trainer.memory import fit_buffer_size
 from deepspeed_trainer.storage.base import Storage
 from dsjob_runtime.rank import heartbeat, records
 
-MANIFEST = "manifest.json"
-
-
-@dataclass(frozen=True)
-class Manifest:
-    """The contents of a checkpoint's manifest.json."""
-
-    run: RunIdentity
-    state: RunState
-    files: Files
-
-
-_MANIFEST_ADAPTER = TypeAdapter(Manifest)
+_READ_AHEAD_BYTES = 256 << 20
 
 
 class CheckpointManager:
@@ -40,12 +35,15 @@ class CheckpointManager:
         comm: Communicator,
         fence: Fence,
         keep: int,
+        local_ranks: int = 1,
     ) -> None:
         self._directory = directory
         self._identity = identity
         self._comm = comm
         self._fence = fence
         self._keep = keep
+        self._local_ranks = local_ranks
+        self._indexed: tuple[str, ShardIndex] | None = None  # by a checkpoint's name
         self._damaged: set[str] = set()
         self.folder = directory.checkpoints
         self.latest: Storage | None = None
@@ -57,12 +55,14 @@ class CheckpointManager:
         comm.run_on_rank_zero(self._remove_uncommitted)
         for name in comm.run_on_rank_zero(self._committed_names):
             checkpoint = self.folder.child(name)
-            manifest = comm.run_on_rank_zero(functools.partial(read_manifest, checkpoint))
-            problems = comm.all_gather(find_damage(checkpoint, manifest, comm.rank, comm.size))
-            if manifest and not any(problems):
+            found, files = comm.run_on_rank_zero(functools.partial(_inspect, checkpoint))
+            check = functools.partial(manifest.find_damage, checkpoint, files, comm.rank, comm.size)
+            problems = comm.run_on_all(check) if found else [f"{MANIFEST} is damaged"]
+            if found and not any(problems):
                 self.latest = checkpoint
-                self.best_step = manifest.state.scores.best_step
-                return manifest.state
+                self._indexed = (name, found.index) if found.index else None
+                self.best_step = found.state.scores.best_step
+                return found.state
             self._damaged.add(name)
             if comm.rank == 0:
                 message = f"Skipping {checkpoint}: {next(filter(None, problems))}."
@@ -71,75 +71,71 @@ class CheckpointManager:
             raise directory.conflict("has no complete checkpoint to resume from")
         return None
 
+    def open_latest(self) -> ShardReader:
+        """Return a reader of the latest checkpoint, once it is committed. All ranks call this."""
+        checkpoint = self.latest
+        assert checkpoint
+        if not (self._indexed and self._indexed[0] == checkpoint.name):
+            self._indexed = checkpoint.name, self._comm.run_on_rank_zero(lambda: _index(checkpoint))
+        return ShardReader(checkpoint, self._indexed[1])
+
     def load(self, engine: Engine, state: RunState) -> None:
         """Load the checkpoint that `find_latest` found into the engine."""
-        assert self.latest
+        reader = self.open_latest()
+        if not self.folder.is_posix:  # a request is slow, so a first pass lists what is needed
+            wanted: list[Slice] = []
+            engine.load(lambda shard: wanted.append(Slice.of(shard)), state.updates)
+            reader.expect(wanted, fit_buffer_size(_READ_AHEAD_BYTES, self._local_ranks))
 
         def fill(shard: TensorShard) -> None:
             heartbeat.heart.pulse()
             reader.fill(shard)
 
         try:
-            reader = ShardReader(self.latest, self._comm.rank)
             engine.load(fill, state.updates)
         except KeyError as error:
             problem = f"holds a checkpoint of another model: it lacks {error.args[0]}"
             raise self._directory.conflict(problem) from error
 
-    def commit(self, checkpoint: Storage, state: RunState, files: Files) -> None:
+    def commit(self, checkpoint: Storage, state: RunState, parts: Iterable[WrittenFiles]) -> None:
         """Write a checkpoint's manifest, and prune older checkpoints. Only rank 0 calls this."""
         # Listed before the fence is checked, so that none of them can be a later attempt's.
         older = set(self.folder.list("step-*")) - {checkpoint.name}
         usable = [name for name in self._committed_names() if name in older - self._damaged]
+        described = manifest.describe(self._identity, state, parts)
+        manifest.write_manifest(checkpoint, described, self._fence.check)
+        # An attempt that takes over after this check finds the manifest, so the older ones may go.
         self._fence.check()
-        manifest = Manifest(run=self._identity, state=state, files=files)
-        formats.save(checkpoint, MANIFEST, _MANIFEST_ADAPTER.dump_python(manifest, mode="json"))
-        self._directory.root.write_if_absent(SAVED_MARKER, b"")
+        if not self._directory.root.exists(SAVED_MARKER):
+            self._directory.root.write(SAVED_MARKER, b"")
         self.best_step = state.scores.best_step
         for name in older - set(usable[: self._keep - 1]):
             remove_checkpoint(self.folder.child(name))
 
     def _committed_names(self) -> list[str]:
-        return [checkpoint.name for checkpoint in committed_checkpoints(self._directory)]
+        return [checkpoint.name for checkpoint in committed_checkpoints(self._directory.root)]
 
     def _remove_uncommitted(self) -> None:
         """Remove interrupted saves, so that a stale attempt has nowhere to write a manifest."""
-        for name in set(self.folder.list("step-*")) - set(self._committed_names()):
+        if uncommitted := set(self.folder.list("step-*")) - set(self._committed_names()):
+            self._fence.check()  # so that none of them is a later attempt's
+        for name in uncommitted:
             remove_checkpoint(self.folder.child(name))
 
 
-def committed_checkpoints(directory: RunDirectory) -> list[Storage]:
-    """Return the checkpoints that have a manifest, newest first."""
-    manifests = directory.checkpoints.list(f"step-*/{MANIFEST}")
-    return [directory.checkpoints.child(name.partition("/")[0]) for name in reversed(manifests)]
+def committed_checkpoints(run: Storage) -> list[Storage]:
+    """Return a run's checkpoints that have a manifest, newest first."""
+    folder = run.child(CHECKPOINTS)
+    manifests = folder.list(f"step-*/{MANIFEST}")
+    return [folder.child(name.partition("/")[0]) for name in reversed(manifests)]
 
 
-def read_manifest(checkpoint: Storage) -> Manifest | None:
-    """Return a checkpoint's manifest, or None if it is missing or damaged."""
-    contents = formats.load(checkpoint, MANIFEST)
-    try:
-        return _MANIFEST_ADAPTER.validate_python(contents) if contents else None
-    except ValueError:
-        return None
+def _inspect(checkpoint: Storage) -> tuple[Manifest | None, Files]:
+    """Return a checkpoint's manifest, and the files whose checksums must be computed."""
+    found = manifest.read_manifest(checkpoint)
+    return found, manifest.unverified_files(checkpoint, found) if found else {}
 
 
-def find_damage(
-    checkpoint: Storage, manifest: Manifest | None, rank: int = 0, ranks: int = 1
-) -> str | None:
-    """Describe what is wrong with this rank's share of a checkpoint's files, if anything is."""
-    if not manifest:
-        return f"{MANIFEST} is damaged"
-    for name, expected in list(manifest.files.items())[rank::ranks]:
-        try:
-            if checkpoint.size(name) != expected["bytes"]:
-                return f"{name} has the wrong size"
-            if checksum(checkpoint, name) != expected["crc32"]:
-                return f"{name} has the wrong checksum"
-        except FileNotFoundError:
-            return f"{name} is missing"
-    return None
-
-
-def remove_checkpoint(checkpoint: Storage) -> None:
-    checkpoint.remove(MANIFEST)  # first, or a partly removed checkpoint would look damaged
-    checkpoint.remove_all()
+def _index(checkpoint: Storage) -> ShardIndex:
+    found = manifest.read_manifest(checkpoint)
+    return (found and found.index) or ShardIndex.scan(checkpoint)

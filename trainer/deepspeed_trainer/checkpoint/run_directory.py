@@ -1,10 +1,12 @@
 """The layout of a run directory, and the rule that only the same run may resume in it."""
 
 import dataclasses
+import hashlib
 import json
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from deepspeed_trainer.checkpoint import formats
@@ -12,14 +14,18 @@ from deepspeed_trainer.config.base import flatten
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import RUN_VERSION
 from deepspeed_trainer.engines.registry import ENGINE_SECTIONS
-from deepspeed_trainer.storage.base import Storage
+from deepspeed_trainer.storage import transfer
+from deepspeed_trainer.storage.base import Guard, Storage
+from deepspeed_trainer.storage.folder import FolderStorage
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
+CHECKPOINTS = "checkpoints"
 IDENTITY = "run.json"
 METRICS = "metrics.jsonl"
 RESULT = "result.json"
 SAVED_MARKER = ".dsjob-saved"  # distinguishes lost checkpoints from none saved yet
+TRACKER_FOLDERS = ("tensorboard", "wandb")
 
 # Prefixes of the settings that may change on a resume. They affect when or where the work is done,
 # not what a step computes. Each workload adds some.
@@ -59,14 +65,34 @@ class RunIdentity:
 class RunDirectory:
     """A run's output: its subfolders, and its identity."""
 
-    def __init__(self, root: Storage) -> None:
+    def __init__(self, root: Storage, scratch: Path | None = None) -> None:
+        """`scratch` is this worker's own. It is needed unless `root` is a POSIX folder."""
         self.root = root
         self.cache = root.child(".dsjob-cache")
-        self.checkpoints = root.child("checkpoints")
+        self.checkpoints = root.child(CHECKPOINTS)
         self.frozen = root.child("frozen")
         self.model = root.child("model")
         self.exports = root.child("exports")
         self.profile = root.child("profile")
+        # Where code that does its own I/O works.
+        self.local = root
+        if not root.is_posix:
+            assert scratch
+            key = hashlib.sha256(str(root).encode()).hexdigest()[:12]
+            self.local = FolderStorage(scratch / f"run-{key}" / root.name)
+        self.local_cache = self.local.child(self.cache.name)
+        self.local_frozen = self.local.child(self.frozen.name)
+
+    def fetch_frozen(self) -> None:
+        """Bring `local_frozen` up to date."""
+        if not self.root.is_posix:
+            transfer.refresh(self.frozen, self.local_frozen.local_path())
+
+    def abort_uploads(self, guard: Guard) -> None:
+        """Abort the trainer's unfinished uploads. An older attempt can then commit nothing."""
+        folders = self.cache, self.checkpoints, self.frozen, self.model, self.exports, self.profile
+        names = [IDENTITY, METRICS, RESULT, *TRACKER_FOLDERS, *(folder.name for folder in folders)]
+        self.root.abort_uploads(names, guard)
 
     def step_export(self, step: int) -> Storage:
         return self.exports.child(f"step-{step:09d}")

@@ -2,20 +2,19 @@
 
 import copy
 import secrets
+from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
 
-from deepspeed_trainer.checkpoint.async_writer import AsyncWriter, Written
-from deepspeed_trainer.checkpoint.manager import CheckpointManager, remove_checkpoint
-from deepspeed_trainer.checkpoint.shards import Files
+from deepspeed_trainer.checkpoint.async_writer import AsyncWriter, Written, collect
+from deepspeed_trainer.checkpoint.manager import CheckpointManager
+from deepspeed_trainer.checkpoint.manifest import remove_checkpoint
 from deepspeed_trainer.checkpoint.state import RunState
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines.base import Engine
-from deepspeed_trainer.engines.registry import ENGINES
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.storage.base import Log, Storage
-from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import heartbeat, records
 
 _BYTES_PER_PARAMETER = 12  # the weight and Adam's two moments, in fp32
@@ -40,8 +39,10 @@ class Saver:
         engine: Engine,
         checkpoints: CheckpointManager,
         metrics_log: Log | None = None,
+        commit_exports: Callable[[], futures.Future[None] | None] = lambda: None,
     ) -> None:
-        """`metrics_log` is synced before each commit, so that it covers every saved step."""
+        """A checkpoint is committed only after `metrics_log` and the exports of its steps."""
+        self._commit_exports = commit_exports
         self._config = config
         self._env = env
         self._comm = comm
@@ -57,8 +58,14 @@ class Saver:
 
     @property
     def is_writing(self) -> bool:
-        """Whether this rank is still writing its shards."""
-        return self._pending is not None and not self._pending.written.done()
+        """Whether this rank is still writing its shards, or the manifest."""
+        writes = (self._pending and self._pending.written, self._manifest_write)
+        return any(write and not write.done() for write in writes)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether a save has been started, and `commit` has not been called for it."""
+        return self._pending is not None
 
     @property
     def best_steps(self) -> list[int | None]:
@@ -91,15 +98,12 @@ class Saver:
                 self._manifest_write.result()  # raises if it failed
             return
         self._pending = None
-        try:
-            parts = self._comm.run_on_all(pending.written.result)
-        except JobError:  # the disk is full, and the partial checkpoint would keep it full
-            self._comm.run_on_rank_zero(lambda: remove_checkpoint(pending.checkpoint))
-            raise
+        exports = self._commit_exports()
+        parts = collect(self._comm, pending.written, pending.checkpoint)
         self._checkpoints.latest = pending.checkpoint
         if self._comm.rank == 0:
-            files = {name: entry for part in parts for name, entry in part.files.items()}
-            self._manifest_write = self._writer.thread.submit(self._write_manifest, pending, files)
+            write = self._write_manifest
+            self._manifest_write = self._writer.thread.submit(write, pending, parts, exports)
             self._warn_if_slow(max(part.seconds for part in parts))
 
     def wait(self) -> None:
@@ -113,10 +117,14 @@ class Saver:
             self._cancel_pending()
         self.wait()
 
-    def _write_manifest(self, pending: _PendingSave, files: Files) -> None:
+    def _write_manifest(
+        self, pending: _PendingSave, parts: list[Written], exports: futures.Future[None] | None
+    ) -> None:
+        if exports:
+            exports.result()
         if self._metrics_log:
             self._metrics_log.sync()
-        self._checkpoints.commit(pending.checkpoint, pending.state, files)
+        self._checkpoints.commit(pending.checkpoint, pending.state, map(Written.unpack, parts))
         records.send(records.Saved())
 
     def _wait_for_manifest(self) -> None:
@@ -134,8 +142,7 @@ class Saver:
 
     def _can_stage(self) -> bool:
         """Return whether the shards may be copied to host memory for a background write."""
-        config = self._config
-        if ENGINES[config.engine].uses_disk(config) or not config.checkpoint.background:
+        if not self._writer.may_stage(self._config):
             return False
         size = self._engine.trained_count * _BYTES_PER_PARAMETER // self._comm.size
         if self._writer.can_stage(size):

@@ -109,7 +109,7 @@ class Train(Model):
     seed: int = Field(0, ge=0, le=(1 << 32) - 1)
     """Random seed for weight initialization, sample order and all other randomness."""
     init_from: FilePath | None = None
-    """Run folder, checkpoint or export to load the initial weights from."""
+    """Run folder, checkpoint or export to load the initial weights from, as a path or a URL."""
     global_batch_size: int = Field(32, ge=1, le=1 << 24)
     """Samples per optimizer step, across all ranks. Need not be divisible by the rank count."""
     micro_batch_size: int | None = Field(None, ge=1)

@@ -66,7 +66,7 @@ class Pretrained(Model):
     """The source of a pretrained model."""
 
     pretrained: FilePath | None = None
-    """Model folder or Hugging Face Hub ID. Set HF_TOKEN for private or gated models."""
+    """Model folder, its URL, or a Hugging Face Hub ID. Set HF_TOKEN for private or gated models."""
     revision: Text | None = Field(None, min_length=1, max_length=256)
     """Branch, tag or commit on the Hub. A run stays pinned to the commit that it started with."""
 

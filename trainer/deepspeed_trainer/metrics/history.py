@@ -6,7 +6,7 @@ import statistics
 from typing import Any
 
 from deepspeed_trainer.checkpoint.run_directory import METRICS
-from deepspeed_trainer.storage.base import Storage
+from deepspeed_trainer.storage.base import Log, Storage
 
 Line = dict[str, Any]
 
@@ -16,9 +16,9 @@ _SUMMARIZED = ("tflops", "tflopsPerRank", "samplesPerSecond", "tokensPerSecond",
 class History:
     """A run's metrics.jsonl. Opening it drops the lines after the step that the run resumes at."""
 
-    def __init__(self, storage: Storage, resumed_step: int) -> None:
+    def __init__(self, storage: Storage, resumed_step: int, log: Log | None = None) -> None:
         self._storage = storage
-        self.log = storage.open_log(METRICS)
+        self.log = log or storage.open_log(METRICS)
         self.rewind(resumed_step)
 
     def rewind(self, resumed_step: int) -> None:

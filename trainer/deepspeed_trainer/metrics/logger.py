@@ -1,6 +1,7 @@
 """Rank 0's logging: metrics.jsonl, stdout and the experiment trackers."""
 
 import collections
+import contextlib
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -13,6 +14,8 @@ from deepspeed_trainer.metrics.histograms import Histogram
 from deepspeed_trainer.metrics.history import History, Line
 from deepspeed_trainer.metrics.trackers import Trackers
 from deepspeed_trainer.storage.base import Storage
+from deepspeed_trainer.storage.mirror import Mirror
+from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import records
 
 MAX_UNWRITTEN_STEPS = 32  # beyond which training waits for the storage
@@ -40,8 +43,11 @@ class MetricsLogger:
         budget: Budget,
         start: Position,
         clock: Clock,
+        mirror: Mirror | None = None,
     ) -> None:
-        self.history = History(storage, resumed_step=start.step)
+        """`storage` is a POSIX folder. If the run is not there, `mirror` copies it to the run."""
+        self._mirror = mirror
+        self.history = History(storage, start.step, mirror.open_log() if mirror else None)
         self._open_trackers = lambda step: Trackers(config, identity, storage.local_path(), step)
         self._trackers = self._open_trackers(start.step)
         self._track_every = budget.length(config.every)
@@ -72,7 +78,7 @@ class MetricsLogger:
         def write() -> None:
             if previous:
                 previous.result()  # raises if it failed, so that the file has no gap
-            fence.check()
+            (self._mirror or fence).check()  # a mirror checks the fence before each copy
             self.history.add(line)
             if is_tracked:
                 self._trackers.log(at.step, _scalars(line), histograms)
@@ -100,6 +106,9 @@ class MetricsLogger:
     def close(self, failed: bool) -> None:
         self._thread.shutdown()  # a job that fails keeps its last lines
         self._trackers.close(failed)
+        if self._mirror:
+            with contextlib.suppress(JobError, OSError):  # a checkpoint has synced its own lines
+                self._mirror.close()
 
 
 def _report_resume(step: int, dropped_steps: int) -> None:

@@ -14,7 +14,9 @@ from deepspeed_trainer.config.monitoring import Profile
 from deepspeed_trainer.engines.base import Engine
 from deepspeed_trainer.engines.registry import ENGINES
 from deepspeed_trainer.memory import sampling
+from deepspeed_trainer.storage import transfer
 from deepspeed_trainer.storage.base import Storage
+from dsjob_runtime.failures import JobError
 from dsjob_runtime.perf.device import memory_bytes
 from dsjob_runtime.rank import heartbeat, records
 
@@ -65,9 +67,10 @@ class Profiler:
     def _write(self, stem: str, contents: dict[str, Any], trace: torch.profiler.profile) -> None:
         try:
             self.folder.make_folder()
-            trace.export_chrome_trace(str(self.folder.local_path(f"{stem}.trace.json")))
+            with transfer.writing(self.folder) as folder:
+                trace.export_chrome_trace(str(folder / f"{stem}.trace.json"))
             formats.save(self.folder, f"{stem}.json", contents)
-        except (OSError, RuntimeError) as error:  # profiling must not break training
+        except (JobError, OSError, RuntimeError) as error:  # profiling must not break training
             message = f"Can't write the profile {self.folder}/{stem}.json: {error}"
             records.send(records.Notice("ProfileNotWritten", message, warning=True))
 

@@ -1,5 +1,7 @@
 """What the trainer needs from the place where a run is stored."""
 
+import collections
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -20,6 +22,14 @@ class Range(NamedTuple):
     name: str
     start: int
     target: memoryview
+
+
+def by_file(ranges: Iterable[Range]) -> dict[str, list[Range]]:
+    """Group ranges by their file, in the order of their starts."""
+    files = collections.defaultdict(list)
+    for part in sorted(ranges, key=operator.attrgetter("start")):
+        files[part.name].append(part)
+    return files
 
 
 class Log(Protocol):
@@ -103,7 +113,7 @@ class Storage(Protocol):
         """
 
     def abort_uploads(self, names: Sequence[str], guard: Guard) -> None:
-        """Abort unfinished uploads of these files, and in these subfolders. That ends a `commit`."""
+        """Abort unfinished uploads of these files and subfolders, and with them any `commit`."""
 
     def open_log(self, name: str) -> Log:
         """Open a file for appending, and create it if necessary. This needs `is_posix`."""

@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from deepspeed_trainer.storage.base import FileInfo, Guard, Log, Range, Storage
-from deepspeed_trainer.storage.object_store import PART_BYTES, ObjectStore, in_parallel
+from deepspeed_trainer.storage.base import FileInfo, Guard, Log, Range, Storage, by_file
+from deepspeed_trainer.storage.object_store import PART_BYTES, ObjectStore, in_parallel, split
 from dsjob_runtime.failures import JobError
+
+_MAX_GAP_BYTES = 64 << 10  # read and dropped, to save a request
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,12 @@ class BucketStorage(Storage):
         return self.store.get(self._url(name))
 
     def read_into(self, ranges: Iterable[Range]) -> None:
-        parts = (
-            (self._url(name), start + offset, target[offset : offset + PART_BYTES])
-            for name, start, target in ranges
-            for offset in range(0, len(target), PART_BYTES)
+        requests = (
+            (self._url(name), start, targets)
+            for name, in_file in by_file(ranges).items()
+            for start, targets in _coalesce(in_file)
         )
-        in_parallel(self.store.get_into, parts)
+        in_parallel(self.store.get_into, requests)
 
     def make_folder(self) -> None:
         pass
@@ -115,6 +117,21 @@ class BucketStorage(Storage):
 
     def _url(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
+
+
+def _coalesce(ranges: list[Range]) -> Iterator[tuple[int, list[memoryview]]]:
+    """Turn a file's sorted ranges into requests: a start, and the buffers to fill from there."""
+    spans: list[tuple[int, list[memoryview]]] = []
+    end, dropped = 0, memoryview(bytearray(_MAX_GAP_BYTES))
+    for _, start, target in ranges:
+        if spans and 0 <= start - end <= _MAX_GAP_BYTES:
+            spans[-1][1].extend((dropped[: start - end], target))
+        else:
+            spans.append((start, [target]))
+        end = start + len(target)
+    for start, targets in spans:
+        for number, part in enumerate(filter(None, split(targets))):
+            yield start + number * PART_BYTES, part
 
 
 class _Upload:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Self, cast
 
-from deepspeed_trainer.storage.base import FileInfo, Guard, Log, Range, Storage
+from deepspeed_trainer.storage.base import FileInfo, Guard, Log, Range, Storage, by_file
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,12 @@ class FolderStorage(Storage):
         return (self.path / name).read_bytes()
 
     def read_into(self, ranges: Iterable[Range]) -> None:
-        for name, start, target in ranges:
+        for name, in_file in by_file(ranges).items():
             with self.open(name) as file:
-                file.seek(start)
-                if cast(io.BufferedReader, file).readinto(target) != len(target):
-                    raise EOFError(f"{self.path / name} is too short")
+                for _, start, target in in_file:
+                    file.seek(start)
+                    if cast(io.BufferedReader, file).readinto(target) != len(target):
+                        raise EOFError(f"{self.path / name} is too short")
 
     def make_folder(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

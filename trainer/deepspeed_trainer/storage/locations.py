@@ -1,6 +1,5 @@
 """Chooses the `Storage` for a path or a URL."""
 
-import re
 from pathlib import Path
 
 from deepspeed_trainer.storage.base import Storage
@@ -10,26 +9,32 @@ from deepspeed_trainer.storage.object_store import ObjectStore
 from deepspeed_trainer.storage.s3 import S3Store
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
-
-_URL = re.compile(r"([a-z][a-z0-9+]*)://", re.IGNORECASE)
-
-
-def is_url(location: str | Path) -> bool:
-    return bool(_URL.match(str(location)))
+from dsjob_runtime.wire import urls
 
 
 def open_storage(location: str | Path, base: Path = Path()) -> Storage:
     """Return the folder at a URL, or at a path that may be relative to `base`.
 
-    This sends no request. Raises JobError if no installed package serves the URL's scheme.
+    This sends no request. Raises JobError for a malformed URL, or if its package is missing.
     """
-    if not (match := _URL.match(str(location))):
+    if not urls.is_url(location):
         return FolderStorage(base / location)
-    scheme, rest = match[1].lower(), str(location)[match.end() :].rstrip("/")
-    if scheme == "file":
-        return FolderStorage(Path(rest))
+    url = str(location).rstrip("/")
+    if problem := urls.url_problem(f"{url}/file"):  # a model may be at the top of its bucket
+        raise JobError(failures.INVALID_SPEC, f"The URL {problem}")
     try:
-        store = S3Store() if scheme in ("s3", "s3a") else ObjectStore.for_url(f"{scheme}://{rest}")
-    except (ImportError, ValueError) as error:
-        raise JobError(failures.UNUSABLE_IMAGE, f"Can't open {location}: {error}") from error
-    return BucketStorage(store, f"{scheme}://{rest}")
+        store = S3Store() if urls.package_for(url) == "s3fs" else ObjectStore.for_url(url)
+    except ImportError as error:
+        raise JobError(failures.UNUSABLE_IMAGE, f"{url} {urls.missing_package(url)}") from error
+    return BucketStorage(store, url)
+
+
+def open_input(field: str, location: str, base: Path = Path()) -> Storage:
+    """Open a folder to read. Raises JobError, naming `field`, if its bucket can't be listed."""
+    try:
+        (storage := open_storage(location, base)).check(writable=False)
+    except JobError as error:
+        reason = error.failure.reason
+        reason = failures.INVALID_DATA if reason == failures.STORAGE_NOT_WRITABLE else reason
+        raise JobError(reason, f"{field}: {error}") from error
+    return storage

@@ -83,6 +83,13 @@ def is_mounted_bucket(folder: Path) -> bool:
     return is_mount
 
 
+def is_posix_folder(folder: Path) -> bool:
+    """Return whether a folder can be written, and its files changed in place."""
+    with contextlib.suppress(JobError):
+        return os.access(folder, os.W_OK) and not is_mounted_bucket(folder)
+    return False
+
+
 def _spare(name: str) -> str:
     return f".dsjob-spare-{name}"
 

@@ -58,12 +58,15 @@ class ObjectStore:
     def get(self, url: str) -> bytes:
         return bytes(retrier.call(url, lambda: self._filesystem.cat_file(url)))
 
-    def get_into(self, url: str, start: int, target: memoryview) -> None:
-        end = start + len(target)
+    def get_into(self, url: str, start: int, targets: Sequence[memoryview]) -> None:
+        """Fill the targets, one after the other, with an object's bytes from `start`."""
+        end = start + sum(map(len, targets))
         data = retrier.call(url, lambda: self._filesystem.cat_file(url, start=start, end=end))
-        if len(data) != len(target):
+        if len(data) != end - start:
             raise EOFError(f"{url} is too short")
-        target[:] = data
+        rest = memoryview(data)
+        for target in targets:
+            target[:], rest = rest[: len(target)], rest[len(target) :]
 
     def put(self, url: str, buffers: Sequence[Buffer]) -> None:
         def write() -> None:

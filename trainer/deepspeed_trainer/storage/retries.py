@@ -1,11 +1,12 @@
 """Retries requests to an object store through throttling and outages, and measures the delay."""
 
+import contextlib
 import errno
 import itertools
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,6 +21,13 @@ _TRANSIENT_STATUSES = (408, 409, 429)  # and the server's own errors
 _TRANSIENT_CODES = ("BadDigest", "IncompleteBody", "RequestTimeout", "XAmzContentSHA256Mismatch")
 _FULL_CODES = ("QuotaExceeded", "XMinioAdminBucketQuotaExceeded", "XMinioStorageFull")
 _NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError")
+_BAD_SETTINGS = (
+    "ConfigParseError",
+    "InvalidRegionError",
+    "ParamValidationError",
+    "ProfileNotFound",
+)
+_MISTAKES = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class PreconditionFailed(Exception):
@@ -43,6 +51,15 @@ class Retrier:
         self._lock = threading.Lock()
         self._pending: list[Request] = []
         self._down_since: float | None = None  # shared, so that no request waits it out again
+
+    @contextlib.contextmanager
+    def waiting_for(self, seconds: float) -> Iterator[None]:
+        """Change the patience while in the context."""
+        before, self.patience = self.patience, seconds
+        try:
+            yield
+        finally:
+            self.patience = before
 
     def oldest(self) -> Request | None:
         """Return the request that has been waiting for the longest time."""
@@ -77,7 +94,7 @@ class Retrier:
                 down_since = self._down_since = self._down_since or time.monotonic()
                 if (waited := time.monotonic() - min(down_since, request.started)) > self.patience:
                     message = f"Can't reach {request.url} after {waited:.0f} s: {request.problem}"
-                    raise JobError(failures.DOWNLOAD_FAILED, message) from error
+                    raise JobError(failures.STORAGE_UNAVAILABLE, message) from error
                 time.sleep(_JITTER.uniform(delay / 2, delay))
                 delay = min(2 * delay, _MAX_DELAY_SECONDS)
             else:
@@ -111,7 +128,7 @@ def _lasting_error(url: str, error: Exception) -> Exception | None:
         remedy = "Check the credentials, and that they may list, read, write and delete there."
         message = f"Access to {url} was denied: {_describe(error)}. {remedy}"
         return JobError(failures.STORAGE_NOT_WRITABLE, message)
-    is_mistake = isinstance(error, ValueError | TypeError) or "Validation" in type(error).__name__
+    is_mistake = isinstance(error, _MISTAKES) or type(error).__name__ in _BAD_SETTINGS
     if status >= 300 or is_mistake:
         return JobError(failures.STORAGE_NOT_WRITABLE, f"Can't use {url}: {_describe(error)}")
     return None

@@ -61,17 +61,21 @@ class S3Store(ObjectStore):
     def get(self, url: str) -> bytes:
         return self._get_tagged(url)[0]
 
-    def get_into(self, url: str, start: int, target: memoryview) -> None:
+    def get_into(self, url: str, start: int, targets: Sequence[memoryview]) -> None:
+        size = sum(map(len, targets))
+
         async def get() -> None:
-            span = f"bytes={start}-{start + len(target) - 1}"
+            span = f"bytes={start}-{start + size - 1}"
             response = await self._filesystem._call_s3("get_object", **_key(url), Range=span)
             with contextlib.closing(response["Body"]) as body:
-                if response["ContentLength"] != len(target):
+                if response["ContentLength"] != size:
                     raise EOFError
-                rest = target
-                while chunk := await body.read(_CHUNK_BYTES):
-                    rest[: len(chunk)] = chunk
-                    rest = rest[len(chunk) :]
+                for rest in targets:
+                    while rest:
+                        if not (chunk := await body.read(min(len(rest), _CHUNK_BYTES))):
+                            raise ConnectionError("the answer was cut short")
+                        rest[: len(chunk)] = chunk
+                        rest = rest[len(chunk) :]
 
         self._run(url, get)
 
@@ -93,7 +97,9 @@ class S3Store(ObjectStore):
         marker: dict[str, str] = {}
         while True:
             page = self._call_bucket("list_multipart_uploads", url, Prefix=prefix, **marker)
-            uploads += [(u["Key"].removeprefix(prefix), u["UploadId"]) for u in page.get("Uploads", [])]
+            uploads += [
+                (u["Key"].removeprefix(prefix), u["UploadId"]) for u in page.get("Uploads", [])
+            ]
             if not page.get("IsTruncated"):
                 break
             marker = {"UploadIdMarker": page["NextUploadIdMarker"]}
@@ -121,7 +127,9 @@ class S3Store(ObjectStore):
                 put = functools.partial(self._put_part, url, upload)
                 listed = {"Parts": in_parallel(put, enumerate(parts, start=1))}
                 guard()
-                self._call("complete_multipart_upload", url, UploadId=upload, MultipartUpload=listed)
+                self._call(
+                    "complete_multipart_upload", url, UploadId=upload, MultipartUpload=listed
+                )
                 return
             except FileNotFoundError:  # it was aborted, or was completed and the answer was lost
                 continue
@@ -151,7 +159,9 @@ class S3Store(ObjectStore):
 
     def _pages(self, url: str, **options: Any) -> Iterator[dict[str, Any]]:
         while True:
-            yield (page := self._call_bucket("list_objects_v2", url, Prefix=_prefix(url), **options))
+            yield (
+                page := self._call_bucket("list_objects_v2", url, Prefix=_prefix(url), **options)
+            )
             if not page.get("IsTruncated"):
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]

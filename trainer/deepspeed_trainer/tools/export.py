@@ -3,17 +3,20 @@
 import sys
 from pathlib import Path
 
-from deepspeed_trainer.checkpoint.export import export_checkpoint
-from deepspeed_trainer.storage.folder import FolderStorage
+from deepspeed_trainer.checkpoint.offline_export import export_checkpoint
+from deepspeed_trainer.storage.locations import open_input
 from dsjob_runtime.failures import JobError
 
 
 def main() -> None:
     source, target, storage_dir, precision, part = sys.argv[1:]
     try:
+        folder = open_input("TARGET", target)
+        if folder.list("*"):
+            sys.exit(f"{target} is not empty")
         step = export_checkpoint(
-            Path(source),
-            FolderStorage(Path(target)),
+            open_input("SOURCE", source),
+            folder,
             storage_dir=Path(storage_dir),
             precision=precision,
             adapter_only=part == "adapter",

@@ -9,7 +9,6 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +18,8 @@ from deepspeed_trainer.checkpoint.export import EXPORT_MANIFEST
 from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.config.train import BUILT_IN
 from deepspeed_trainer.engines.devices import disable_cudnn_attention, disable_tf32
+from deepspeed_trainer.storage import transfer
+from deepspeed_trainer.storage.locations import open_input
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
@@ -26,15 +27,15 @@ from dsjob_runtime.failures import JobError
 @torch.no_grad()
 def predict(request: Request) -> Iterator[dict[str, Any]]:
     """Load an export with its workload's code, and yield a row for each input."""
-    folder = Path(request.model)
-    if not (folder / EXPORT_MANIFEST).exists() and (folder / "model").is_dir():  # a run directory
-        folder /= "model"
-    if not (manifest := formats.read(folder / EXPORT_MANIFEST)):
-        raise _invalid(f"{folder} is not a complete dsjob export: it has no {EXPORT_MANIFEST}")
+    source = open_input("MODEL", request.model)
+    if not source.exists(EXPORT_MANIFEST) and source.exists("model"):  # a run directory
+        source = source.child("model")
+    if not (manifest := formats.load(source, EXPORT_MANIFEST)):
+        raise _invalid(f"{source} is not a complete dsjob export: it has no {EXPORT_MANIFEST}")
     # Older exports name no workload. They come from gpt or from a custom one.
-    name = manifest.get("workload") or ("gpt" if (folder / "config.json").exists() else "custom")
+    name = manifest.get("workload") or ("gpt" if source.exists("config.json") else "custom")
     if name not in BUILT_IN:
-        raise _invalid(f"{folder} comes from a {name} workload. Load it with that workload's code")
+        raise _invalid(f"{source} comes from a {name} workload. Load it with that workload's code")
     module = importlib.import_module(f"deepspeed_trainer.workloads.{name}.predict")
     options = request.model_dump(exclude_none=True, exclude={"model", "input", "output"})
     if unsupported := options.keys() - set(module.OPTIONS):
@@ -43,7 +44,8 @@ def predict(request: Request) -> Iterator[dict[str, Any]]:
     disable_tf32()
     disable_cudnn_attention()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    yield from module.predict(folder, request, device)
+    with transfer.reading(source) as folder:
+        yield from module.predict(folder, request, device)
 
 
 def _invalid(problem: str) -> JobError:

@@ -1,5 +1,6 @@
 """The training loop, shared by all engines and workloads."""
 
+import contextlib
 import math
 import signal
 import threading
@@ -52,6 +53,7 @@ class Loop:
             engine=engine,
             checkpoints=run.checkpoints,
             metrics_log=logger.history.log if logger else None,
+            commit_exports=self._exporter.commit,
         )
         self._stepper = Stepper(run, engine)
         self._start()
@@ -59,12 +61,14 @@ class Loop:
     def train(self) -> str | None:
         """Return why the run ended, or None if it was asked to stop. Either way it is saved."""
         self._compile_cache.load()
-        while True:
-            try:
-                with garbage.scheduled_collections() as collect_garbage:
-                    return self._train(collect_garbage)
-            except BadStep as bad:
-                self._go_back(bad)
+        with contextlib.closing(self._exporter):
+            self._exporter.resume()
+            while True:
+                try:
+                    with garbage.scheduled_collections() as collect_garbage:
+                        return self._train(collect_garbage)
+                except BadStep as bad:
+                    self._go_back(bad)
 
     def _start(self) -> None:
         """Start from the state that has just been loaded."""
@@ -80,6 +84,7 @@ class Loop:
         heartbeat.beat(heartbeat.STARTING)
         # Only a good step shows that the state before it was good.
         self._saver.settle(distrusted_step=run.state.position.step - 1)
+        self._exporter.wait()
         saved = run.checkpoints.find_latest()
         state = saved or RunState(LossScaler(run.config.loss_scale.initial))
         self._divergence.on_bad_step(bad, restored_step=state.position.step)
@@ -123,7 +128,8 @@ class Loop:
 
     def _sync_state(self, not_finite: bool = False) -> None:
         """Agree on the time and the flags. Call this after anything that may take long."""
-        stopping, writing = self._sigterm.is_set(), self._saver.is_writing
+        stopping = self._sigterm.is_set()
+        writing = self._saver.is_writing or self._exporter.is_writing
         local = Flags(stopping=stopping, writing=writing, not_finite=not_finite)
         self._flags = self._stepper.sync_state(local)
 
@@ -198,9 +204,14 @@ class Loop:
 
     def _save_if_due(self, is_final: bool) -> None:
         state = self._run.state
+        # A store may be out for long, so a save to one waits its turn while training continues.
+        must_wait = bool(self._run.env.output_url) and (
+            self._flags.writing or self._saver.is_pending
+        )
         if not self._flags.writing:
+            self._exporter.commit()
             self._saver.commit()
-        is_due = self._has_unsaved_state and (is_final or self._is_save_due())
+        is_due = self._has_unsaved_state and (is_final or (self._is_save_due() and not must_wait))
         if is_due or self._divergence.is_repeating(divergence.BAD_STATE):
             self._divergence.check_state()
         if self._logger and (is_due or is_final):
@@ -213,7 +224,7 @@ class Loop:
             self._has_unsaved_state = False
         if is_final or self._flags.stopping:  # the signal may have arrived during the save
             self._saver.wait()
-            self._exporter.prune_best(keep=[state.scores.best_step])
+            self._exporter.finish()
 
     def _is_save_due(self) -> bool:
         every = self._run.budget.length(self._run.config.checkpoint.every)

@@ -1,21 +1,47 @@
 """The final export of a run, and its result.json."""
 
+import functools
 from typing import Any
 
 from deepspeed_trainer.checkpoint import formats
-from deepspeed_trainer.checkpoint.export import export
+from deepspeed_trainer.checkpoint.export import Part
 from deepspeed_trainer.checkpoint.run_directory import RESULT
+from deepspeed_trainer.contracts import Workload
 from deepspeed_trainer.engines.base import Engine
+from deepspeed_trainer.memory import free_memory
+from deepspeed_trainer.storage import transfer
 from deepspeed_trainer.training.run import Run
 from dsjob_runtime.perf.device import device_name
 from dsjob_runtime.rank import records
 
 
+def export_model(run: Run) -> None:
+    """Export the last checkpoint. Every rank calls this, and they share the export's files."""
+    comm, target, step = run.comm, run.directory.model, run.state.position.step
+    exporter = functools.cache(lambda: run.exporter(run.fence.check))
+
+    def begin() -> list[Part]:
+        run.fence.check()
+        run.directory.root.remove(RESULT)  # it marks model/ as complete, which is about to change
+        return exporter().begin(target) if run.checkpoints.latest else []
+
+    def write_own_parts() -> None:
+        # A model that is built with its weights would be in memory once for each writer.
+        writers = comm.size if run.workload.weights_by_name else 1
+        for number, part in enumerate(parts):
+            if number * writers // len(parts) == comm.rank:  # spread over the workers
+                exporter().write_part(saved, target, part)
+
+    parts = comm.run_on_rank_zero(begin)
+    if run.checkpoints.latest:
+        saved = run.checkpoints.open_latest()
+        comm.run_on_all(write_own_parts)
+        comm.run_on_rank_zero(lambda: exporter().finish(saved, target, parts, step))
+
+
 def write_result(run: Run, engine: Engine, summary: dict[str, Any], reason: str) -> None:
-    """Export the model, write result.json and remove the cache. Only rank 0 calls this."""
+    """Write result.json and remove the cache. Only rank 0 calls this."""
     directory, step, scores = run.directory, run.state.position.step, run.state.scores
-    run.fence.check()
-    directory.root.remove(RESULT)  # it marks model/ as complete, and that is about to change
     result = {
         "reason": reason,
         "steps": step,
@@ -35,27 +61,17 @@ def write_result(run: Run, engine: Engine, summary: dict[str, Any], reason: str)
             result["best"]["model"] = f"{directory.exports.name}/{best.name}"
         elif scores.best_step == step and run.checkpoints.latest:
             result["best"]["model"] = directory.model.name
-    if checkpoint := run.checkpoints.latest:
-        export(
-            run.workload,
-            shards=checkpoint,
-            frozen=directory.frozen,
-            target=directory.model,
-            step=step,
-            precision=run.config.export.precision,
-            adapter_only=run.config.export.adapter_only,
-            before_write=run.fence.check,
-        )
+    if run.checkpoints.latest:
         print(f"Wrote the model of step {step} to {directory.model}")
         if scores.best_step is not None:
-            print(formats.describe_best(result["best"], directory.root.local_path()))
+            print(formats.describe_best(result["best"], str(directory.root)))
         try:
-            result |= run.workload.conclude(directory.model.local_path())
+            result |= _conclude(run)
         except Exception as error:  # the model is written, and a retry would fail the same way
             message = f"result.json lacks the workload's entries: {error!r}"
             records.send(records.Notice("ResultIncomplete", message, warning=True))
-    run.fence.check()
-    formats.save(directory.root, RESULT, result)
+    directory.abort_uploads(run.fence.check)
+    formats.save(directory.root, RESULT, result, run.fence.check)
     directory.cache.remove_all()
     records.send(
         records.Result(
@@ -67,3 +83,18 @@ def write_result(run: Run, engine: Engine, summary: dict[str, Any], reason: str)
             reason=reason,
         )
     )
+
+
+def _conclude(run: Run) -> dict[str, Any]:
+    """Return the workload's entries. An export in a bucket is downloaded only if they need it."""
+    workload, model, local = run.workload, run.directory.model, run.directory.local_cache
+    if run.env.output_url:
+        samples = run.config.gpt and run.config.gpt.sample
+        if samples and 2 * sum(info.size for info in model.files().values()) > free_memory():
+            raise MemoryError("the model is too large to generate gpt.sample in host memory")
+        if not (
+            samples or (run.config.custom and type(workload).conclude is not Workload.conclude)
+        ):
+            return workload.conclude(local.local_path())
+    with transfer.reading(model, local.local_path()) as folder:
+        return workload.conclude(folder)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from deepspeed_trainer.budget import Budget
+from deepspeed_trainer.checkpoint.export import Exporter
 from deepspeed_trainer.checkpoint.fence import Fence
 from deepspeed_trainer.checkpoint.manager import CheckpointManager
 from deepspeed_trainer.checkpoint.run_directory import RunDirectory, RunIdentity
@@ -12,6 +13,7 @@ from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Samples, Workload
 from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.env import RankEnv
+from deepspeed_trainer.storage.base import Guard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,3 +33,13 @@ class Run:
     budget: Budget
     checkpoints: CheckpointManager
     state: RunState
+
+    def exporter(self, guard: Guard) -> Exporter:
+        return Exporter(
+            self.workload,
+            frozen=self.directory.local_frozen,
+            precision=self.config.export.precision,
+            adapter_only=self.config.export.adapter_only,
+            guard=guard,
+            scratch=self.directory.local_cache.local_path(),
+        )

@@ -105,6 +105,8 @@ class Relay:
                 self._update_step(rank)
             case records.Saved():
                 self.metrics.ranks[rank.number].saved_at = time.monotonic()
+            case records.StorageLag():
+                self.metrics.ranks[rank.number].storage_lag = record.seconds
             case records.Beat():
                 rank.beat = record if record.phase else None
                 self._beating.add(rank.number)

@@ -1,6 +1,7 @@
-"""Fetch models and tokenizers from a local folder or, with caching, the Hugging Face hub."""
+"""Fetch models and tokenizers from a folder or, with caching, a URL or the Hugging Face hub."""
 
 import contextlib
+import fnmatch
 import json
 import os
 import re
@@ -14,10 +15,13 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from deepspeed_trainer.config.workload import Pretrained
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sources import bad_data
+from deepspeed_trainer.storage import transfer
+from deepspeed_trainer.storage.locations import open_input
 from deepspeed_trainer.weights import ADAPTER_CONFIG, weight_files
 from deepspeed_trainer.workloads.common.pretrained import entry_files
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.wire.urls import is_url
 
 _METADATA_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _PROBE_FILES = ("config.json", "tokenizer_config.json", ADAPTER_CONFIG)  # a repository has one
@@ -25,7 +29,7 @@ CACHE = ".dsjob-hub"  # in the storage root
 
 
 def cache_folder(context: Context) -> Path:
-    return Path(os.environ.get("HF_HUB_CACHE") or context.storage / CACHE)
+    return Path(os.environ.get("HF_HUB_CACHE") or (context.downloads or context.storage) / CACHE)
 
 
 def fetch(
@@ -35,6 +39,8 @@ def fetch(
 
     The first call resolves the revision to a commit and pins it for the run.
     """
+    if is_url(name):
+        return _fetch_url(field, name, context, weights)
     if (context.storage / name).is_dir():
         return context.storage / name
     cache = cache_folder(context)
@@ -91,6 +97,24 @@ def fetch_model(field: str, settings: Pretrained, context: Context) -> Path | No
             f"{settings.pretrained} is a LoRA adapter. Set `pretrained` to its base model, {base}, "
             f"and `lora.adapter` to {settings.pretrained}",
         )
+    return folder
+
+
+def _fetch_url(field: str, url: str, context: Context, weights: bool) -> Path:
+    source = open_input(f"spec.train.{field}", url)
+    files = {name: info for name, info in source.files().items() if "/" not in name}
+    if not files:
+        raise bad_data(field, f"there are no files directly under {url}")
+    folder = transfer.url_cache(source, files, context.downloads or context.storage)
+
+    def download(patterns: Sequence[str]) -> Path:
+        names = (name for pattern in patterns for name in fnmatch.filter(files, pattern))
+        transfer.download(source, folder, {name: files[name] for name in names})
+        return folder
+
+    download(_METADATA_PATTERNS)
+    if weights:
+        _download_weights(folder, download)
     return folder
 
 

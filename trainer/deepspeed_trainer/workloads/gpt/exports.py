@@ -11,6 +11,7 @@ import torch
 from deepspeed_trainer.config.gpt import Gpt, Lora
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sources import bad_data
+from deepspeed_trainer.storage import transfer
 from deepspeed_trainer.weights import (
     ADAPTER_CONFIG,
     LazyWeights,
@@ -23,6 +24,7 @@ from deepspeed_trainer.workloads.common.pretrained import read_export, save_conf
 from deepspeed_trainer.workloads.common.saved_adapter import LORA_B, SavedAdapter
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.wire.urls import is_url
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -142,5 +144,7 @@ class Exports:
 
     def _in_storage(self, folder: Path) -> str:
         """Return a folder's path as `pretrained` takes it: from the storage root, if under it."""
-        path, root = folder.resolve(), self.context.storage.resolve()
+        if is_url(location := transfer.stored_location(folder)):
+            return location
+        path, root = Path(location).resolve(), self.context.storage.resolve()
         return str(path.relative_to(root) if path.is_relative_to(root) else path)

@@ -16,6 +16,7 @@ from deepspeed_trainer.weights import ADAPTER_CONFIG
 from deepspeed_trainer.workloads.common import hub
 from deepspeed_trainer.workloads.common.causal_lm import generation
 from deepspeed_trainer.workloads.common.language_model import DEFAULT_NEW_TOKENS
+from dsjob_runtime.wire.urls import is_url
 
 OPTIONS = ("encoding", "storage", "tokens")
 
@@ -73,7 +74,7 @@ def _base_folder(config: dict[str, Any], adapter: Path, storage: Path | None) ->
     name, revision = config["base_model_name_or_path"], config.get("revision")
     wanted = hub.CACHE if revision else f"{name}/config.json"
     root = storage or next((p for p in adapter.resolve().parents if (p / wanted).exists()), Path())
-    if not (revision or (root / wanted).exists()):
+    if not (revision or is_url(name) or (root / wanted).exists()):
         problem = f"{adapter} is an adapter for {name}, which was not found"
         raise bad_data("", f"{problem}. Pass the job's storage root with --storage")
     field = "gpt.model.pretrained"

@@ -124,7 +124,9 @@ class VitWorkload(Workload):
         if self.options.model.mit:
             from deepspeed_trainer.workloads.common.pretrained import save_config
 
-            save_config(self._classifier.build(), folder, dtype)
+            with torch.device("meta"):  # this runs beside training, whose RNG it must not use
+                model = self._classifier.build()
+            save_config(model, folder, dtype)
 
     def _fit(self, reader: SampleReader, found: SampleList, classes: list[str]) -> None:
         """Pin the classes and the normalization, so that a resumed run and the export use them."""
