@@ -17,6 +17,7 @@ from tests.helpers import eventually, unavailable
 
 HOST = "127.0.0.1"
 BUCKET = "data"
+SECRET = "dummy-secret"  # long enough to be redacted
 
 
 def seaweedfs():
@@ -33,7 +34,7 @@ def environment(endpoint):
     """Return the variables that point a client at `endpoint`, and nowhere else."""
     return {
         "AWS_ACCESS_KEY_ID": "key",
-        "AWS_SECRET_ACCESS_KEY": "secret",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_ENDPOINT_URL": endpoint,
         "AWS_EC2_METADATA_DISABLED": "true",
     }
@@ -42,7 +43,7 @@ def environment(endpoint):
 def client(endpoint):
     return s3fs.S3FileSystem(
         key="key",
-        secret="secret",
+        secret=SECRET,
         endpoint_url=endpoint,
         skip_instance_cache=True,
         use_listings_cache=False,

@@ -195,8 +195,8 @@ STORAGE_NOT_WRITABLE = _register(
 UNUSABLE_IMAGE = _register(
     "UnusableImage",
     action="Fail",
-    cause="The image lacks Python 3.10 or later, a package for the URL in `output`, or for `train` a "
-    "working MPI.",
+    cause="The image lacks Python 3.10 or later, a package for the URL in `output`, or for "
+    "`train` a working MPI.",
     advice="Use an image with Python 3.10 or later as `python3`, and for `train`, dsjob's "
     "trainer image or one built on it. Add any package that the message names.",
 )

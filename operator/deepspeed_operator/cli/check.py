@@ -62,7 +62,7 @@ def check(
         if report.state == "interrupted":
             raise typer.Exit(_INTERRUPTED)
         if report.state != "succeeded":
-            display.summary(report, output)
+            display.summary(report, local.output, {})
             raise typer.Exit(_NOT_CHECKED)
         runs = {name: CheckRun(**run) for name, run in json.loads(result.read_bytes()).items()}
 

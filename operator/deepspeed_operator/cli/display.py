@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -68,8 +68,8 @@ class Display:
             self._task, description=description, completed=progress.step, total=progress.total_steps
         )
 
-    def summary(self, report: Report, output: Path | str) -> None:
-        """Show how the run ended. `output` is its run directory, which may be a URL."""
+    def summary(self, report: Report, output: str, variables: Mapping[str, str]) -> None:
+        """Show how the run ended. `output` may be a URL, with credentials in `variables`."""
         show = self._console.print
         restarts = f", after {report.restarts} restart(s)" if report.restarts else ""
         headline = (
@@ -88,10 +88,9 @@ class Display:
             early = " (stopped early: NoImprovement)" if result.reason == NO_IMPROVEMENT else ""
             show(", ".join([f"{result.steps} steps{early}", *metrics]))
             # Only `train` sets a reason. Otherwise a result.json would be the user's script's.
-            written = _read_result(output) if result.reason else {}
+            written = _read_result(output, variables) if result.reason else {}
             if (best := written.get("best", {})).get("step") is not None:
-                # A Path would lose one of a URL's two slashes.
-                show(formats.describe_best(best, Path(output)).replace(str(Path(output)), str(output)))
+                show(formats.describe_best(best, output))
             if sample := written.get("sample"):
                 show("Sample output:")
                 show(_indented(sample))
@@ -99,16 +98,13 @@ class Display:
             show(f"Output: {output}")
 
 
-def _read_result(output: Path | str) -> Any:
+def _read_result(output: str, variables: Mapping[str, str]) -> Any:
     if not is_url(output):
         return json.loads(Path(output, "result.json").read_bytes())
     from deepspeed_operator.client.url_files import UrlFiles
 
-    # This process lacks the credentials if they are in the job's env.
-    with tempfile.TemporaryDirectory() as copy, contextlib.suppress(DsjobError, OSError):
-        run = UrlFiles(str(output))
-        run.fetch(run.output, ["result.json"], Path(copy), live=True)
-        return _read_result(copy)
+    with contextlib.suppress(DsjobError):  # the job has succeeded all the same
+        return json.loads(UrlFiles(output, variables).read("result.json") or "{}")
     return {}
 
 

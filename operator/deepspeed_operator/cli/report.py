@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 def report(
     folder: Annotated[
-        str, typer.Argument(metavar="DIRECTORY|JOB", help="A run directory or its URL, or else a job's name.")
+        str,
+        typer.Argument(
+            metavar="DIRECTORY|JOB", help="A run directory or its URL, or else a job's name."
+        ),
     ],
     target: Annotated[
         Path | None,

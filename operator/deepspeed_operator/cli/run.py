@@ -24,7 +24,7 @@ def run(
 
     from deepspeed_operator.api import manifest
     from deepspeed_operator.cli.display import Display
-    from deepspeed_operator.local.environment import cluster_only_fields
+    from deepspeed_operator.local.environment import cluster_only_fields, job_variables
     from deepspeed_operator.local.job import LocalJob
 
     job = manifest.load(file, manifest.parse_changes(settings or [], name))
@@ -34,7 +34,7 @@ def run(
 
     with Display(job.metadata.name) as display:
         report = asyncio.run(local.run(display.lines, display.report))
-    display.summary(report, local.output)
+    display.summary(report, local.output, job_variables(job.spec, {}))
     if local.unsynced:
         typer.echo(f"The output that could not be uploaded is in {local.unsynced}")
     raise typer.Exit(_EXIT_CODES[report.state])

@@ -30,9 +30,7 @@ def download(connection: Connection, job: Job, path: str, target: Path, on_note:
 def download_url(url: str, path: str, target: Path | None) -> Path:
     """Do as `download`, from the run at `url`, and return the target."""
     run = UrlFiles(url)
-    with tempfile.TemporaryDirectory(prefix="dsjob-download-") as scratch:
-        run.fetch(run.output, ["run.json"], Path(scratch), live=True)
-        is_train = any(b'"formatVersion"' in file.read_bytes() for file in Path(scratch).iterdir())
+    is_train = b'"formatVersion"' in (run.read("run.json") or b"")  # a script's would lack that
     target = target or default_target(run.output.name, path)
     _copy(run, path, target, name=run.location, holder=run.location, is_train=is_train)
     return target

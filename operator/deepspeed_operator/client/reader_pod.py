@@ -47,7 +47,7 @@ def find_settings(connection: Connection, job: Job, output: str) -> Body:
 
 
 def _with_values(settings: Body, job: Job) -> Body:
-    """Fill in the variables whose values are not in the status, or drop those that the job lacks."""
+    """Fill in the values that the status leaves out, from the spec. Drop those that it lacks."""
     if not (settings and "env" in (main := settings["containers"][0])):
         return settings
     own = {"containers": [{"name": MAIN_CONTAINER, "env": job.spec.get("env", [])}]}

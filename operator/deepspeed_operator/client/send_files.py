@@ -86,7 +86,8 @@ def _objects(system: Any, root: str, patterns: list[str]) -> dict[str, Any]:
         fixed = itertools.takewhile(lambda part: not glob.has_magic(part), parts)
         for path, details in system.find("/".join([root, *fixed]), detail=True).items():
             names = path.removeprefix(f"{root}/").split("/")
-            if names[-1] and len(names) >= len(parts) and all(map(fnmatch.fnmatch, names, parts)):
+            is_file = details["type"] == "file" and names[-1]
+            if is_file and len(names) >= len(parts) and all(map(fnmatch.fnmatch, names, parts)):
                 found[path] = details
     return found
 

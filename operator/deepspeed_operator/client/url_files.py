@@ -1,10 +1,11 @@
 """Copy files of a run from its URL, with this machine's fsspec and credentials."""
 
 import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, cast
 
@@ -14,9 +15,9 @@ from dsjob_runtime.wire.urls import missing_package, package_for, url_problem
 
 
 class UrlFiles(RunSource):
-    """The files under a URL."""
+    """The files under a URL. `variables` add to this process's, to reach the store."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, variables: Mapping[str, str] | None = None) -> None:
         if problem := url_problem(url):
             raise BadInput(f"The URL {problem}")
         if not importlib.util.find_spec(package_for(url)):
@@ -25,6 +26,13 @@ class UrlFiles(RunSource):
                 "With the name of a job instead of its URL, a pod reads it."
             )
         super().__init__(url)
+        self._environment = {**os.environ, **(variables or {})}
+
+    def read(self, name: str) -> bytes | None:
+        """Return the contents of a small file, or None if the run has none of that name."""
+        with tempfile.TemporaryDirectory(prefix="dsjob-") as folder:
+            self.fetch(self.output, [name], Path(folder), live=True)
+            return copy.read_bytes() if (copy := Path(folder, name)).is_file() else None
 
     def fetch(
         self, root: PurePosixPath, patterns: Sequence[str], target: Path, *, live: bool
@@ -33,7 +41,11 @@ class UrlFiles(RunSource):
         with (
             tempfile.TemporaryFile("w+") as errors,
             subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=self._environment,
             ) as sender,
         ):
             try:

@@ -51,7 +51,8 @@ class LocalJob:
         self._name, self._spec = job.metadata.name, job.spec
         self._id = str(uuid.uuid4())
         self._storage = storage.resolve()
-        self.output = output_dir(job.spec, self._name, str(self._storage))  # a path or a URL
+        output = output_dir(job.spec, self._name, str(self._storage))
+        self.output = job.spec.output_url or str(Path(output))
         self.unsynced: Path | None = None  # where the files that could not be uploaded are kept
         self._directory = _working_directory(job.spec.working_dir, self._storage)
         gpus = environment.visible_gpus() if job.spec.gpus_per_worker else []

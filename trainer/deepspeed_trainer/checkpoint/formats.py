@@ -41,9 +41,9 @@ def read(path: Path) -> dict[str, Any] | None:
     return load(FolderStorage(path.parent), path.name)
 
 
-def describe_best(best: dict[str, Any], run: Path) -> str:
+def describe_best(best: dict[str, Any], run: Path | str) -> str:
     """Say which step had the lowest validation loss, and where its export is, from result.json."""
     score = f"Best validation loss: {best['loss']:.4f} at step {best['step']}"
     if "model" in best:
-        return f"{score}, exported to {run / best['model']}"
+        return f"{score}, exported to {run}/{best['model']}"
     return f"{score}, which was not exported. train.export.best would keep it."

@@ -28,7 +28,9 @@ class LogWriter:
     the storage is slow or failing, the newest lines wait in memory.
     """
 
-    def __init__(self, folder: LogFolder | BucketLogFolder, limit: int, on_error: Callable[[OSError], None]) -> None:
+    def __init__(
+        self, folder: LogFolder | BucketLogFolder, limit: int, on_error: Callable[[OSError], None]
+    ) -> None:
         self._folder, self._limit, self._on_error = folder, limit, on_error
         self._segment_bytes = min(_SEGMENT_BYTES, limit // 16)
         self._lock = threading.Lock()  # of the queue

@@ -91,7 +91,7 @@ class RunLogWriter:
 
 
 def _missing(lines: list[bytes], stored: bytes) -> bytes:
-    """Return what `stored` lacks of `lines`. A write that failed may have stored some, or a part."""
+    """Return what `stored` lacks of `lines`. A failed write may have stored some, or a part."""
     known = set(stored.splitlines(keepends=True))
     ending = b"\n" if stored and not stored.endswith(b"\n") else b""
     return ending + b"".join(line for line in lines if line not in known)

@@ -52,7 +52,7 @@ class Marker:
 
 
 class BucketMarker:
-    """Checks once that this worker may list, write and delete under a URL, which all workers see."""
+    """Checks once that this worker may list, write and delete under a URL. All workers see it."""
 
     def __init__(self, bucket: Bucket, is_first_start: bool) -> None:
         self._bucket, self._is_first_start = bucket, is_first_start
@@ -60,8 +60,6 @@ class BucketMarker:
 
     def write(self, name: str) -> Failure | None:
         def check() -> None:
-            # The listing comes first: some servers would create a missing bucket for a write.
-            self._bucket.call("list", f"{MARKER_PREFIX}{name}/")
             self._bucket.call("write", MARKER_PREFIX + name, name.encode())
             self._bucket.call("remove", MARKER_PREFIX + name)
 

@@ -43,7 +43,6 @@ class Journal:
 
     def claim(self) -> None:
         """Take the URL from any earlier attempt, and clear up after it."""
-        self._call("list", _ROUNDS)  # some servers would create a missing bucket for a write
         self._call("write", _WRITER, self._writer.encode())
         self.settle()
         self._call("abort_uploads", "")
@@ -91,7 +90,9 @@ class Journal:
             removed = {name for each in changes for name in each["removed"]} - written.keys()
             in_parallel(lambda name: self._call("copy", f"{folder}staged/{name}", name), staged)
             self._remove(removed)
-            self._save(_TIMES, times={n: t for n, t in (times | written).items() if n not in removed})
+            self._save(
+                _TIMES, times={n: t for n, t in (times | written).items() if n not in removed}
+            )
             # Without it, what is left of the round is undone, which spares the files in `times`.
             self._remove([f"{folder}committed"])
         else:

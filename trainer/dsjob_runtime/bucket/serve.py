@@ -5,6 +5,7 @@ ends when its stdin does. It runs outside the runtime's package, so it imports n
 """
 
 import contextlib
+import functools
 import os
 import pickle
 import socket
@@ -16,16 +17,21 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_mo
 _PART_BYTES = 16 << 20
 _MAX_PARTS = 9000  # S3 allows 10,000
 
+_imports = threading.Lock()  # threads that import one package at once can see it half loaded
+
 
 class Objects:
     """The objects under a URL, by their relative names. No name is taken for a glob pattern."""
 
     def __init__(self, url: str) -> None:
-        import fsspec
+        with _imports:
+            import fsspec
 
-        self._system, root = fsspec.url_to_fs(url, use_listings_cache=False)
+            self._system, root = fsspec.url_to_fs(url, use_listings_cache=False)
         self._root = f"{root}/"
         self._is_s3 = "s3" in self._system.protocol
+        # Some servers would create a missing bucket for a write. A listing fails instead.
+        self.list(".dsjob-check/")
 
     def list(self, folder: str) -> dict[str, tuple[int, str]]:
         """Return the size and the version of each object in `folder`, at any depth."""
@@ -87,13 +93,10 @@ def _version(info: dict[str, Any]) -> str:
 
 def main() -> None:
     url, listener = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
-    opened: list[Objects] = []
-    lock = threading.Lock()
+    open_objects = functools.cache(Objects)  # a failure is tried again for the next call
 
     def call(method: str, *arguments: object) -> object:
-        with lock:
-            opened[:] = opened or [Objects(url)]
-        return getattr(opened[0], method)(*arguments)
+        return getattr(open_objects(url), method)(*arguments)
 
     def answer(connection: socket.socket) -> None:
         with connection, connection.makefile("rwb") as stream:

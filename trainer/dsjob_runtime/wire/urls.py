@@ -26,7 +26,7 @@ CREDENTIALS = (
 )
 
 # It includes mistyped URLs, which must not become folders.
-_URL = re.compile(rf".*://|\s*([a-z][a-z0-9+]*:/|({'|'.join(PACKAGES)})(:|//))", re.I | re.S)
+_URL = re.compile(rf".*://|\s*([a-z][a-z0-9+]*:/|({'|'.join(PACKAGES)})(:|\W?//))", re.I | re.S)
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
 _WITH_ACCOUNT = ("abfs", "abfss", "oci")  # their bucket may be CONTAINER@ACCOUNT
 

@@ -56,7 +56,7 @@ def reader_settings(worker: Opaque, output: str) -> Opaque:
 
 
 def _url_settings(worker: Opaque, main: Opaque) -> Opaque:
-    """Return the workers' credentials by reference. The client adds the values in the job's spec."""
+    """Return the workers' credentials by reference. The client adds the spec's values."""
     volumes = [
         volume
         for volume in worker["volumes"]
