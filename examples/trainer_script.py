@@ -1,10 +1,11 @@
 """A transformers Trainer script that saves when its job is evicted, and resumes from there.
 
-Only the calls to `job.should_stop` are specific to dsjob. Metrics, progress and hang detection
-need no changes to the script.
+Only the calls to `job.should_stop` and one variable are specific to dsjob. Metrics, progress and
+hang detection need no changes to the script.
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import torch
@@ -43,6 +44,8 @@ training_args = transformers.TrainingArguments(
     logging_steps=10,
     save_steps=100,
     save_total_limit=2,
+    # With a URL as output, each worker has its own folder, and removes its own old checkpoints.
+    save_on_each_node=os.environ.get("DSJOB_OUTPUT_SHARED") == "0",
     disable_tqdm=True,
 )
 sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4}

@@ -15,7 +15,9 @@ from dsjob_runtime.wire.report import RUN_LOG_FILE
 LINK_SUFFIX = ".dsjob-link"  # an object that holds the target of a link to a directory
 
 _LOG = re.compile(r"(\.(log|out|err|jsonl|csv|wandb)|(^|[/_.-])logs?[^/]*\.txt)$|\.tfevents\.")
-_OWN_PREFIXES = (f"{segments.FOLDER}/", ".dsjob-", RUN_LOG_FILE)
+_OWN = re.compile(
+    rf"{segments.FOLDER}/[^/]+/({segments.LAUNCHER}|worker-\d+)/|\.dsjob-|{re.escape(RUN_LOG_FILE)}$"
+)
 _MAX_COPIED_BYTES = 1 << 20
 
 
@@ -34,7 +36,7 @@ def is_log(name: str) -> bool:
 
 def is_synced(name: str) -> bool:
     """Return whether an object belongs in the folder."""
-    return not name.startswith(_OWN_PREFIXES) and not {"", ".", ".."} & set(name.split("/"))
+    return not _OWN.match(name) and not {"", ".", ".."} & set(name.split("/"))
 
 
 def stamp_of(path: Path) -> Stamp | None:
