@@ -30,7 +30,7 @@ class Manifest:
     files: Files
     index: ShardIndex | None = None
     index_crc32: int | None = None
-    tags: dict[str, str] = field(default_factory=dict)  # the files' ETags, in an object store
+    tags: dict[str, str] = field(default_factory=dict)  # the files' ETags, in S3
     exports: list[str] = field(default_factory=list)  # to be made from these files
 
 
@@ -55,8 +55,9 @@ def write_manifest(checkpoint: Storage, manifest: Manifest, guard: Guard) -> Non
             guard()
             message = f"{checkpoint}/{min(missing)} was written, but the store does not list it."
             raise JobError(failures.STORAGE_UNAVAILABLE, message)
-        tags = {name: info.tag for name, info in stored.items() if info.tag}
-        manifest = dataclasses.replace(manifest, tags=tags)
+        if checkpoint.verifies_writes:
+            tags = {name: info.tag for name, info in stored.items() if info.tag}
+            manifest = dataclasses.replace(manifest, tags=tags)
     contents = _ADAPTER.dump_python(manifest, mode="json")
     formats.save(checkpoint, MANIFEST, contents, guard, version=_VERSION, indent=None)
 
@@ -75,7 +76,7 @@ def read_manifest(checkpoint: Storage) -> Manifest | None:
 def unverified_files(checkpoint: Storage, manifest: Manifest) -> Files:
     """Return the files that must be read to be trusted.
 
-    An object store checks its own bytes, so an object with its original size and tag is intact.
+    S3 checks what it receives and stores, so an object with its original size and tag is intact.
     """
     stored = checkpoint.files() if manifest.tags else {}
     return {

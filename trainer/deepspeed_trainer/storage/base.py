@@ -62,6 +62,11 @@ class Storage(Protocol):
         """The last component of the location."""
 
     @property
+    def verifies_writes(self) -> bool:
+        """Whether a file's tag vouches for the bytes that were sent."""
+        return False
+
+    @property
     def parent(self) -> "Storage": ...
 
     def child(self, name: str) -> "Storage":

@@ -33,6 +33,10 @@ class BucketStorage(Storage):
         return self.url.rpartition("/")[2]
 
     @property
+    def verifies_writes(self) -> bool:
+        return self.store.verifies_writes
+
+    @property
     def parent(self) -> "BucketStorage":
         is_bucket = self.url.count("/") == 2
         return self if is_bucket else BucketStorage(self.store, self.url.rpartition("/")[0])

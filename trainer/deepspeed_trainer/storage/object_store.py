@@ -19,6 +19,8 @@ _TAG_KEYS = ("ETag", "etag", "generation")
 class ObjectStore:
     """Objects by their URLs. Every request is retried, and raises as `Retrier.call` does."""
 
+    verifies_writes = False
+
     def __init__(self, filesystem: Any) -> None:
         self._filesystem = filesystem
 

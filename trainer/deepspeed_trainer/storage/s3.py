@@ -1,8 +1,10 @@
 """What S3 adds to any object store: conditional writes, and uploads in parallel parts."""
 
 import asyncio
+import base64
 import contextlib
 import functools
+import hashlib
 import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from deepspeed_trainer.storage.object_store import PART_BYTES, ObjectStore, in_p
 from deepspeed_trainer.storage.retries import retrier
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
+from dsjob_runtime.rank import records
 
 T = TypeVar("T")
 
@@ -25,6 +28,8 @@ _CHUNK_BYTES = 1 << 20
 class S3Store(ObjectStore):
     """An S3 service, configured by the usual AWS variables and files, and by fsspec's."""
 
+    verifies_writes = True
+
     def __init__(self) -> None:
         import fsspec
 
@@ -32,7 +37,8 @@ class S3Store(ObjectStore):
             "max_pool_connections": 32,
             "read_timeout": _SILENCE_SECONDS,
             "retries": {"total_max_attempts": 1},
-            "s3": {"payload_signing_enabled": False},  # every upload has a CRC-32 already
+            "s3": {"payload_signing_enabled": False},  # every upload has a Content-MD5
+            "request_checksum_calculation": "when_required",
             **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
         }
         super().__init__(fsspec.filesystem("s3", config_kwargs=settings, skip_instance_cache=True))
@@ -81,7 +87,7 @@ class S3Store(ObjectStore):
 
     def put(self, url: str, buffers: Sequence[Buffer]) -> None:
         if sum(map(len, buffers)) <= PART_BYTES:
-            self._call("put_object", url, Body=b"".join(buffers))
+            self._call("put_object", url, **_body(b"".join(buffers)))
         else:
             self._upload(url, buffers, guard=lambda: None)
 
@@ -93,20 +99,33 @@ class S3Store(ObjectStore):
         self._upload(url, [data], guard)
 
     def abort_uploads(self, url: str, names: Sequence[str], guard: Guard) -> None:
-        prefix, uploads = _prefix(url), []
-        marker: dict[str, str] = {}
-        while True:
-            page = self._call_bucket("list_multipart_uploads", url, Prefix=prefix, **marker)
-            uploads += [
-                (u["Key"].removeprefix(prefix), u["UploadId"]) for u in page.get("Uploads", [])
-            ]
-            if not page.get("IsTruncated"):
-                break
-            marker = {"UploadIdMarker": page["NextUploadIdMarker"]}
-            marker["KeyMarker"] = page.get("NextKeyMarker", "")
+        try:
+            uploads = list(self._uploads(url))
+        except (JobError, NotImplementedError) as error:
+            if isinstance(error, JobError) and error.failure.reason == failures.STORAGE_UNAVAILABLE:
+                raise
+            message = (
+                f"Can't list the unfinished uploads under {url}, so abandoned ones stay there. "
+                "Allow s3:ListBucketMultipartUploads, or give the bucket a lifecycle rule for them."
+            )
+            records.send(records.Notice("UploadsNotListed", message, warning=True))
+            uploads = []
         guard()  # after the listing, so that none of them can be a later writer's
         ours = [(f"{url}/{name}", key) for name, key in uploads if name.split("/")[0] in names]
         in_parallel(self._abort, ours)
+
+    def _uploads(self, url: str) -> Iterator[tuple[str, str]]:
+        """Yield the relative name and the ID of each unfinished upload under a prefix."""
+        options = {"Prefix": (prefix := _prefix(url))}
+        while True:
+            page = self._call_bucket("list_multipart_uploads", url, **options)
+            for upload in page.get("Uploads", []):
+                if upload["Key"].startswith(prefix):
+                    yield upload["Key"].removeprefix(prefix), upload["UploadId"]
+            if not page.get("IsTruncated"):
+                return
+            options["UploadIdMarker"] = page["NextUploadIdMarker"]
+            options["KeyMarker"] = page.get("NextKeyMarker", "")
 
     def _try_update(self, url: str, change: Callable[[bytes | None], bytes]) -> None:
         try:
@@ -115,7 +134,7 @@ class S3Store(ObjectStore):
         except FileNotFoundError:
             data, condition = change(None), {"IfNoneMatch": "*"}
         try:
-            self._call("put_object", url, Body=data, **condition)
+            self._call("put_object", url, **_body(data), **condition)
         except NotImplementedError:  # the store has no conditional writes
             self.put(url, [data])
 
@@ -141,8 +160,8 @@ class S3Store(ObjectStore):
         raise JobError(failures.STORAGE_NOT_WRITABLE, message)
 
     def _put_part(self, url: str, upload: str, number: int, part: list[memoryview]) -> Any:
-        data = b"".join(part)
-        answer = self._call("upload_part", url, UploadId=upload, PartNumber=number, Body=data)
+        body = _body(b"".join(part))
+        answer = self._call("upload_part", url, UploadId=upload, PartNumber=number, **body)
         return {"PartNumber": number, "ETag": answer["ETag"]}
 
     def _abort(self, url: str, upload: str) -> None:
@@ -179,6 +198,12 @@ class S3Store(ObjectStore):
             return asyncio.run_coroutine_threadsafe(limited, self._filesystem.loop).result()
 
         return retrier.call(url, once)
+
+
+def _body(data: bytes) -> dict[str, Any]:
+    """Every server checks Content-MD5. SeaweedFS, for one, ignores the newer checksums."""
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"Body": data, "ContentMD5": base64.b64encode(digest).decode()}
 
 
 def _key(url: str) -> dict[str, str]:
