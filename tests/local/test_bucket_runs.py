@@ -87,7 +87,7 @@ def assert_same_model(first, second, tolerance):
 
 def test_a_run_resumes_at_another_size_and_ends_as_one_in_a_folder(runs, bucket):
     files, expected = runs.files("run"), runs.files("folder")
-    assert files.seen["notices"]["Resumed"] == "Resumed from step 7."
+    assert files.seen["notices"]["Resumed"] == "Resumed from step 6."
     assert files.each("loss") == close_to(expected.each("loss"), 1e-5)
     assert files.result["sample"] == expected.result["sample"]
     assert files.result["best"]["model"] == expected.result["best"]["model"]

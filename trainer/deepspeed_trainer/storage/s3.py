@@ -18,6 +18,7 @@ from dsjob_runtime.rank import records
 
 T = TypeVar("T")
 
+_CHECKSUMS = "request_checksum_calculation"
 _MAX_PARTS = 10_000
 _MAX_UPLOADS = 3  # of one object, if others keep aborting them
 _SILENCE_SECONDS = 60
@@ -32,13 +33,16 @@ class S3Store(ObjectStore):
 
     def __init__(self) -> None:
         import fsspec
+        from botocore.config import Config
 
+        # botocore got this option just after conditional writes.
+        self._is_recent = _CHECKSUMS in Config.OPTION_DEFAULTS
         settings = {
             "max_pool_connections": 32,
             "read_timeout": _SILENCE_SECONDS,
             "retries": {"total_max_attempts": 1},
             "s3": {"payload_signing_enabled": False},  # every upload has a Content-MD5
-            "request_checksum_calculation": "when_required",
+            **({_CHECKSUMS: "when_required"} if self._is_recent else {}),
             **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
         }
         super().__init__(fsspec.filesystem("s3", config_kwargs=settings, skip_instance_cache=True))
@@ -128,6 +132,9 @@ class S3Store(ObjectStore):
             options["KeyMarker"] = page.get("NextKeyMarker", "")
 
     def _try_update(self, url: str, change: Callable[[bytes | None], bytes]) -> None:
+        if not self._is_recent:
+            super()._try_update(url, change)
+            return
         try:
             old, tag = self._get_tagged(url)
             data, condition = change(old), {"IfMatch": tag}
