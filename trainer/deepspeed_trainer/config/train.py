@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from deepspeed_trainer.config.base import Cel, FilePath, Model, field_error, one_of
 from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.config.chunks import Chunks
+from deepspeed_trainer.config.divergence import OnDivergence
 from deepspeed_trainer.config.forecast import Forecast
 from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.config.monitoring import EarlyStop, Logging, Profile, Validation
@@ -108,7 +109,7 @@ class Train(Model):
     seed: int = Field(0, ge=0, le=(1 << 32) - 1)
     """Random seed for weight initialization, sample order and all other randomness."""
     init_from: FilePath | None = None
-    """Run folder, checkpoint or export to load the initial weights from."""
+    """Run folder, checkpoint or export to load the initial weights from, as a path or a URL."""
     global_batch_size: int = Field(32, ge=1, le=1 << 24)
     """Samples per optimizer step, across all ranks. Need not be divisible by the rank count."""
     micro_batch_size: int | None = Field(None, ge=1)
@@ -128,6 +129,7 @@ class Train(Model):
     loader: Loader = Loader()
     validation: Validation | None = None
     early_stop: EarlyStop = EarlyStop()
+    on_divergence: OnDivergence = OnDivergence()
     checkpoint: Checkpoint = Checkpoint()
     export: Export = Export()
     logging: Logging = Logging()
