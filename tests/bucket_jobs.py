@@ -16,7 +16,7 @@ def example_job(name, endpoint, steps, **spec):
         "output": f"s3://data/runs/{name}",
         "env": [*({"name": key, "value": value} for key, value in store.items()), *ONE_THREAD],
         "train": {
-            "gpt": {"data": {"path": f"s3://{CORPUS_PATH}"}},
+            "gpt": {"data": {"path": f"s3://{CORPUS_PATH}"}, "sample": {"prompt": "The "}},
             "optimizer": {"lr": 1e-4},  # a higher one amplifies the rounding of another size
             "stop": {"steps": steps},
             "checkpoint": {"every": {"steps": 5}},

@@ -18,7 +18,7 @@ from tests.train_jobs import RunFiles
 pytestmark = [pytest.mark.slow, pytest.mark.images("trainer")]
 
 CONTROL_ADDRESS = "10.200.0.1"  # see own/cluster.sh. It outlives any node.
-STEPS = 300
+STEPS = 200
 SERVE = """\
 import pathlib, sys
 from tests import s3

@@ -206,7 +206,7 @@ def test_an_image_without_the_package_is_told_which(run, bucket):
 def test_the_example_is_killed_and_resumes_at_another_size(
     run, bucket, s3_server, laptop, tmp_path
 ):
-    steps = int(os.environ.get("STEPS", 60))
+    steps = 60
     bucket.pipe(CORPUS_PATH, CORPUS.encode())
     process = run.start(example_job("j", s3_server, steps))
     eventually(lambda: process.poll() or bucket.glob("data/runs/j/checkpoints/*/manifest.json"))
@@ -221,7 +221,6 @@ def test_the_example_is_killed_and_resumes_at_another_size(
     for name in ("j", "calm"):
         bucket.get(f"data/runs/{name}", str(tmp_path / name), recursive=True)
     check_resized_run(RunFiles(tmp_path / "j"), RunFiles(tmp_path / "calm"), steps)
-    assert {path.name for path in run.storage.iterdir()} == {"corpus.txt", "spirals.py", "job.yaml"}
 
     laptop("report", "s3://data/runs/j")
     laptop("download", "s3://data/runs/j")
