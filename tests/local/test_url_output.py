@@ -8,9 +8,11 @@ import pytest
 
 from dsjob_runtime.host.ports import reserved_port
 from tests import s3
+from tests.bucket_jobs import CORPUS_PATH, check_resized_run, example_job
 from tests.commands import NO_CLUSTER, dsjob
-from tests.helpers import eventually, job, python
+from tests.helpers import CORPUS, ROOT, eventually, example, job, python
 from tests.local.synchronization import RANK_PRELUDE, wait_for_output
+from tests.train_jobs import RunFiles
 
 pytestmark = pytest.mark.slow
 
@@ -199,3 +201,48 @@ def test_an_image_without_the_package_is_told_which(run, bucket):
     output = run(script_job("", env=env), code=1)
     assert "UnusableImage" in output
     assert "pip install fsspec s3fs" in output
+
+
+def test_the_example_is_killed_and_resumes_at_another_size(
+    run, bucket, s3_server, laptop, tmp_path
+):
+    steps = 60
+    bucket.pipe(CORPUS_PATH, CORPUS.encode())
+    process = run.start(example_job("j", s3_server, steps))
+    eventually(lambda: process.poll() or bucket.glob("data/runs/j/checkpoints/*/manifest.json"))
+    process.send_signal(signal.SIGINT)
+    wait_for_output(process, "Stopping on request")
+    process.send_signal(signal.SIGINT)  # the second one kills it
+    run.finish(process, 130)
+    output = run(example_job("j", s3_server, steps, workers=1))
+    assert "Resum" in output
+    assert "Sample output:" in output
+    run(example_job("calm", s3_server, steps))
+    for name in ("j", "calm"):
+        bucket.get(f"data/runs/{name}", str(tmp_path / name), recursive=True)
+    check_resized_run(RunFiles(tmp_path / "j"), RunFiles(tmp_path / "calm"), steps)
+
+    laptop("report", "s3://data/runs/j")
+    laptop("download", "s3://data/runs/j")
+    assert (laptop.folder / "j-model" / "model.safetensors").exists()
+    bucket.rm_file("data/runs/j/model/export.json")
+    assert "is incomplete" in laptop("download", "s3://data/runs/j", "again", code=1).stderr
+
+
+def test_a_trainer_script_keeps_two_checkpoints_and_resumes_on_new_workers(run, bucket):
+    # On a CPU, DeepSpeed would first spend a minute on compiling an op that it can do without.
+    no_op = "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
+    source = (ROOT / "examples" / "trainer_script.py").read_text()
+    often = source.replace("save_steps=100", "save_steps=10")
+    (run.storage / "trainer_script.py").write_text(no_op + often)
+    (run.storage / "corpus.txt").write_text(CORPUS[:50_000])
+    for steps in (20, 40):
+        manifest = example("trainer-script.yaml")
+        manifest["spec"] |= {"storage": None, "output": "s3://data/run", "outputSyncSeconds": 1}
+        manifest["spec"]["args"] += ["--steps", str(steps)]
+        assert f"{steps} steps, loss" in run(manifest)
+    shards = bucket.glob("data/run/checkpoint-*/*/*optim_states.pt")
+    assert [path.split("/")[2] for path in shards] == ["checkpoint-30"] * 2 + ["checkpoint-40"] * 2
+    lines = bucket.cat_file("data/run/dsjob-log.jsonl").splitlines()
+    assert sum(json.loads(line).get("steps", 0) for line in lines) == 40
+    assert bucket.exists("data/run/model/model.safetensors")
