@@ -13,6 +13,7 @@ from benchmarks.summary import compare, spread
 from deepspeed_trainer.checkpoint.saver import Saver
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.env import RankEnv
+from deepspeed_trainer.training.divergence import not_finite_tensors
 from deepspeed_trainer.training.step import Flags, Stepper
 
 ROUNDS = 5
@@ -54,11 +55,15 @@ def rank_main():
             with file.open("rb") as opened:
                 os.fsync(opened.fileno())
 
+    def dsjob_save():
+        assert not not_finite_tensors(engine)  # the loop checks this before each save
+        saver.save(run.state, background=True)
+
     def one_round():
         baseline = statistics.median(timed(step) for _ in range(3))
         seconds = {"DeepSpeed": timed(deepspeed_save)}
         comm.run_on_rank_zero(lambda: shutil.rmtree(folder / "deepspeed"))
-        seconds["dsjob"] = timed(lambda: saver.save(run.state, background=True))
+        seconds["dsjob"] = timed(dsjob_save)
         during = [timed(step)]
         while flags.writing:
             during.append(timed(step))

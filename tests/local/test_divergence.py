@@ -41,6 +41,11 @@ def small(*flips, engine="torch", **on_divergence):
     return {"train": train, "flips": flips}
 
 
+def exporting(*flips):
+    case = small(*flips)
+    return case | {"train": case["train"] | {"export": {"at": [0.45, 0.5]}, "validation": None}}
+
+
 def bad(step, factor="nan"):
     return f"rank=0,step={step},factor={factor},keep"
 
@@ -61,6 +66,8 @@ CASES = {
     "bad": small(bad(7)),
     "bad-validation": small("rank=0,where=validation,keep", action="skip"),
     "bad-weight": small("rank=0,step=8,where=weight,keep", action="skip"),
+    "bad-export": exporting("rank=0,step=10,where=weight,keep"),
+    "export": exporting("rank=0,step=10,where=weight"),
     "no-replay": small("rank=1,step=7", maxReplays=0),
     "flaky": small("rank=0,step=6", "rank=1,step=7", "rank=0,step=8", maxReplays=2),
     "too-many": small(bad(6), bad(7), bad(11), action="skip", maxSkips=2),
@@ -172,6 +179,23 @@ def test_what_a_replay_does_not_fix_fails_with_a_good_checkpoint(runs, name, mes
     assert files.each("step") == list(range(1, len(files.lines) + 1))
     for file in files.folder.glob("checkpoints/*/*.safetensors"):
         assert all(tensor.isfinite().all() for tensor in load_file(file).values())
+
+
+def test_only_a_good_model_is_exported(runs):
+    failed, recovered = runs.files("bad-export"), runs.files("export")
+    assert "are not finite at step 10" in failed.seen["failure"]["message"]
+    assert [path.name for path in failed.folder.glob("exports/*")] == ["step-000000009"]
+    exports = sorted(recovered.folder.glob("exports/*/model.safetensors"))
+    assert [path.parent.name for path in exports] == ["step-000000009", "step-000000010"]
+    assert all(tensor.isfinite().all() for tensor in load_file(exports[1]).values())
+
+
+def test_an_overflow_in_fp16_is_not_a_bad_step(runs):
+    train = language_model("zero2", "fp16")
+    runs.define({"fp16": {"train": train, "flips": ["rank=1,step=6"]}}, ranksPerWorker=2)
+    files = runs.files("fp16")
+    assert (files.seen["finished"], files.each("loss")[5]) == (True, None)
+    assert "RepeatingStep" not in files.seen["notices"]
 
 
 def skipped_steps(files):

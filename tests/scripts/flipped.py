@@ -15,6 +15,7 @@ runs, with a name such as `rank=1,step=7,where=gradient`. The rank removes the f
 import collections
 import os
 import signal
+import weakref
 
 import spirals
 import torch
@@ -30,6 +31,7 @@ class Flipper:
     def __init__(self, folder):
         self._folder = folder
         self._seen = None
+        self._weight = lambda: None
         self._passes = collections.Counter()
 
     def watch(self, model):
@@ -47,6 +49,9 @@ class Flipper:
             return output
         self._seen = heart._entered_at
         self._passes[heart._step] += layer.training
+        weight, earlier = next(layer.parameters()), self._weight()
+        assert earlier is None or earlier is weight, "a GPU would have no memory for both models"
+        self._weight = weakref.ref(weight)
         for file in sorted(self._folder.glob("rank=*")):
             flip = dict(part.partition("=")[::2] for part in file.name.split(","))
             where = flip.get("where", "forward")

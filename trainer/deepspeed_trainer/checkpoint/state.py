@@ -65,3 +65,4 @@ class RunState:
     step_seconds: float = 0.0  # spent in steps, for goodput
     exported_to: Position = field(default_factory=Position)  # all earlier exports are done
     recent_losses: list[float] = field(default_factory=list)  # only while spikes are looked for
+    never_finite: list[str] | None = None  # the tensors that began so, such as a mask of -inf

@@ -33,6 +33,7 @@ class Fingerprinter:
 
 
 def fp32_norm(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor's L2 norm in fp32, without waiting for the device."""
-    result: torch.Tensor = torch.linalg.vector_norm(tensor.detach(), dtype=torch.float32)
+    """Return a tensor's L2 norm in at least fp32, without waiting for the device."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    result: torch.Tensor = torch.linalg.vector_norm(tensor.detach(), dtype=dtype)
     return result

@@ -57,7 +57,13 @@ class Divergence:
         self._fingerprints = collections.deque[tuple[int, torch.Tensor]](maxlen=_COMPARED_STEPS)
         self._incidents: list[_Incident] = []
         self._replays = collections.Counter[int]()  # by the step that they started from
-        self._never_finite = not_finite_tensors(engine)  # such as a mask of -inf
+
+    def start(self) -> None:
+        """Note which tensors are not finite by design, unless the loaded state says so."""
+        run = self._run
+        if run.state.never_finite is None:
+            by_rank = run.comm.all_gather(not_finite_tensors(self._engine))
+            run.state.never_finite = sorted(set().union(*by_rank))
 
     def observe(self, update: Update) -> bool:
         """Note the step that was just trained, and return whether this rank finds it not finite."""
@@ -77,7 +83,7 @@ class Divergence:
 
     def check_state(self) -> None:
         """Raise BadStep unless the engine's state is finite. A step can be good, and spoil it."""
-        seen_here = bool(not_finite_tensors(self._engine) - self._never_finite)
+        seen_here = bool(not_finite_tensors(self._engine) - set(self._run.state.never_finite or ()))
         if self._run.comm.all_reduce([seen_here])[0]:
             raise BadStep(BAD_STATE, seen_here)
 
@@ -170,17 +176,17 @@ def is_not_finite(update: Update, precision: str) -> bool:
     return precision != "fp16" and not is_finite
 
 
-def not_finite_tensors(engine: Engine) -> set[tuple[str, str]]:
-    """Return the name and kind of each of this rank's shards that has a NaN or an infinity."""
+def not_finite_tensors(engine: Engine) -> set[str]:
+    """Return the names of the tensors whose shards on this rank have a NaN or an infinity."""
     sums = collections.defaultdict(list)  # by device, so that the host waits once
     for shard in engine.shards():
         if shard.values.is_floating_point():
             total = shard.values.sum(dtype=torch.float32)
-            sums[total.device].append(((shard.name, shard.kind), total))
+            sums[total.device].append((shard.name, total))
     return {
-        key
+        name
         for pairs in sums.values()
-        for (key, _), total in zip(pairs, torch.stack([t for _, t in pairs]).tolist(), strict=True)
+        for (name, _), total in zip(pairs, torch.stack([t for _, t in pairs]).tolist(), strict=True)
         if not math.isfinite(total)
     }
 

@@ -44,7 +44,7 @@ class Loop:
 
         self._divergence = Divergence(run, engine)
         self._compile_cache = CompileCache(run.config, run.env, run.directory.cache)
-        self._exporter = PeriodicExporter(run, engine, self._sigterm)
+        self._exporter = PeriodicExporter(run, engine, self._sigterm, self._divergence.check_state)
         self._saver = Saver(
             config=run.config,
             env=run.env,
@@ -69,6 +69,7 @@ class Loop:
     def _start(self) -> None:
         """Start from the state that has just been loaded."""
         position = self._run.state.position
+        self._divergence.start()
         self._saved_at = position
         self._has_unsaved_state = False
         self._budget_spent = self._run.budget.total.progress(position) >= 1
@@ -88,6 +89,7 @@ class Loop:
             run.checkpoints.load(self._engine, run.state)
         else:
             self._engine.rebuild()
+        self._exporter.remove_after(state.position.step)
         if self._logger:
             self._logger.rewind(state.position)
         resume_token_count(run)

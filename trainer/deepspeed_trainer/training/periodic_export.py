@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from deepspeed_trainer.checkpoint.export import export
 from deepspeed_trainer.checkpoint.shards import write_shards
@@ -15,7 +15,11 @@ from dsjob_runtime.rank import heartbeat
 class PeriodicExporter:
     """Writes the exports that `train.export` asks for. Every rank makes each call."""
 
-    def __init__(self, run: Run, engine: Engine, sigterm: threading.Event) -> None:
+    def __init__(
+        self, run: Run, engine: Engine, sigterm: threading.Event, check_state: Callable[[], None]
+    ) -> None:
+        """`check_state` raises if the engine's state is not fit to be exported."""
+        self._check_state = check_state
         self._run = run
         self._engine = engine
         self._sigterm = sigterm
@@ -35,6 +39,8 @@ class PeriodicExporter:
         is_best = config.best and since.step < now.step == state.scores.best_step
         if is_best:
             targets.append(directory.best_export(now.step))
+        if targets:
+            self._check_state()
         if all(self._export(target, now.step) for target in targets):
             if is_best:
                 self.prune_best(keep=[now.step, *keep_best_steps])
@@ -49,6 +55,15 @@ class PeriodicExporter:
             kept = {run.directory.best_export(step).name for step in keep}
             for name in set(exports.list("best-*")) - kept:
                 exports.child(name).remove_all()
+
+    def remove_after(self, step: int) -> None:
+        """Remove the exports of later steps. By time, they may not be due at the same ones again."""
+        run, exports = self._run, self._run.directory.exports
+        if run.comm.rank == 0 and run.config.export.at:
+            run.fence.check()
+            for name in exports.list("step-*"):
+                if name > run.directory.step_export(step).name:
+                    exports.child(name).remove_all()
 
     def _export(self, target: Storage, step: int) -> bool:
         """Stage each rank's weights, and merge them on rank 0. Return False if interrupted."""
