@@ -43,7 +43,8 @@ def small(*flips, engine="torch", **on_divergence):
 
 def exporting(*flips):
     case = small(*flips)
-    return case | {"train": case["train"] | {"export": {"at": [0.45, 0.5]}, "validation": None}}
+    changes = {"export": {"at": [0.45, 0.5]}, "validation": {"every": {"steps": 20}}}
+    return case | {"train": case["train"] | changes}
 
 
 def bad(step, factor="nan"):

@@ -137,6 +137,7 @@ class PipelineEngine(Engine):
 
     def close(self) -> None:
         self._engine.destroy()
+        internals.drop_pipeline_graphs(self._engine)
 
     def _materialize(
         self, local: set[torch.nn.Parameter], initial_weights: WeightInitializer
