@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sampling import SampleOrder
 from tests.helpers import SCRIPTS
-from tests.local import test_divergence
+from tests.local import test_divergence, test_snapshots
 from tests.train_jobs import RunFiles, gpt, spirals
 
 TRACKED = spirals(
@@ -320,6 +320,10 @@ def test_each_failure_has_its_own_reason(runs, name, reason, message):
 def test_a_flipped_value_is_undone_and_a_bad_batch_is_skipped(runs):
     test_divergence.test_every_engine_recovers_from_flipped_values(runs, "zero2", "bf16")
     assert test_divergence.skipped_steps(runs.files("skipped")) == [7, 8]
+
+
+def test_a_crashed_run_continues_from_memory(runs):
+    test_snapshots.test_every_engine_continues_exactly_from_memory(runs, "zero2", "bf16")
 
 
 def test_held_out_samples_are_never_trained_on(runs):

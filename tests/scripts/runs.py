@@ -6,6 +6,9 @@ A case has `train`, and may have:
   copy              the case whose run directory it starts from
   output            its run directory, if that is not NAME
   flips             the files to create in the folder of flipped.py's workloads
+  crashAt           the step in which all ranks fail, with no save
+  jobId             the job's ID, if it is to be another job
+  freeMemory        the bytes that the snapshots find free
   stopAt            the step in which the last rank gets SIGTERM
   stopWhile         the phase in which all ranks get SIGTERM
   fillAt            the step after which the disk is almost full
@@ -30,13 +33,15 @@ import deepspeed  # noqa: F401 (at the top level, a warm spare imports these onc
 import torch._dynamo
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+from deepspeed_trainer.checkpoint import snapshots
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines.deepspeed import gloo
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.job import train
-from dsjob_runtime.failures import JobError
+from deepspeed_trainer.memory import free_memory
+from dsjob_runtime.failures import PROGRAM_ERROR, JobError
 from dsjob_runtime.rank import heartbeat, records
 
 env = RankEnv.from_environ()
@@ -101,12 +106,16 @@ class FakeClock:
 def run(name, case):
     began = time.monotonic()
     seen = {"notices": {}, "totalSteps": [], "miscalculated": []}
+    seen["snapshots"] = str(env.snapshots_dir)
     folder = storage / name
     output = storage / case.get("output", name)
     clock = None
     if "secondsPerStep" in case:
         clock = FakeClock(case["secondsPerStep"], case.get("secondsPerExport", 0))
-    case_env = dataclasses.replace(env, output_dir=output, clock=clock or env.clock)
+    case_env = dataclasses.replace(
+        env, output_dir=output, clock=clock or env.clock, job_id=case.get("jobId", env.job_id)
+    )
+    snapshots.free_memory = lambda: case.get("freeMemory") or free_memory()
 
     def on_record(record):
         if isinstance(record, records.Beat) and clock:
@@ -119,6 +128,8 @@ def run(name, case):
             os.kill(os.getpid(), signal.SIGTERM)
         if isinstance(record, records.Step):
             seen["totalSteps"].append(record.total_steps)
+        if isinstance(record, records.Step) and record.step == case.get("crashAt"):
+            raise JobError(PROGRAM_ERROR, "Crashed")
         if isinstance(record, records.Step) and record.step == 1:
             gathers.clear()
         if isinstance(record, records.Step) and comm.rank == comm.size - 1:

@@ -25,6 +25,7 @@ class RankEnv:
     output_dir: Path  # if the output is a URL, this is `scratch_dir`
     output_url: str | None = None
     scratch_dir: Path | None = None  # this worker's own, which outlives its ranks
+    snapshots_dir: Path | None = None  # has links to files in memory that the agent holds
     shares_output: bool = True  # whether all workers see the same output directory
     rank: int = 0
     world_size: int = 1
@@ -47,6 +48,7 @@ class RankEnv:
     @classmethod
     def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
         deepspeed_config = environ.get("DSJOB_DEEPSPEED_CONFIG")
+        snapshots = environ.get("DSJOB_SNAPSHOTS_FOLDER")
         output = environ["DSJOB_OUTPUT_DIR"]
         is_url = urls.is_url(output)
         scratch = _scratch_dir(environ)
@@ -55,6 +57,7 @@ class RankEnv:
             output_dir=scratch if is_url else Path(output),
             output_url=output if is_url else None,
             scratch_dir=scratch,
+            snapshots_dir=Path(snapshots) if snapshots else None,
             shares_output=is_url or environ["DSJOB_OUTPUT_SHARED"] == "1",
             rank=int(environ["RANK"]),
             world_size=int(environ["WORLD_SIZE"]),

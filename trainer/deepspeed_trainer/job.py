@@ -14,7 +14,7 @@ from deepspeed_trainer.checkpoint.run_directory import (
     RunDirectory,
     RunIdentity,
 )
-from deepspeed_trainer.checkpoint.state import LossScaler, RunState
+from deepspeed_trainer.checkpoint.snapshots import Snapshots
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import RUN_VERSION, CacheGroup, Context, Share, T, Workload
@@ -30,7 +30,7 @@ from deepspeed_trainer.registry import make_engine, make_workload
 from deepspeed_trainer.sizing.startup import fit_to_device
 from deepspeed_trainer.storage.mirror import Mirror
 from deepspeed_trainer.storage.mount import is_posix_folder
-from deepspeed_trainer.training import oom_backoff, output
+from deepspeed_trainer.training import oom_backoff, output, restore
 from deepspeed_trainer.training.init_from import initial_weights
 from deepspeed_trainer.training.loop import Loop
 from deepspeed_trainer.training.result import export_model, write_result
@@ -60,8 +60,7 @@ def train(
 def _train(run: Run, engine_overrides: dict[str, Any]) -> bool:
     config, comm = run.config, run.comm
     engine = RebuildableEngine(lambda: start_engine(run, engine_overrides))
-    if run.checkpoints.latest:
-        run.checkpoints.load(engine, run.state)
+    restore.load_newest(run, engine)
     spec = ENGINES[config.engine]
     if engine.device.type == "cpu" and not (spec.manages_memory or spec.uses_disk(config)):
         keep_freed_memory()  # only now, because building and loading need more memory than a step
@@ -104,7 +103,8 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
     checkpoints = CheckpointManager(
         directory, identity, comm, fence, config.checkpoint.keep, env.local_world_size
     )
-    state = checkpoints.find_latest() or RunState(LossScaler(config.loss_scale.initial))
+    snapshots = Snapshots(config=config, env=env, comm=comm, directory=directory, identity=identity)
+    state = restore.find_newest(config, checkpoints, snapshots)
     if budget.last_step and state.position.step > budget.last_step:
         raise directory.conflict(
             f"is at step {state.position.step}, past train.stop ({budget.last_step} steps)"
@@ -137,6 +137,7 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
         order=order,
         budget=budget,
         checkpoints=checkpoints,
+        snapshots=snapshots,
         state=state,
     )
     resume_token_count(run)
@@ -252,7 +253,14 @@ def _start_logging(run: Run, engine: Engine) -> MetricsLogger:
     root, local = run.directory.root, run.directory.local
     mirror = None
     if not root.is_posix:
-        mirror = Mirror(local.local_path(), root, run.fence.check, METRICS, TRACKER_FOLDERS)
+        mirror = Mirror(
+            local.local_path(),
+            root,
+            run.fence.check,
+            METRICS,
+            TRACKER_FOLDERS,
+            keep_local=run.snapshots.exists,
+        )
     return MetricsLogger(
         config=run.config.logging,
         identity=run.identity,

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 
+from deepspeed_trainer.budget import Position
 from deepspeed_trainer.checkpoint import manifest
 from deepspeed_trainer.checkpoint.fence import Fence
 from deepspeed_trainer.checkpoint.index import ShardIndex
@@ -48,18 +49,23 @@ class CheckpointManager:
         self.folder = directory.checkpoints
         self.latest: Storage | None = None
         self.best_step: int | None = None  # according to the latest committed checkpoint
+        self.found_at = Position()  # of what `find_latest` found
 
-    def find_latest(self) -> RunState | None:
-        """Return the state in the latest complete checkpoint. The ranks divide its checksums."""
+    def find_latest(self, verify: bool = True) -> RunState | None:
+        """Return the state in the latest complete checkpoint. The ranks divide its checksums.
+
+        Without `verify`, only its manifest is read, and it must not be loaded.
+        """
         comm, directory = self._comm, self._directory
+        self.latest, self.found_at = None, Position()
         comm.run_on_rank_zero(self._remove_uncommitted)
         for name in comm.run_on_rank_zero(self._committed_names):
             checkpoint = self.folder.child(name)
-            found, files = comm.run_on_rank_zero(functools.partial(_inspect, checkpoint))
+            found, files = comm.run_on_rank_zero(functools.partial(_inspect, checkpoint, verify))
             check = functools.partial(manifest.find_damage, checkpoint, files, comm.rank, comm.size)
             problems = comm.run_on_all(check) if found else [f"{MANIFEST} is damaged"]
             if found and not any(problems):
-                self.latest = checkpoint
+                self.latest, self.found_at = checkpoint, found.state.position
                 self._indexed = (name, found.index) if found.index else None
                 self.best_step = found.state.scores.best_step
                 return found.state
@@ -130,10 +136,10 @@ def committed_checkpoints(run: Storage) -> list[Storage]:
     return [folder.child(name.partition("/")[0]) for name in reversed(manifests)]
 
 
-def _inspect(checkpoint: Storage) -> tuple[Manifest | None, Files]:
+def _inspect(checkpoint: Storage, verify: bool) -> tuple[Manifest | None, Files]:
     """Return a checkpoint's manifest, and the files whose checksums must be computed."""
     found = manifest.read_manifest(checkpoint)
-    return found, manifest.unverified_files(checkpoint, found) if found else {}
+    return found, manifest.unverified_files(checkpoint, found) if found and verify else {}
 
 
 def _index(checkpoint: Storage) -> ShardIndex:

@@ -17,9 +17,18 @@ class Mirror:
     """Copies a log, and the files in some subfolders, in the background whenever they change."""
 
     def __init__(
-        self, folder: Path, target: Storage, guard: Guard, log: str, subfolders: tuple[str, ...]
+        self,
+        folder: Path,
+        target: Storage,
+        guard: Guard,
+        log: str,
+        subfolders: tuple[str, ...],
+        keep_local: bool = False,
     ) -> None:
-        """Start from the log in `target`, unless `folder` has the same one with further lines."""
+        """Start from the log in `target`, unless `folder` has the same one with further lines.
+
+        With `keep_local`, the log in `folder` is known to be the newer.
+        """
         self._folder = folder
         self._target = target
         self._guard = guard
@@ -32,7 +41,7 @@ class Mirror:
 
         stored = b""
         with contextlib.suppress(FileNotFoundError):
-            stored = target.read(log)
+            stored = b"" if keep_local else target.read(log)
         folder.mkdir(parents=True, exist_ok=True)
         if not ((path := folder / log).exists() and path.read_bytes().startswith(stored)):
             path.write_bytes(stored)

@@ -9,16 +9,14 @@ from collections.abc import Callable
 from deepspeed_trainer.budget import Length
 from deepspeed_trainer.checkpoint.compile_cache import CompileCache
 from deepspeed_trainer.checkpoint.saver import Saver
-from deepspeed_trainer.checkpoint.state import LossScaler, RunState
 from deepspeed_trainer.config.monitoring import Validation
 from deepspeed_trainer.engines.rebuildable import RebuildableEngine
 from deepspeed_trainer.metrics.logger import MetricsLogger
-from deepspeed_trainer.training import divergence, early_stop, garbage, validation
+from deepspeed_trainer.training import divergence, early_stop, garbage, restore, validation
 from deepspeed_trainer.training.divergence import BadStep, Divergence
 from deepspeed_trainer.training.periodic_export import PeriodicExporter
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.step import Flags, Stepper, StepResult
-from deepspeed_trainer.training.tokens import resume_token_count
 from dsjob_runtime.rank import heartbeat
 from dsjob_runtime.rank.records import BUDGET_SPENT, CHECKPOINT, NO_IMPROVEMENT, VALIDATION
 
@@ -72,11 +70,12 @@ class Loop:
 
     def _start(self) -> None:
         """Start from the state that has just been loaded."""
-        position = self._run.state.position
+        run, position = self._run, self._run.state.position
         self._divergence.start()
-        self._saved_at = position
-        self._has_unsaved_state = False
-        self._budget_spent = self._run.budget.total.progress(position) >= 1
+        run.snapshots.start(self._engine, run.state)
+        self._saved_at = run.checkpoints.found_at
+        self._has_unsaved_state = position.step > self._saved_at.step  # it is from a snapshot
+        self._budget_spent = run.budget.total.progress(position) >= 1
         self._sync_state()
 
     def _go_back(self, bad: BadStep) -> None:
@@ -86,18 +85,13 @@ class Loop:
         # Only a good step shows that the state before it was good.
         self._saver.settle(distrusted_step=run.state.position.step - 1)
         self._exporter.wait()
-        saved = run.checkpoints.find_latest()
-        state = saved or RunState(LossScaler(run.config.loss_scale.initial))
+        # A snapshot is so recent that it may already hold the fault.
+        state = restore.find_stored(run.config, run.checkpoints, run.snapshots)
         self._divergence.on_bad_step(bad, restored_step=state.position.step)
-        vars(run.state).update(vars(state))
-        if saved:
-            run.checkpoints.load(self._engine, run.state)
-        else:
-            self._engine.rebuild()
+        restore.go_back(run, self._engine, state)
         self._exporter.remove_after(state.position.step)
         if self._logger:
             self._logger.rewind(state.position)
-        resume_token_count(run)
         self._stepper.seek()
         self._start()
 
@@ -110,6 +104,7 @@ class Loop:
             validated = self._validate_if_due()
             self._log(result, validated)
             self._export_if_due()
+            self._snapshot_if_due()
             end_reason = self._end_reason()
             failure = early_stop.failure(run.config.early_stop, run.state, run.budget)
             with self._stepper.timed(CHECKPOINT):
@@ -194,7 +189,8 @@ class Loop:
     def _export_if_due(self) -> None:
         if self._flags.stopping:
             return
-        if self._exporter.export_if_due(keep_best_steps=self._saver.best_steps):
+        best_steps = [*self._saver.best_steps, *self._run.snapshots.best_steps]
+        if self._exporter.export_if_due(keep_best_steps=best_steps):
             self._sync_state()
 
     def _end_reason(self) -> str | None:
@@ -216,8 +212,8 @@ class Loop:
         is_due = self._has_unsaved_state and (is_final or (self._is_save_due() and not must_wait))
         if is_due or self._divergence.is_repeating(divergence.BAD_STATE):
             self._divergence.check_state()
-        if self._logger and (is_due or is_final):
-            self._logger.flush()  # a save needs its step's line, and the fence's check with it
+        if is_due or is_final:
+            self._flush_log()  # a save needs its step's line, and the fence's check with it
         if is_due:
             self._saver.save(state, background=not is_final)
             if not is_final:
@@ -226,7 +222,21 @@ class Loop:
             self._has_unsaved_state = False
         if is_final or self._flags.stopping:  # the signal may have arrived during the save
             self._saver.wait()
+            self._run.snapshots.discard()  # the export needs the memory
             self._exporter.finish()
+
+    def _snapshot_if_due(self) -> None:
+        run = self._run
+        if self._flags.stopping or self._budget_spent or not run.snapshots.is_due(run.state):
+            return
+        if all(run.comm.all_gather(self._exporter.is_committed)):  # or a restart would lose one
+            with self._stepper.timed(CHECKPOINT):
+                run.snapshots.take(self._engine, run.state, self._flush_log)
+            self._sync_state()
+
+    def _flush_log(self) -> None:
+        if self._logger:
+            self._logger.flush()
 
     def _is_save_due(self) -> bool:
         every = self._run.budget.length(self._run.config.checkpoint.every)

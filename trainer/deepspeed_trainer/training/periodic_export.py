@@ -61,6 +61,12 @@ class PeriodicExporter:
         """Whether this rank is still staging its weights."""
         return self._staging is not None and not self._staging.written.done()
 
+    @property
+    def is_committed(self) -> bool:
+        """Whether a new attempt could finish every export, as far as this rank knows."""
+        write = self._committed
+        return not self._staging and (not write or (write.done() and not write.exception()))
+
     def resume(self) -> None:
         """Finish the exports that an earlier attempt staged, up to the step that this one is at."""
         self._run.comm.run_on_rank_zero(self._merge_leftovers)

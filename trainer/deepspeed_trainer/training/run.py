@@ -7,6 +7,7 @@ from deepspeed_trainer.checkpoint.export import Exporter
 from deepspeed_trainer.checkpoint.fence import Fence
 from deepspeed_trainer.checkpoint.manager import CheckpointManager
 from deepspeed_trainer.checkpoint.run_directory import RunDirectory, RunIdentity
+from deepspeed_trainer.checkpoint.snapshots import Snapshots
 from deepspeed_trainer.checkpoint.state import RunState
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.train import Train
@@ -18,7 +19,7 @@ from deepspeed_trainer.storage.base import Guard
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """An opened run on one rank. Training changes only `state` and `checkpoints`."""
+    """An opened run on one rank. Training changes only `state`, `checkpoints` and `snapshots`."""
 
     config: Train
     env: RankEnv
@@ -32,6 +33,7 @@ class Run:
     order: SampleOrder
     budget: Budget
     checkpoints: CheckpointManager
+    snapshots: Snapshots
     state: RunState
 
     def exporter(self, guard: Guard) -> Exporter:

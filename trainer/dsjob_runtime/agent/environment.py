@@ -24,6 +24,10 @@ def stacks_folder(plan: AgentPlan) -> Path:
     return Path(plan.scratch, "stacks")
 
 
+def snapshots_folder(plan: AgentPlan) -> Path:
+    return Path(plan.scratch, "snapshots")
+
+
 def output_directory(plan: AgentPlan) -> str:
     """Return where the ranks write: the run directory, or a folder that is synced to its URL."""
     return os.path.join(plan.scratch, SYNCED_FOLDER) if plan.sync_seconds else plan.output_dir
@@ -49,6 +53,7 @@ def worker_environment(plan: AgentPlan) -> dict[str, str]:
         "DSJOB_JOB_ID": plan.job_id,
         "DSJOB_LAUNCH": "perWorker" if plan.per_worker else "perRank",
         "DSJOB_OUTPUT_DIR": output_directory(plan),
+        "DSJOB_SNAPSHOTS_FOLDER": snapshots_folder(plan),
         records.SOCKET_VARIABLE: records_socket(plan),
         STACKS_VARIABLE: stacks_folder(plan),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),

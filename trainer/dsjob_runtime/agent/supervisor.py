@@ -15,11 +15,13 @@ from dsjob_runtime.agent.environment import (
     node_environment,
     node_variables,
     rank_environment,
+    snapshots_folder,
     stacks_folder,
 )
 from dsjob_runtime.agent.rank import Rank, Tail
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.shims import Shim, listen_for_shims
+from dsjob_runtime.agent.snapshots import create_snapshot_files
 from dsjob_runtime.agent.stacks import dump_stacks
 from dsjob_runtime.agent.starter import Starter
 from dsjob_runtime.failures import Failure
@@ -55,6 +57,7 @@ class Supervisor:
         self._shim_socket = os.path.join(plan.scratch, "shims.sock")
         listen_for_shims(self._shim_socket, self._start_for_shim)
         stacks_folder(plan).mkdir(exist_ok=True)
+        create_snapshot_files(snapshots_folder(plan), plan.ranks_per_worker)
 
     def start(self, start: p.Start) -> None:
         """Begin an attempt. Under MPI, each rank starts only when its shim connects."""
