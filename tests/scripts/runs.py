@@ -85,17 +85,20 @@ class FakeClock:
     def __init__(self, step_seconds, export_seconds):
         self._step_seconds = step_seconds
         self._export_seconds = export_seconds
-        self._steps = set()
+        self._steps = 0
+        self._step = None
         self._exports = 0
         self._phase = None
 
     def __call__(self):
-        elapsed = len(self._steps) * self._step_seconds + self._exports * self._export_seconds
+        elapsed = self._steps * self._step_seconds + self._exports * self._export_seconds
         return 1024.0 * env.rank + elapsed
 
     def observe(self, beat):
-        if beat.phase == heartbeat.TRAINING:
-            self._steps.add(beat.step)
+        if beat.phase == heartbeat.STARTING:  # also when the run goes back
+            self._step = None
+        if beat.phase == heartbeat.TRAINING and beat.step != self._step:
+            self._steps, self._step = self._steps + 1, beat.step
         # A beat may repeat its phase, and writing a profile is reported as an export in a step.
         is_new = self._phase not in (heartbeat.EXPORTING, heartbeat.TRAINING)
         if beat.phase == heartbeat.EXPORTING and is_new:

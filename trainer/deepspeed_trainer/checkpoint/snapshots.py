@@ -162,7 +162,11 @@ class Snapshots:
             return
         cost = max(self._comm.all_gather(self._env.clock() - start))
         self._costs.append(cost)  # a file's first use is slow, so the least of them is the usual
-        self._due_at = state.position.seconds + cost + interval(min(self._costs), cost)
+        seconds = interval(min(self._costs), cost)
+        self._due_at = state.position.seconds + cost + seconds
+        if self._comm.rank == 0:
+            kept = f"Kept step {state.position.step} in memory, in {cost:.3f} s."
+            print(f"{kept} The next snapshot is in {seconds:.0f} s.")
 
     def _obstacle(self, engine: Engine) -> str | None:
         if ENGINES[self._config.engine].uses_disk(self._config):
