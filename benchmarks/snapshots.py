@@ -53,7 +53,8 @@ class Job:
 
     def snapshots(self):
         """Return each snapshot's step, cost, and the interval that follows it."""
-        assert "No snapshots" not in (log := self.log.read_text()), log
+        log = self.log.read_text()
+        assert "No snapshots" not in log, log
         return [(int(step), float(cost), int(gap)) for step, cost, gap in SNAPSHOT.findall(log)]
 
     def kill_after(self, step, seconds):

@@ -4,7 +4,7 @@ The argument is a file or a FIFO. Each of its lines is a JSON object of cases by
 A case has `train`, and may have:
   deepspeed         a DeepSpeed config
   copy              the case whose run directory it starts from
-  output            its run directory, if that is not NAME
+  output            its run directory or URL, if that is not NAME. It is copied there afterwards.
   flips             the files to create in the folder of flipped.py's workloads
   crashAt           the step in which all ranks fail, with no save
   jobId             the job's ID, if it is to be another job
@@ -30,6 +30,7 @@ import sys
 import time
 
 import deepspeed  # noqa: F401 (at the top level, a warm spare imports these once for all ranks)
+import fsspec
 import torch._dynamo
 import transformers.models.llama.modeling_llama  # noqa: F401
 
@@ -111,12 +112,13 @@ def run(name, case):
     seen = {"notices": {}, "totalSteps": [], "miscalculated": []}
     seen["snapshots"] = str(env.snapshots_dir)
     folder = storage / name
-    output = storage / case.get("output", name)
+    url = case["output"] if "://" in case.get("output", "") else None
+    output = folder if url else storage / case.get("output", name)
     clock = None
     if "secondsPerStep" in case:
         clock = FakeClock(case["secondsPerStep"], case.get("secondsPerExport", 0))
     case_env = dataclasses.replace(
-        env, output_dir=output, clock=clock or env.clock, job_id=case.get("jobId", env.job_id)
+        env, output_dir=output, output_url=url, clock=clock or env.clock, job_id=case.get("jobId", env.job_id)
     )
     snapshots.free_memory = lambda: case.get("freeMemory") or free_memory()
 
@@ -160,6 +162,10 @@ def run(name, case):
     seen["miscalculated"] = [pair for r in comm.all_gather(seen["miscalculated"]) for pair in r]
     if comm.rank == 0:
         (storage / "small" / "filler").unlink(missing_ok=True)
+        if url and seen.get("finished") is not None:
+            fsspec.url_to_fs(url, skip_instance_cache=True)[0].get(
+                f"{url}/", str(folder), recursive=True
+            )
         if output != folder:
             shutil.copytree(output, folder)
         (storage / f"{name}.part").write_text(json.dumps(seen))

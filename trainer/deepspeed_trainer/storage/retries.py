@@ -147,6 +147,8 @@ def _answer(error: BaseException) -> tuple[int, str]:
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             return status, response.get("Error", {}).get("Code", "")
+    if type(error).__name__ == "ClientPayloadError":  # aiohttp's parser gives its cause code 400
+        return 0, ""
     for cause, name in itertools.product(causes, ("status_code", "status", "code")):
         if isinstance(status := getattr(cause, name, None), int):
             return status, ""

@@ -43,7 +43,6 @@ class Journal:
 
     def claim(self) -> None:
         """Take the URL from any earlier attempt, and clear up after it."""
-        self._call("list", _ROUNDS)  # some servers would create a missing bucket for a write
         self._call("write", _WRITER, self._writer.encode())
         self.settle()
         self._call("abort_uploads", "")

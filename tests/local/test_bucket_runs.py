@@ -1,0 +1,175 @@
+"""`train` jobs with their output, data and models in a bucket of a real S3 server."""
+
+import json
+import re
+import signal
+
+import psutil
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests import s3, s3_proxy
+from tests.helpers import ONE_THREAD, eventually, job
+from tests.local.runner import Runner
+from tests.local.synchronization import wait_for_output
+from tests.train_jobs import TEXT, RunFiles, close_to, gpt, spirals
+
+pytestmark = pytest.mark.slow
+
+s3_server = s3.s3_server
+
+TRAIN = gpt(
+    gpt={"data": {"path": "s3://data/corpus.txt"}, "sample": {"prompt": "The", "tokens": 4}},
+    parallel={"zero": 3},
+    validation={"holdOut": 0.1, "every": {"steps": 4}},
+    checkpoint={"every": {"steps": 2}},
+    export={"at": [0.5], "best": True},
+    logging={"tensorboard": True},
+    profile={"steps": [2]},
+)
+LORA = gpt(gpt={"lora": {}}, stop={"steps": 4})
+PRETRAINED = {"layers": None, "hidden": None, "heads": None, "pretrained": "s3://data/run/model"}
+AFTER_RUN = {"needs": ["run"]}
+ON_TWO_WORKERS = {
+    "folder": {"train": TRAIN},
+    "half": {"train": TRAIN, "output": "s3://data/run", "stopAt": 7},
+    "folder-lora": {"train": LORA | {"initFrom": "folder"}, "needs": ["folder"]},
+    "lora-half": {
+        "train": LORA | {"initFrom": "s3://data/run"},
+        "output": "s3://data/lora",
+        "stopAt": 2,
+        **AFTER_RUN,
+    },
+    "from-export": {"train": gpt(initFrom="s3://data/run/model", stop={"steps": 1}), **AFTER_RUN},
+    "pretrained": {
+        "train": gpt(gpt={"model": PRETRAINED}, stop={"steps": 1}),
+        "output": "s3://data/pretrained",
+        **AFTER_RUN,
+    },
+    "no-bucket": {"train": TRAIN, "output": "s3://absent/run"},
+    "no-source-bucket": {"train": gpt(initFrom="s3://absent/run")},
+    "no-model": {"train": gpt(gpt={"model": PRETRAINED | {"pretrained": "s3://data/absent"}})},
+}
+ON_ONE_WORKER = {
+    "run": {"train": TRAIN, "output": "s3://data/run", "needs": ["half"]},
+    "lora": {**ON_TWO_WORKERS["lora-half"], "stopAt": None, "needs": ["lora-half"]},
+}
+
+
+@pytest.fixture(scope="module")
+def proxy(s3_server):
+    with s3_proxy.running(s3_server) as proxy, pytest.MonkeyPatch.context() as patch:
+        for name, value in s3.environment(proxy.endpoint).items():
+            patch.setenv(name, value)
+        yield proxy
+
+
+@pytest.fixture(scope="module")
+def bucket(s3_server):
+    (client := s3.client(s3_server)).pipe("data/corpus.txt", TEXT.encode())
+    return client
+
+
+@pytest.fixture(scope="module")
+def runs(proxy, bucket, tmp_path_factory):
+    with Runner(tmp_path_factory.mktemp("storage")) as runner:
+        runner.define(ON_TWO_WORKERS, workers=2)
+        runner.define(ON_ONE_WORKER)
+        yield runner
+
+
+def assert_same_model(first, second, tolerance):
+    weights = (load_file(folder / "model.safetensors") for folder in (first, second))
+    torch.testing.assert_close(*weights, atol=tolerance, rtol=0)
+
+
+def test_a_run_resumes_at_another_size_and_ends_as_one_in_a_folder(runs, bucket):
+    files, expected = runs.files("run"), runs.files("folder")
+    assert files.seen["notices"]["Resumed"] == "Resumed from step 7."
+    assert files.each("loss") == close_to(expected.each("loss"), 1e-5)
+    assert files.result["sample"] == expected.result["sample"]
+    assert files.result["best"]["model"] == expected.result["best"]["model"]
+    for export in ("model", "exports/step-000000006", files.result["best"]["model"]):
+        assert_same_model(files.folder / export, expected.folder / export, 1e-4)
+    transformers.AutoModelForCausalLM.from_pretrained(files.folder / "model")
+    assert {p.name for p in files.folder.iterdir()} == {p.name for p in expected.folder.iterdir()}
+    assert len(list(files.folder.glob("exports/*"))) == 2
+    assert len(list(files.folder.glob("checkpoints/*"))) == len(files.checkpoints) == 2
+    assert not bucket.list_multipart_uploads("data")
+    assert not list(runs.storage.glob("s3*"))
+
+
+def test_init_from_and_pretrained_take_urls(runs):
+    names = "from-export", "pretrained", "lora", "folder-lora"
+    losses = [runs.files(name).lines[0]["loss"] for name in names]
+    assert losses == close_to([losses[-1]] * 4, 1e-4)
+    assert losses[0] < runs.files("run").lines[0]["loss"] - 0.5
+
+
+def test_frozen_weights_come_back_to_a_new_worker_and_stay_the_adapters_base(runs):
+    files = runs.files("lora")
+    assert files.each("loss") == close_to(runs.files("folder-lora").each("loss"), 1e-4)
+    adapter = json.loads((files.folder / "model/adapter/adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] == "s3://data/lora/frozen"
+
+
+def test_export_and_predict_take_urls(runs, tmp_path):
+    files = runs.files("lora")
+    runs.dsjob("export", "s3://data/lora", tmp_path / "out", "--storage", tmp_path)
+    assert_same_model(tmp_path / "out", files.folder / "model", 0)
+    runs.dsjob("export", "s3://data/lora", "s3://data/adapter", "--adapter-only")
+    assert "is not empty" in runs.dsjob("export", "s3://data/lora", "s3://data/run", code=1)
+    (prompts := tmp_path / "prompts.txt").write_text("The\n")
+    options = prompts, "--tokens", "4", "--storage", tmp_path
+    expected = runs.dsjob("predict", tmp_path / "out", *options)
+    assert runs.dsjob("predict", "s3://data/adapter", *options) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "message"),
+    [
+        ("no-bucket", "StorageNotWritable", "the bucket absent does not exist"),
+        ("no-source-bucket", "InvalidData", "initFrom: Can't use s3://absent/run: the bucket"),
+        ("no-model", "InvalidData", "pretrained: there are no files directly under s3://data/abs"),
+    ],
+)
+def test_a_wrong_url_fails_before_the_first_step(runs, name, reason, message):
+    seen = runs.files(name).seen
+    assert (seen["failure"]["reason"], seen["totalSteps"]) == (reason, [])
+    assert message in seen["failure"]["message"]
+
+
+def test_training_goes_on_through_an_outage_and_survives_a_kill(run, proxy, bucket):
+    def saved_steps():
+        manifests = bucket.glob("data/outage/checkpoints/*/manifest.json")
+        return [int(re.search(r"step-(\d+)", path)[1]) for path in manifests]
+
+    def printed_step():
+        matches = (re.search(r"step (\d+)  loss", line) for line in process.stdout)
+        return int(next(filter(None, matches))[1])
+
+    train = spirals(engine="torch", stop={"epochs": 10**6}, checkpoint={"every": {"steps": 20}})
+    train |= {"schedule": {"name": "constant"}, "earlyStop": {}}
+    manifest = job(train=train, output="s3://data/outage", workers=2, env=ONE_THREAD)
+    process = run.start(manifest)
+    eventually(saved_steps)
+    proxy.fault = lambda _: s3_proxy.DROP
+    wait_for_output(process, "is more than 10 s behind")
+    before, during = printed_step(), printed_step()
+    assert max(saved_steps()) + 40 < before < during
+    proxy.reset()
+    wait_for_output(process, "The store answers again")
+    eventually(lambda: max(saved_steps(), default=0) > during)
+
+    family = psutil.Process(process.pid).children(recursive=True)
+    max(family, key=lambda child: child.cpu_times().user).kill()  # a rank
+    wait_for_output(process, "Resumed from step")
+    process.send_signal(signal.SIGTERM)
+    run.finish(process, code=130)
+    bucket.get("data/outage", str(run.storage / "copy"), recursive=True)
+    files = RunFiles(run.storage / "copy")
+    last = files.saved_state["position"]["step"]
+    assert files.each("step") == list(range(1, last + 1))
+    assert not bucket.list_multipart_uploads("data")
