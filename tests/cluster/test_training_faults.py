@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.chaos import FAULTS, Chaos
+from benchmarks.chaos import FAULTS, SIGNAL_A_RANK, Chaos
 from tests.helpers import eventually, job
 from tests.train_jobs import TEXT, close_to, gpt
 from tests.training import plain_pytorch
@@ -45,6 +45,23 @@ def test_a_resized_job_keeps_its_global_batch_and_loses_no_step(space, tmp_path)
     )
     saved = space.deployment.shell('ls "$1"', f"/shared/{space.name}/j/checkpoints").split()
     assert int(saved[-1].split("-")[1]) == len(taken)  # the deadline lost none either
+
+
+def test_a_killed_rank_continues_from_the_memory_of_its_pod(space):
+    space.write("corpus.txt", TEXT)
+    train = gpt(stop={"steps": None, "time": "1h"}, checkpoint={"every": {"steps": 1_000_000}})
+    space.apply(job("j", workers=2, train=train, storage={"claimName": "runs"}))
+
+    def losses():
+        return [json.loads(line)["loss"] for line in space.read("j/metrics.jsonl").split("\n")[:-1]]
+
+    eventually(lambda: "Kept step" in "".join(space.logs("j", "worker")), 180)
+    before = losses()
+    worker = space.pod_names("j", "worker")[-1]
+    space.kubectl("exec", worker, "--", "python3", "-c", SIGNAL_A_RANK, 9)
+    eventually(lambda: "SnapshotRestored" in dict(space.events("j")), 120)
+    after = eventually(lambda: (now := losses())[len(before) :] and now)
+    assert after[: len(before)] == before
 
 
 def test_a_job_comes_through_every_fault_with_the_losses_of_an_undisturbed_one(space, gpus):

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from tests import s3
 from tests.helpers import SCRIPTS, eventually, job
 from tests.local.test_divergence import LAYOUTS, MATRIX, assert_same_run, language_model
 from tests.simulated_gpu.budgets import TWO_GPUS
 from tests.train_jobs import RunFiles, spirals
 
 pytestmark = pytest.mark.slow  # test_loop.py has a quick case
+
+s3_server, bucket = s3.s3_server, s3.bucket
 
 # By this clock a snapshot costs nothing, so one is taken at every second step.
 CLOCK = {"secondsPerStep": 2.5}
@@ -202,6 +205,17 @@ def test_snapshots_can_be_off(runs, name, case, notice):
     assert notice in message if notice else message is None
     assert [path.stat().st_size for path in snapshot_files(crashed)] == [0] * 4
     assert resumed_step(restart(runs, name, **case)) == 5
+
+
+def test_a_run_in_a_bucket_continues_from_memory_and_goes_back_after_a_bad_step(runs, bucket):
+    spec = {"workers": 2}  # new ranks, with the bucket's variables
+    case = {"train": SMALL, "output": "s3://data/run"} | CLOCK
+    runs.many({"s3-crashed": case | {"crashAt": 9, "flips": []}}, **spec)
+    bucket.pipe("data/run/metrics.jsonl", b'{"step": 1}\n')  # stale, as after two quick crashes
+    runs.many({"s3": case | {"flips": ["rank=1,step=12"]}}, **spec)
+    files = runs.files("s3")
+    assert (resumed_step(files), files.seen["miscalculated"]) == (8, [[1, 12]])
+    assert_same_run(files, runs.files("unbroken"))
 
 
 def test_snapshots_outlive_killed_ranks(runs):

@@ -118,7 +118,11 @@ def run(name, case):
     if "secondsPerStep" in case:
         clock = FakeClock(case["secondsPerStep"], case.get("secondsPerExport", 0))
     case_env = dataclasses.replace(
-        env, output_dir=output, output_url=url, clock=clock or env.clock, job_id=case.get("jobId", env.job_id)
+        env,
+        output_dir=output,
+        output_url=url,
+        clock=clock or env.clock,
+        job_id=case.get("jobId", env.job_id),
     )
     snapshots.free_memory = lambda: case.get("freeMemory") or free_memory()
 

@@ -121,8 +121,14 @@ spec:
                 minLength: 1
                 pattern: ^[^\x00]*$
                 type: string
-                description: The run directory, absolute or relative to the storage root. Defaults to
-                  the job's name.
+                description: 'The run directory: a path, absolute or relative to the storage root, or
+                  a URL such as s3://bucket/prefix. Defaults to the job''s name.'
+              outputSyncSeconds:
+                maximum: 86400
+                minimum: 1
+                type: integer
+                description: How often a command's output folder is uploaded, if output is a URL. Defaults
+                  to 30.
               train:
                 description: A workload, and how to train it.
                 properties:
@@ -138,8 +144,8 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Model folder or Hugging Face Hub ID. Set HF_TOKEN for private
-                              or gated models.
+                            description: Model folder, its URL, or a Hugging Face Hub ID. Set HF_TOKEN
+                              for private or gated models.
                           revision:
                             maxLength: 256
                             minLength: 1
@@ -495,8 +501,8 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Model folder or Hugging Face Hub ID. Set HF_TOKEN for private
-                              or gated models.
+                            description: Model folder, its URL, or a Hugging Face Hub ID. Set HF_TOKEN
+                              for private or gated models.
                           revision:
                             maxLength: 256
                             minLength: 1
@@ -1049,8 +1055,8 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Model folder or Hugging Face Hub ID. Set HF_TOKEN for private
-                              or gated models.
+                            description: Model folder, its URL, or a Hugging Face Hub ID. Set HF_TOKEN
+                              for private or gated models.
                           revision:
                             maxLength: 256
                             minLength: 1
@@ -1109,8 +1115,8 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Model folder or Hugging Face Hub ID. Set HF_TOKEN for private
-                              or gated models.
+                            description: Model folder, its URL, or a Hugging Face Hub ID. Set HF_TOKEN
+                              for private or gated models.
                           revision:
                             maxLength: 256
                             minLength: 1
@@ -1164,8 +1170,8 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Model folder or Hugging Face Hub ID. Set HF_TOKEN for private
-                              or gated models.
+                            description: Model folder, its URL, or a Hugging Face Hub ID. Set HF_TOKEN
+                              for private or gated models.
                           revision:
                             maxLength: 256
                             minLength: 1
@@ -1416,7 +1422,8 @@ spec:
                     minLength: 1
                     pattern: ^[^\x00]*$
                     type: string
-                    description: Run folder, checkpoint or export to load the initial weights from.
+                    description: Run folder, checkpoint or export to load the initial weights from, as
+                      a path or a URL.
                   globalBatchSize:
                     description: 'Samples per optimizer step, across all ranks. Need not be divisible
                       by the rank count. Default: 32.'
@@ -1828,7 +1835,7 @@ spec:
                           the same each time.
                     type: object
                   earlyStop:
-                    description: Early stopping. A non-finite loss always fails the job with reason Diverged.
+                    description: Early stopping. For a loss that is not finite, see `onDivergence`.
                     properties:
                       patience:
                         minimum: 1
@@ -1886,6 +1893,48 @@ spec:
                         minimum: 1
                         type: integer
                     type: object
+                  onDivergence:
+                    description: What to do about a step whose loss or gradient is not finite. The run
+                      first goes back to its last checkpoint and repeats the step. If the result is then
+                      good, training goes on.
+                    properties:
+                      action:
+                        description: 'What to do if the step is bad again: fail with reason Diverged,
+                          or skip its batch. Default: "fail".'
+                        enum:
+                        - fail
+                        - skip
+                        type: string
+                      maxSkips:
+                        description: 'Fail if a step is bad after the run has skipped this many times.
+                          Default: 10.'
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      skipSteps:
+                        description: 'Number of steps that one skip covers, starting with the bad one.
+                          Default: 1.'
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      maxReplays:
+                        description: 'Fail if the run would go back to the same checkpoint more often
+                          than this. With 0, `action` applies at once. Default: 10.'
+                        maximum: 1000
+                        minimum: 0
+                        type: integer
+                      spikeFactor:
+                        exclusiveMinimum: true
+                        type: number
+                        description: Also treat a step as bad if its loss is more than this many times
+                          the median of the last 32 steps. Disabled by default.
+                        minimum: 1
+                      compareGradients:
+                        description: 'Whether each rank measures its gradients before they are reduced,
+                          so that a fault in a backward pass can be traced to its rank. It reads each
+                          gradient once more. Default: true.'
+                        type: boolean
+                    type: object
                   checkpoint:
                     description: Periodic checkpoints. One is also saved at the end, and when the job
                       is asked to stop.
@@ -1921,6 +1970,11 @@ spec:
                       background:
                         description: 'Whether to save asynchronously: copy the checkpoint to host memory,
                           if it fits, and write it while training continues. Default: true.'
+                        type: boolean
+                      memory:
+                        description: 'Whether to also keep frequent snapshots in each worker''s memory,
+                          if they fit, so that a crash or a hang loses seconds of training. They take
+                          under 2% of the time. Default: true.'
                         type: boolean
                     type: object
                   export:
@@ -2467,6 +2521,7 @@ spec:
                             - StorageFull
                             - StorageNotShared
                             - StorageNotWritable
+                            - StorageUnavailable
                             - UnusableImage
                             - ValidationLossTooHigh
                             type: string
@@ -2603,6 +2658,10 @@ spec:
                 || self.output == oldSelf.output)
               message: 'can''t be changed: delete the job and apply it again'
               fieldPath: .output
+            - rule: self.?outputSyncSeconds.hasValue() == oldSelf.?outputSyncSeconds.hasValue() && (!self.?outputSyncSeconds.hasValue()
+                || self.outputSyncSeconds == oldSelf.outputSyncSeconds)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .outputSyncSeconds
             - rule: self.?train.hasValue() == oldSelf.?train.hasValue() && (!self.?train.hasValue() ||
                 self.train == oldSelf.train)
               message: 'can''t be changed: delete the job and apply it again'
