@@ -63,6 +63,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.image_loading
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.checkpoint_stall
+	$(BIN)/python -m benchmarks.snapshots
 	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.learning

@@ -6,6 +6,9 @@ A case has `train`, and may have:
   copy              the case whose run directory it starts from
   output            its run directory or URL, if that is not NAME. It is copied there afterwards.
   flips             the files to create in the folder of flipped.py's workloads
+  crashAt           the step in which all ranks fail, with no save
+  jobId             the job's ID, if it is to be another job
+  freeMemory        the bytes that the snapshots find free
   stopAt            the step in which the last rank gets SIGTERM
   stopWhile         the phase in which all ranks get SIGTERM
   fillAt            the step after which the disk is almost full
@@ -31,13 +34,15 @@ import fsspec
 import torch._dynamo
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+from deepspeed_trainer.checkpoint import snapshots
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines.deepspeed import gloo
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.job import train
-from dsjob_runtime.failures import JobError
+from deepspeed_trainer.memory import free_memory
+from dsjob_runtime.failures import PROGRAM_ERROR, JobError
 from dsjob_runtime.rank import heartbeat, records
 
 env = RankEnv.from_environ()
@@ -81,17 +86,20 @@ class FakeClock:
     def __init__(self, step_seconds, export_seconds):
         self._step_seconds = step_seconds
         self._export_seconds = export_seconds
-        self._steps = set()
+        self._steps = 0
+        self._step = None
         self._exports = 0
         self._phase = None
 
     def __call__(self):
-        elapsed = len(self._steps) * self._step_seconds + self._exports * self._export_seconds
+        elapsed = self._steps * self._step_seconds + self._exports * self._export_seconds
         return 1024.0 * env.rank + elapsed
 
     def observe(self, beat):
-        if beat.phase == heartbeat.TRAINING:
-            self._steps.add(beat.step)
+        if beat.phase == heartbeat.STARTING:  # also when the run goes back
+            self._step = None
+        if beat.phase == heartbeat.TRAINING and beat.step != self._step:
+            self._steps, self._step = self._steps + 1, beat.step
         # A beat may repeat its phase, and writing a profile is reported as an export in a step.
         is_new = self._phase not in (heartbeat.EXPORTING, heartbeat.TRAINING)
         if beat.phase == heartbeat.EXPORTING and is_new:
@@ -102,13 +110,21 @@ class FakeClock:
 def run(name, case):
     began = time.monotonic()
     seen = {"notices": {}, "totalSteps": [], "miscalculated": []}
+    seen["snapshots"] = str(env.snapshots_dir)
     folder = storage / name
     url = case["output"] if "://" in case.get("output", "") else None
     output = folder if url else storage / case.get("output", name)
     clock = None
     if "secondsPerStep" in case:
         clock = FakeClock(case["secondsPerStep"], case.get("secondsPerExport", 0))
-    case_env = dataclasses.replace(env, output_dir=output, output_url=url, clock=clock or env.clock)
+    case_env = dataclasses.replace(
+        env,
+        output_dir=output,
+        output_url=url,
+        clock=clock or env.clock,
+        job_id=case.get("jobId", env.job_id),
+    )
+    snapshots.free_memory = lambda: case.get("freeMemory") or free_memory()
 
     def on_record(record):
         if isinstance(record, records.Beat) and clock:
@@ -121,6 +137,8 @@ def run(name, case):
             os.kill(os.getpid(), signal.SIGTERM)
         if isinstance(record, records.Step):
             seen["totalSteps"].append(record.total_steps)
+        if isinstance(record, records.Step) and record.step == case.get("crashAt"):
+            raise JobError(PROGRAM_ERROR, "Crashed")
         if isinstance(record, records.Step) and record.step == 1:
             gathers.clear()
         if isinstance(record, records.Step) and comm.rank == comm.size - 1:

@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 
 from deepspeed_trainer.checkpoint import manifest
@@ -39,7 +39,11 @@ class _Staging:
 class PeriodicExporter:
     """Writes the exports that `train.export` asks for. Every rank makes each call."""
 
-    def __init__(self, run: Run, engine: Engine, sigterm: threading.Event) -> None:
+    def __init__(
+        self, run: Run, engine: Engine, sigterm: threading.Event, check_state: Callable[[], None]
+    ) -> None:
+        """`check_state` raises if the engine's state is not fit to be exported."""
+        self._check_state = check_state
         self._run = run
         self._engine = engine
         self._sigterm = sigterm
@@ -56,6 +60,12 @@ class PeriodicExporter:
     def is_writing(self) -> bool:
         """Whether this rank is still staging its weights."""
         return self._staging is not None and not self._staging.written.done()
+
+    @property
+    def is_committed(self) -> bool:
+        """Whether a new attempt could finish every export, as far as this rank knows."""
+        write = self._committed
+        return not self._staging and (not write or (write.done() and not write.exception()))
 
     def resume(self) -> None:
         """Finish the exports that an earlier attempt staged, up to the step that this one is at."""
@@ -77,6 +87,7 @@ class PeriodicExporter:
         if is_best:
             targets.append(directory.best_export(now.step).name)
         if targets and self._run.env.shares_output:
+            self._check_state()
             with heartbeat.during(heartbeat.EXPORTING):
                 self._stage(targets, [now.step, *keep_best_steps] if is_best else [])
                 if self._blocks:
@@ -112,6 +123,16 @@ class PeriodicExporter:
             with heartbeat.during(heartbeat.EXPORTING):
                 self.wait()
         self._prune_best(keep=[self._run.state.scores.best_step])
+
+    def remove_after(self, step: int) -> None:
+        """Remove the exports of later steps. By time, others may be due when those are repeated."""
+        run, exports = self._run, self._run.directory.exports
+        if run.comm.rank == 0 and run.config.export.at:
+            stored = exports.list("step-*")
+            run.fence.check()
+            for name in stored:
+                if name > run.directory.step_export(step).name:
+                    exports.child(name).remove_all()
 
     def close(self) -> None:
         """Make the threads stop soon. Ranks need not call this together."""

@@ -186,6 +186,11 @@ def set_pipeline_micro_batches(engine: Any, count: int) -> None:
     engine.micro_batches = count
 
 
+def drop_pipeline_graphs(engine: Any) -> None:
+    """Forget the last pass's tensors. Their hooks would keep the engine from being collected."""
+    engine.loss = engine.pipe_buffers = None
+
+
 def step_pipeline_optimizer(engine: Any) -> None:
     engine._exec_optimizer_step()
 
