@@ -63,6 +63,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.image_loading
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.checkpoint_stall
+	$(BIN)/python -m benchmarks.bucket_transfer
+	$(BIN)/python -m benchmarks.export_scale
 	$(BIN)/python -m benchmarks.snapshots
 	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.memory

@@ -49,7 +49,7 @@ def rclone_copy(source, target):
 def rank_main():
     comm = Communicator(RankEnv.from_environ())
     TRAIN["gpt"]["model"]["layers"] = int(os.environ["LAYERS"])
-    run, engine = run_and_engine(TRAIN, comm)
+    run, engine = run_and_engine(TRAIN | {"parallel": {"zero": 3}}, comm)
     env = dataclasses.replace(run.env, output_url=f"s3://{s3.BUCKET}/run")
     remote = open_run(run.config, env, comm)
     to_folder, to_bucket = (

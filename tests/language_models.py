@@ -124,13 +124,14 @@ def notices():
         yield seen
 
 
-def save_export(workload, model, run, precision="fp32", **options):
+def save_export(workload, model, run, precision="fp32", file_bytes=None, **options):
     """Save what a checkpoint would hold of `model`, and export it to the run's model/."""
     tensors = stored_tensors(model).items()
     saved = [(n, t) for n, t in tensors if t.requires_grad or not isinstance(t, torch.nn.Parameter)]
     shards, frozen, target = (FolderStorage(run / name) for name in ("shards", "frozen", "model"))
     write_shards([TensorShard(n, WEIGHT, t.detach(), t.shape) for n, t in saved], shards, 0)
     exporter = Exporter(workload, frozen=frozen, precision=precision, **options)
+    exporter.file_bytes = file_bytes or exporter.file_bytes
     exporter.write(ShardReader(shards), target, step=1)
     return run / "model"
 

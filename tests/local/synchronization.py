@@ -2,6 +2,10 @@
 
 import json
 import sys
+import urllib.request
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.helpers import SCRIPTS
 
@@ -30,6 +34,20 @@ def wait_until_reaped(name):
 def with_test_clock(*stalls):
     """Return the `under` option that gives a job's launcher a test clock. See the script."""
     return [sys.executable, str(SCRIPTS / "with_test_clock.py"), json.dumps(stalls)]
+
+
+def scrape(process):
+    """The /metrics of a local job's one agent."""
+    for child in psutil.Process(process.pid).children():
+        for socket in child.net_connections() if "agent" in child.cmdline() else ():
+            if socket.status == psutil.CONN_LISTEN:
+                with urllib.request.urlopen(
+                    f"http://127.0.0.1:{socket.laddr.port}/metrics"
+                ) as page:
+                    families = text_string_to_metric_families(page.read().decode())
+                samples = (sample for descendants in families for sample in descendants.samples)
+                return {(s.name, s.labels.get("rank")): s.value for s in samples}
+    return {}
 
 
 def wait_for_output(process, text):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tests import s3, s3_proxy
 from tests.helpers import ONE_THREAD, eventually, job
 from tests.local.runner import Runner
-from tests.local.synchronization import wait_for_output
+from tests.local.synchronization import scrape, wait_for_output
 from tests.train_jobs import TEXT, RunFiles, close_to, gpt, spirals
 
 pytestmark = pytest.mark.slow
@@ -46,6 +46,7 @@ ON_TWO_WORKERS = {
     "pretrained": {
         "train": gpt(gpt={"model": PRETRAINED}, stop={"steps": 1}),
         "output": "s3://data/pretrained",
+        "exportFileBytes": 30_000,
         **AFTER_RUN,
     },
     "no-bucket": {"train": TRAIN, "output": "s3://absent/run"},
@@ -105,6 +106,7 @@ def test_init_from_and_pretrained_take_urls(runs):
     names = "from-export", "pretrained", "lora", "folder-lora"
     losses = [runs.files(name).lines[0]["loss"] for name in names]
     assert losses == close_to([losses[-1]] * 4, 1e-4)
+    transformers.AutoModelForCausalLM.from_pretrained(runs.files("pretrained").folder / "model")
     assert losses[0] < runs.files("run").lines[0]["loss"] - 0.5
 
 
@@ -152,15 +154,17 @@ def test_training_goes_on_through_an_outage_and_survives_a_kill(run, proxy, buck
 
     train = spirals(engine="torch", stop={"epochs": 10**6}, checkpoint={"every": {"steps": 20}})
     train |= {"schedule": {"name": "constant"}, "earlyStop": {}}
-    manifest = job(train=train, output="s3://data/outage", workers=2, env=ONE_THREAD)
+    manifest = job(train=train, output="s3://data/outage", ranksPerWorker=2, env=ONE_THREAD)
     process = run.start(manifest)
     eventually(saved_steps)
     proxy.fault = lambda _: s3_proxy.DROP
     wait_for_output(process, "is more than 10 s behind")
     before, during = printed_step(), printed_step()
     assert max(saved_steps()) + 40 < before < during
+    assert scrape(process)["dsjob_storage_lag_seconds", "0"] > 10
     proxy.reset()
     wait_for_output(process, "The store answers again")
+    eventually(lambda: scrape(process)["dsjob_storage_lag_seconds", "0"] == 0)
     eventually(lambda: max(saved_steps(), default=0) > during)
 
     family = psutil.Process(process.pid).children(recursive=True)

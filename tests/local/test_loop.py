@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sampling import SampleOrder
+from deepspeed_trainer.weights import WeightFiles
 from tests.helpers import SCRIPTS
 from tests.local import test_divergence, test_snapshots
 from tests.train_jobs import RunFiles, gpt, spirals
@@ -53,6 +55,7 @@ BY_TOKENS = gpt(
     gpt={"data": {"validationPath": "corpus.txt"}},
     export={"at": [0.5]},
 )
+LAST_IS_BEST = spirals(stop={"epochs": None, "steps": 4}, export={"best": True})
 AFTER_BASE = {"needs": ["base"]}
 CASES = {
     "full": {"train": FULL},
@@ -61,6 +64,13 @@ CASES = {
     "saving": {"train": FULL, "stopWhile": "saving"},
     "exporting-half": {"train": FULL | {"export": {"at": [0.25]}}, "stopWhile": "exporting"},
     "exporting": {"train": FULL | {"export": {"at": [0.25]}}, "copy": "exporting-half"},
+    "last-half": {"train": LAST_IS_BEST, "stopWhile": "saving"},
+    "last": {"train": LAST_IS_BEST, "copy": "last-half"},
+    "held-export": {
+        "train": merge(FULL, {"custom": {"class": "held:Spirals"}, "export": {"best": False}})
+    },
+    "own-export": {"train": merge(FULL, {"custom": {"class": "own:Spirals"}})},
+    "shared-export": {"train": BY_TOKENS, "exportFileBytes": 30_000},
     "timed-half": {"train": TIMED, "stopAt": 5, **CLOCK},
     "timed": {"train": TIMED, "copy": "timed-half", **CLOCK},
     "tokens": {"train": BY_TOKENS},
@@ -124,12 +134,44 @@ CASES = {
 }
 
 
+# The first export is merged only once step 49 has been reported.
+HELD = """
+import threading
+from deepspeed_trainer.training.periodic_export import PeriodicExporter
+from deepspeed_trainer.training.step import Stepper
+from spirals import Spirals
+
+merge, report, is_late = PeriodicExporter._merge, Stepper.report, threading.Event()
+
+def held(*arguments):
+    assert is_late.wait(120)
+    merge(*arguments)
+
+def watched(*arguments):
+    if (result := report(*arguments)).line["step"] == 49:
+        is_late.set()
+        PeriodicExporter._merge, Stepper.report = merge, report
+    return result
+
+PeriodicExporter._merge, Stepper.report = held, watched
+"""
+OWN_EXPORT = """
+import spirals
+
+class Spirals(spirals.Spirals):
+    def finish_export(self, folder, weights, dtype):
+        (folder / "size").write_text(str((folder / "model.safetensors").stat().st_size))
+"""
+
+
 @pytest.fixture(scope="module")
 def runs(module_runner):
     source = (module_runner.storage / "spirals.py").read_text()
     normed = source.replace("Dropout(0.1)", "BatchNorm1d(width)")
     (module_runner.storage / "normed.py").write_text(normed)
     shutil.copy(SCRIPTS / "flipped.py", module_runner.storage)
+    (module_runner.storage / "held.py").write_text(HELD)
+    (module_runner.storage / "own.py").write_text(OWN_EXPORT)
     module_runner.define(CASES, ranksPerWorker=2)
     module_runner.define({"tokens-on-one": {"train": BY_TOKENS, "copy": "tokens-half"}})
     return module_runner
@@ -253,6 +295,32 @@ def test_a_stop_inside_a_save_or_an_export_loses_nothing(runs):
     marker = "exports/step-000000025/export.json"
     assert not (runs.files("exporting-half").folder / marker).exists()
     assert (runs.files("exporting").folder / marker).exists()
+
+
+@pytest.mark.slow
+def test_a_run_does_not_end_while_a_stop_has_left_an_export_undone(runs):
+    assert runs.files("last-half").seen["finished"] is False
+    files = runs.files("last")
+    assert (files.folder / files.result["best"]["model"]).name == "best-step-000000004"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["held-export", "own-export"])
+def test_an_export_has_the_weights_of_its_step_however_late_it_is_merged(runs, name):
+    files, expected = runs.files(name), runs.files("full")
+    assert files.each("loss") == expected.each("loss")
+    weights = "exports/step-000000025/model.safetensors"
+    assert (files.folder / weights).read_bytes() == (expected.folder / weights).read_bytes()
+    if name == "own-export":
+        size = (files.folder / weights).with_name("size").read_text()
+        assert int(size) == (files.folder / weights).stat().st_size
+
+
+@pytest.mark.slow
+def test_the_ranks_share_the_files_of_the_last_export(runs):
+    shared, single = (runs.files(name).folder / "model" for name in ("shared-export", "tokens"))
+    assert len(list(shared.glob("*.safetensors"))) > 4
+    torch.testing.assert_close(dict(WeightFiles(shared)), dict(WeightFiles(single)), atol=0, rtol=0)
 
 
 def test_one_clock_drives_the_schedule_and_the_end_across_a_resume(runs):

@@ -3,14 +3,12 @@
 import json
 import re
 import signal
-import urllib.request
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.helpers import CORPUS, ROOT, SCRIPTS, eventually, example, job, python, script
-from tests.local.synchronization import wait_for_output, with_test_clock
+from tests.local.synchronization import scrape, wait_for_output, with_test_clock
 
 HANGS_ONCE = str(SCRIPTS / "hangs_once.py")
 IMPATIENT = {"hangTimeoutSeconds": 3, "gracePeriodSeconds": 1}
@@ -18,20 +16,6 @@ IMPATIENT = {"hangTimeoutSeconds": 3, "gracePeriodSeconds": 1}
 
 def run_log(folder):
     return [json.loads(line) for line in (folder / "dsjob-log.jsonl").read_text().splitlines()]
-
-
-def scrape(process):
-    """The /metrics of a local job's one agent."""
-    for child in psutil.Process(process.pid).children():
-        for socket in child.net_connections() if "agent" in child.cmdline() else ():
-            if socket.status == psutil.CONN_LISTEN:
-                with urllib.request.urlopen(
-                    f"http://127.0.0.1:{socket.laddr.port}/metrics"
-                ) as page:
-                    families = text_string_to_metric_families(page.read().decode())
-                samples = (sample for descendants in families for sample in descendants.samples)
-                return {(s.name, s.labels.get("rank")): s.value for s in samples}
-    return {}
 
 
 @pytest.mark.parametrize(

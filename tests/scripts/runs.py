@@ -9,6 +9,7 @@ A case has `train`, and may have:
   crashAt           the step in which all ranks fail, with no save
   jobId             the job's ID, if it is to be another job
   freeMemory        the bytes that the snapshots find free
+  exportFileBytes   the size of an export's files
   stopAt            the step in which the last rank gets SIGTERM
   stopWhile         the phase in which all ranks get SIGTERM
   fillAt            the step after which the disk is almost full
@@ -34,7 +35,7 @@ import fsspec
 import torch._dynamo
 import transformers.models.llama.modeling_llama  # noqa: F401
 
-from deepspeed_trainer.checkpoint import snapshots
+from deepspeed_trainer.checkpoint import export, snapshots
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
@@ -42,6 +43,7 @@ from deepspeed_trainer.engines.deepspeed import gloo
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.job import train
 from deepspeed_trainer.memory import free_memory
+from deepspeed_trainer.weights import SHARD_BYTES
 from dsjob_runtime.failures import PROGRAM_ERROR, JobError
 from dsjob_runtime.rank import heartbeat, records
 
@@ -124,6 +126,7 @@ def run(name, case):
         clock=clock or env.clock,
         job_id=case.get("jobId", env.job_id),
     )
+    export.SHARD_BYTES = case.get("exportFileBytes", SHARD_BYTES)
     snapshots.free_memory = lambda: case.get("freeMemory") or free_memory()
 
     def on_record(record):

@@ -61,7 +61,7 @@ def test_an_export_has_the_names_class_and_untouched_parts_of_its_base(tmp_path,
     save_model(base, family, untrained=0.01)
     run = Run(tmp_path, lora={} if kind == "lora" else None)
     assert_same_logits(run.model, load(base))
-    export = run.train().export()
+    export = run.train().export(file_bytes=10_000)  # so that a fused weight spans several files
     assert_same_logits(load(export), run.model)
 
     before, after = WeightFiles(base), WeightFiles(export)

@@ -1,6 +1,7 @@
 """The training loop, shared by all engines and workloads."""
 
 import contextlib
+import dataclasses
 import math
 import signal
 import threading
@@ -223,7 +224,8 @@ class Loop:
         if is_final or self._flags.stopping:  # the signal may have arrived during the save
             self._saver.wait()
             self._run.snapshots.discard()  # the export needs the memory
-            self._exporter.finish()
+            if not self._exporter.finish():
+                self._flags = dataclasses.replace(self._flags, stopping=True)
 
     def _snapshot_if_due(self) -> None:
         run = self._run

@@ -48,6 +48,7 @@ class PeriodicExporter:
         self._engine = engine
         self._sigterm = sigterm
         self._closed = threading.Event()
+        self._was_interrupted = False
         self._folder = run.directory.cache.child("exports")
         self._blocks = has_custom_export(run.workload)
         self._writer = AsyncWriter(run.env)
@@ -116,13 +117,17 @@ class PeriodicExporter:
         self.commit()
         self._run.comm.run_on_rank_zero(lambda: self._wait_for_merges(at_most=0))
 
-    def finish(self) -> None:
-        """Wait for the exports, and remove all best ones but the last checkpoint's."""
+    def finish(self) -> bool:
+        """Wait for the exports, and remove all best ones but the last checkpoint's.
+
+        Return False if SIGTERM has left one to the next attempt.
+        """
         self.commit()
         if self._run.comm.run_on_rank_zero(lambda: bool(self._merges)):
             with heartbeat.during(heartbeat.EXPORTING):
                 self.wait()
         self._prune_best(keep=[self._run.state.scores.best_step])
+        return not self._run.comm.run_on_rank_zero(lambda: self._was_interrupted)
 
     def remove_after(self, step: int) -> None:
         """Remove the exports of later steps. By time, others may be due when those are repeated."""
@@ -222,5 +227,6 @@ class PeriodicExporter:
 
     def _check_may_write(self) -> None:
         if self._sigterm.is_set() or self._closed.is_set():  # a checkpoint needs the grace period
+            self._was_interrupted = True
             raise InterruptedError
         self._run.fence.check()
