@@ -5,14 +5,14 @@ import contextlib
 import itertools
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
 from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure, JobError
 from dsjob_runtime.host.container import log_event
-from dsjob_runtime.launcher.agents import AgentConnection, AgentRegistry
-from dsjob_runtime.launcher.attempt import Interrupted
+from dsjob_runtime.launcher.agents import AgentConnection
 from dsjob_runtime.launcher.status import StatusTracker
+from dsjob_runtime.launcher.workers import Interrupted, Workers
 from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.wire.plan import LauncherPlan
 from dsjob_runtime.wire.sync import NOT_SYNCED, UPLOAD_FAILED, Sync, Synced, SyncStep
@@ -33,42 +33,51 @@ class _PutOff(JobError):
 
 
 class OutputSync:
-    """The sync of one attempt."""
+    """The sync of one attempt. It does nothing unless the job is a script with a URL as output."""
 
-    def __init__(self, plan: LauncherPlan, registry: AgentRegistry, tracker: StatusTracker) -> None:
-        self._plan, self._registry, self._tracker = plan, registry, tracker
-        self._agents = [registry.present[worker] for worker in plan.workers]
+    def __init__(self, plan: LauncherPlan, workers: Workers, tracker: StatusTracker) -> None:
+        self._plan, self._workers, self._tracker = plan, workers, tracker
+        self._agents = list(workers.agents.values())
         self._writer = self._round = ""
         self._seconds: float = _BRIEF_SECONDS
+        self._ended = asyncio.Event()
+        self._periodic: asyncio.Task[None] | None = None
 
-    async def around(
-        self, attempt: Callable[[], Awaitable[Failure | None]], terminating: asyncio.Event
-    ) -> Failure | None:
-        """Restore the folders, run `attempt`, and upload. It fails if its last upload does."""
+    async def begin(self) -> None:
+        """Restore the folders, and upload them from now on. Raises JobError or Interrupted."""
         if not self._plan.sync_seconds:
-            return await attempt()
-        restore = asyncio.ensure_future(self._restore())
-        stop = asyncio.ensure_future(terminating.wait())
-        await asyncio.wait([restore, stop], return_when=asyncio.FIRST_COMPLETED)
-        stop.cancel()
-        if restore.cancel():
-            raise Interrupted
-        try:
-            restore.result()
-        except JobError as error:
-            return error.failure
+            return
+        restore = asyncio.create_task(self._restore())
+        events = asyncio.create_task(self._read_events(interruptible=True))
+        done, _ = await asyncio.wait([restore, events], return_when=asyncio.FIRST_COMPLETED)
+        restore.cancel()
+        events.cancel()
+        await asyncio.gather(*done)
+        self._periodic = asyncio.create_task(self._upload_periodically())
 
-        ended = asyncio.Event()
-        periodic = asyncio.ensure_future(self._upload_periodically(ended))
-        succeeded = False
+    async def finish(self, succeeded: bool) -> Failure | None:
+        """Upload what the ranks have left, and return the failure if that can't be done.
+
+        Raises Interrupted if they succeeded, but a worker is lost first.
+        """
+        if not self._periodic:
+            return None
+        self._ended.set()
+        events = asyncio.create_task(self._read_events(interruptible=False))
         try:
-            failure = await attempt()
-            succeeded = not failure
+            await self._periodic
+            return await self._upload_at_end(succeeded)
         finally:
-            ended.set()
-            await periodic
-            unsynced = await self._upload_at_end(succeeded)
-        return failure or unsynced
+            events.cancel()
+
+    async def _read_events(self, interruptible: bool) -> None:
+        """Empty the inbox, since an agent whose messages wait there is not read from."""
+        while True:
+            try:
+                await self._workers.next_event()
+            except Interrupted:
+                if interruptible:
+                    raise
 
     async def _restore(self) -> None:
         self._tracker.report.message = "Restoring the output folder"
@@ -83,13 +92,13 @@ class OutputSync:
         await self._ask("claim", first_only=True)
         await self._ask("restore")
 
-    async def _upload_periodically(self, ended: asyncio.Event) -> None:
+    async def _upload_periodically(self) -> None:
         self._seconds, synced_at = _BRIEF_SECONDS, time.monotonic()
         warned = False
         with contextlib.suppress(Interrupted):
-            while not await _is_set_within(ended, self._plan.sync_seconds):
+            while not await _is_set_within(self._ended, self._plan.sync_seconds):
                 try:
-                    await self._upload(_QUIET_SECONDS, ended)
+                    await self._upload(_QUIET_SECONDS, self._ended)
                     if warned:
                         log_event("The output folder is synced again")
                     synced_at, warned = time.monotonic(), False
@@ -154,10 +163,11 @@ class OutputSync:
         return replies
 
     async def _reply(self, agent: AgentConnection, command: Sync) -> Synced:
-        while self._registry.present.get(agent.hello.worker) is agent:
-            if (reply := await agent.synced.get()) and reply.id == command.id:
+        while reply := await agent.synced.get():
+            if reply.id == command.id:
                 return reply
-        raise Interrupted
+        agent.synced.put_nowait(None)  # for the next step
+        raise Interrupted(f"Lost the connection to worker {agent.hello.worker}")
 
     def _warn(self, reason: str, message: str) -> None:
         self._tracker.notice(Notice(reason, message, warning=True))
