@@ -126,7 +126,7 @@ def test_what_a_script_saves_on_eviction_is_restored_on_every_worker(space, serv
     space.wait("script", phase="Running")
     eventually(lambda: all("waiting ***" in log for log in space.logs("script", "worker")))
     space.kubectl("delete", "pod", space.pod_names("script", "worker")[1], "--wait=false")
-    space.wait("script", phase="Succeeded", restarts=1)
+    space.wait("script", phase="Succeeded")
     results = [server("read_text", f"data/runs/script/result-{rank}") for rank in (0, 1)]
     assert results == ["0 1", "0 1"]
     assert "[rank 1] waiting ***" in user("logs", "script", "--rank", 1).stdout

@@ -9,7 +9,7 @@ import sys
 import pytest
 import transformers
 
-from tests.helpers import ONE_THREAD, SCRIPTS, job, unavailable
+from tests.helpers import ONE_THREAD, SCRIPTS, job, python, unavailable
 from tests.train_jobs import close_to, gpt
 
 pytestmark = pytest.mark.slow
@@ -79,3 +79,26 @@ def test_a_run_resumes_exports_and_seeds_another(run, mounted):
     adapter = json.loads((tuned.folder / "model/adapter/adapter_config.json").read_text())
     assert adapter["base_model_name_or_path"] == "tuned/frozen"
     assert (tuned.folder / "frozen" / "model.safetensors").exists()
+
+
+SAVES_LATE = """\
+import os, time
+from pathlib import Path
+from dsjob_runtime import job
+output = Path(os.environ["DSJOB_OUTPUT_DIR"])
+print("found", os.listdir(output))
+while not list(output.parent.glob(".job_logs/*/worker-0/*")):
+    time.sleep(0.05)
+(output / "model").write_text("")
+job.report(step=1)
+"""
+
+
+def test_a_scripts_logs_move_into_its_folder(run, mounted):
+    run(job(command=python(SAVES_LATE)), env=mounted)
+    folder = run.storage / "job"
+    assert {path.name for path in folder.iterdir()} == {"_logs", "dsjob-log.jsonl", "model"}
+    assert not (run.storage / ".job_logs").exists()
+    assert run.dsjob("logs", folder, "--rank", "0") == "[rank 0] found []\n"
+    lines = (folder / "dsjob-log.jsonl").read_text().splitlines()
+    assert [json.loads(line)["event"] for line in lines] == ["began", "stepped", "ended"]

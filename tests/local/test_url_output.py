@@ -4,10 +4,11 @@ import json
 import os
 import signal
 
+import psutil
 import pytest
 
 from dsjob_runtime.host.ports import reserved_port
-from tests import s3
+from tests import s3, s3_proxy
 from tests.bucket_jobs import CORPUS_PATH, check_resized_run, example_job
 from tests.commands import NO_CLUSTER, dsjob
 from tests.helpers import CORPUS, ROOT, eventually, example, job, python
@@ -137,11 +138,13 @@ write("checkpoint", "saved")
 """
 
 
-def test_what_a_script_saves_when_it_is_stopped_is_uploaded(run, bucket):
+@pytest.mark.parametrize("stopped", ["job", "worker"])
+def test_what_a_script_saves_when_it_is_stopped_is_uploaded(run, bucket, stopped):
     process = run.start(script_job(SAVES_ON_REQUEST))
     wait_for_output(process, "waiting")
-    process.send_signal(signal.SIGINT)
-    run.finish(process, 130)
+    (agent,) = (c for c in psutil.Process(process.pid).children() if "agent" in c.cmdline())
+    (process if stopped == "job" else agent).terminate()
+    run.finish(process, 130 if stopped == "job" else 1)  # only a cluster replaces a worker
     assert stored(bucket) == {"checkpoint": "saved"}
 
 
@@ -151,6 +154,22 @@ while not Path(os.environ["DSJOB_STORAGE_DIR"], "go").exists():
     time.sleep(0.05)
 write("model", "first")
 """
+
+
+def test_a_script_goes_on_through_an_outage_and_succeeds_after_it(run, bucket, s3_server):
+    with s3_proxy.running(s3_server) as proxy:
+        env = [{"name": "AWS_ENDPOINT_URL", "value": proxy.endpoint}]
+        code = WAITS_FOR_GO + WAITS_FOR_GO.replace('"go"', '"end"').replace("first", "second")
+        process = run.start(script_job(code, env=env, outputSyncSeconds=1))
+        wait_for_output(process, "waiting")
+        proxy.fault = lambda request: s3_proxy.THROTTLE
+        (run.storage / "go").touch()
+        wait_for_output(process, "The output folder is not synced")
+        (run.storage / "end").touch()
+        wait_for_output(process, "Uploading the output folder")
+        proxy.reset()
+        assert "Attempt 2" not in run.finish(process)
+    assert stored(bucket) == {"model": "second"}
 
 
 def test_a_job_whose_url_was_taken_over_fails_and_keeps_its_files(run, bucket):

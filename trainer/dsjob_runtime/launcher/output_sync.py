@@ -80,7 +80,7 @@ class OutputSync:
                     raise
 
     async def _restore(self) -> None:
-        self._tracker.report.message = "Restoring the output folder"
+        self._tracker.enter(self._tracker.report.state, "Restoring the output folder")
         size = f"{len(self._agents)}-"
         self._writer, *others = {reply.writer for reply in await self._ask("join")}
         if self._writer or others or self._plan.generation > 1:
@@ -111,7 +111,7 @@ class OutputSync:
     async def _upload_at_end(self, succeeded: bool) -> Failure | None:
         self._seconds = _PATIENT_SECONDS if succeeded else _BRIEF_SECONDS
         if succeeded:
-            self._tracker.report.message = "Uploading the output folder"
+            self._tracker.enter(self._tracker.report.state, "Uploading the output folder")
         try:
             await self._upload([0, 0, 0])
         except JobError as error:
