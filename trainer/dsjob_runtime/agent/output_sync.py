@@ -37,7 +37,7 @@ class WorkerSync:
         self._uploaded: dict[str, str] = {}
 
     def take(self, command: Sync, cancelled: threading.Event) -> Synced:
-        def call(*request: object) -> Any:
+        def call(*request: Any) -> Any:
             if cancelled.is_set():
                 raise JobError(failures.STORAGE_UNAVAILABLE, "The sync was interrupted")
             return with_retries(lambda: self._bucket.call(*request), command.seconds, cancelled)

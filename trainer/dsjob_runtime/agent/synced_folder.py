@@ -129,7 +129,7 @@ class SyncedFolder:
 
     def set_times(self, times: dict[str, int]) -> None:
         """Date files, and the directories above them. Scripts pick the newest checkpoint by it."""
-        folders = {}
+        folders: dict[Path, int] = {}
         for name, time in sorted(times.items(), key=lambda item: item[1]):
             if self.path(name).lstat().st_mtime_ns != time and not self.path(name).is_symlink():
                 os.utime(self.path(name), ns=(time, time))
