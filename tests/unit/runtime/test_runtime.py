@@ -141,6 +141,9 @@ def test_the_runtime_needs_only_the_standard_library():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
+        if path.match("bucket/serve.py"):  # a program of its own, which only a URL needs
+            imported.remove("fsspec")
+        assert "fsspec" not in imported, path
     # It brings its own prometheus_client. import-linter keeps torch to the parts that ranks run.
     others = {"_dsjob_imports", "_dsjob_stacks", "dsjob_runtime", "prometheus_client", "torch"}
     assert imported - sys.stdlib_module_names == others
