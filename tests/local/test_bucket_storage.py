@@ -105,6 +105,7 @@ def uploads(bucket):
 
 
 def test_files_are_written_listed_read_and_removed(root):
+    root = root.child(type(root.store).__name__)  # one that has never been used
     assert (root.exists(), root.list("*"), root.files()) == (False, [], {})
     data = random.randbytes(PART_BYTES + 1000)
     with root.child("a").create("large [1]") as file:
@@ -131,56 +132,59 @@ def test_files_are_written_listed_read_and_removed(root):
     assert list(root.files()) == ["ab/empty"]
 
 
+def after_one_save(root, scratch, name):
+    """Return a new run, and its first attempt."""
+    run = root.child(f"{type(root.store).__name__}-{name}")
+    (attempt := Attempt(run, scratch, 1)).save(1)
+    return run, attempt
+
+
 def test_a_kill_after_any_request_leaves_a_whole_checkpoint(root, proxy, bucket, tmp_path):
-    resumed, numbers = [], itertools.count(1)
-    attempt = Attempt(root, tmp_path, next(numbers))
-    attempt.save(step := 1)
+    resumed = []
     for survivors in itertools.count():
-        sent = itertools.count()
-        proxy.fault = lambda _, n=survivors, sent=sent: s3_proxy.DENY if next(sent) >= n else None
-        with contextlib.suppress(JobError):
-            attempt.save(step + 1)
+        run, killed = after_one_save(root, tmp_path, f"killed-{survivors}")
         proxy.reset()
-        attempt = Attempt(root, tmp_path, next(numbers))
-        resumed.append(attempt.resumed_step() - step)
-        if resumed[-1]:  # this removes what was left, so that every round makes the same requests
-            attempt.save(step := step + 2)
+        proxy.fault = lambda _, n=survivors: s3_proxy.DENY if len(proxy.requests) > n else None
+        with contextlib.suppress(JobError):
+            killed.save(2)
+        was_killed = len(proxy.requests) > survivors
+        proxy.reset()
+        resumed.append((attempt := Attempt(run, tmp_path, 2)).resumed_step())
         assert not uploads(bucket)
-        if next(sent) <= survivors:
+        attempt.save(3)
+        kept = {name.partition("/")[0] for name in run.child("checkpoints").files()}
+        assert kept == {"step-000000003-a"}
+        if not was_killed:
             break
     assert resumed == sorted(resumed)
-    assert set(resumed) == {0, 1}
-    kept = {name.partition("/")[0] for name in root.child("checkpoints").files()}
-    assert kept == {f"step-{step:09d}-a"}
+    assert set(resumed) == {1, 2}
 
 
 def test_an_attempt_that_froze_at_any_request_loses_no_checkpoint(root, proxy, tmp_path):
     """The request reaches the server only after a later attempt has taken over."""
-    numbers = itertools.count(1)
-    live = Attempt(root, tmp_path, next(numbers))
-    live.save(step := 1)
-    for frozen_at in itertools.count():
-        stale, sent, later = live, itertools.count(), []
+    resumed = []
+    for frozen_at in itertools.count(1):
+        run, stale = after_one_save(root, tmp_path, f"frozen-{frozen_at}")
+        later = []
 
-        def take_over(_, frozen_at=frozen_at, sent=sent, later=later):
-            if next(sent) == frozen_at:
-                later.append(Attempt(root, tmp_path, next(numbers)))
+        def take_over(_, run=run, frozen_at=frozen_at, later=later):
+            if len(proxy.requests) == frozen_at:
+                later.append(Attempt(run, tmp_path, 2))
 
+        proxy.reset()
         proxy.fault = take_over
         try:
-            stale.save(step + 1)
+            stale.save(2)
         except JobError as error:
             assert "A later attempt has taken over" in str(error)  # noqa: PT017 (it need not fail)
         proxy.reset()
         if not later:
             break
-        step = later[0].resumed_step()
+        resumed.append(step := later[0].resumed_step())
         if type(root.store) is not ObjectStore:  # S3 refuses the late commit itself
-            assert root.list("checkpoints/*/manifest.json")[-1].split("-")[1] == f"{step:09d}"
-        live = Attempt(root, tmp_path, next(numbers))
-        assert live.resumed_step() == step
-        live.save(step := step + 2)
-    assert frozen_at > 5
+            assert run.list("checkpoints/*/manifest.json")[-1].split("-")[1] == f"{step:09d}"
+        assert Attempt(run, tmp_path, 3).resumed_step() == step
+    assert set(resumed) == {1, 2}
 
 
 def test_a_late_write_of_the_fence_cannot_undo_a_takeover(proxy, tmp_path):

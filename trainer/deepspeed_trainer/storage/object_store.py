@@ -43,7 +43,10 @@ class ObjectStore:
         return int(info["size"])
 
     def children(self, url: str) -> list[str]:
-        """Return the names of the objects and the prefixes directly under a prefix."""
+        """Return the names of the objects and the prefixes directly under a prefix.
+
+        SeaweedFS goes on listing a prefix for a while after its last object is deleted.
+        """
         with contextlib.suppress(FileNotFoundError):
             paths = retrier.call(url, lambda: self._filesystem.ls(url, detail=False))
             return [name for path in paths if (name := self._relative(path, url))]

@@ -12,7 +12,7 @@ def main() -> None:
     source, target, storage_dir, precision, part = sys.argv[1:]
     try:
         folder = open_input("TARGET", target)
-        if folder.list("*"):
+        if folder.files():
             sys.exit(f"{target} is not empty")
         step = export_checkpoint(
             open_input("SOURCE", source),
