@@ -9,7 +9,7 @@ from deepspeed_trainer.checkpoint.snapshot_file import Header, SnapshotFile
 from deepspeed_trainer.checkpoint.snapshots import Memory, interval, shortage
 from deepspeed_trainer.checkpoint.state import LossScaler, RunState
 from deepspeed_trainer.engines.base import WEIGHT, TensorShard
-from dsjob_runtime.agent.snapshots import create_snapshot_files
+from dsjob_runtime.agent.snapshots import create_snapshot_files, remove_snapshot_files
 
 HEADER = Header(id="a", owner="me", state=RunState(LossScaler(0.1), updates=3))
 TENSORS = {
@@ -59,6 +59,12 @@ def test_a_short_file_or_a_restarted_agent_has_no_snapshot(path):
     assert SnapshotFile(path).header is None
     create_snapshot_files(path.parent, ranks=1)
     assert SnapshotFile(path).size == 0
+
+
+def test_removing_the_files_frees_their_memory(path):
+    held = path.readlink()
+    remove_snapshot_files(path.parent)
+    assert (held.exists(), list(path.parent.iterdir())) == (False, [])
 
 
 @pytest.mark.parametrize(

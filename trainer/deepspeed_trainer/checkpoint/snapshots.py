@@ -179,7 +179,7 @@ class Snapshots:
             memory = Memory(socket.gethostname(), free_memory(), needed, held)
         by_rank = list(filter(None, self._comm.all_gather(memory)))
         if len(by_rank) < self._comm.size:
-            return "a worker can't create files in memory"
+            return "a worker has run out of memory before, or can't create files in it"
         return shortage(by_rank)
 
     def _write(self, engine: Engine, state: RunState) -> str | None:

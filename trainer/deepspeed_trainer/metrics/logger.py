@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -48,7 +49,7 @@ class MetricsLogger:
         """`storage` is a POSIX folder. If the run is not there, `mirror` copies it to the run."""
         self._mirror = mirror
         self.history = History(storage, start.step, mirror.open_log() if mirror else None)
-        self._open_trackers = lambda step: Trackers(config, identity, storage.local_path(), step)
+        self._open_trackers = functools.partial(Trackers, config, identity, storage.local_path())
         self._trackers = self._open_trackers(start.step)
         self._track_every = budget.length(config.every)
         self._tracked_at = start

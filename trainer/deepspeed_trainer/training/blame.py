@@ -22,7 +22,7 @@ _ROUNDING = 1e-6
 
 class Culprit(NamedTuple):
     rank: int
-    index: int  # of the step in which its values first differed
+    step_index: int  # where its values first differed
 
 
 def differences(first: Values, second: Values) -> Values:

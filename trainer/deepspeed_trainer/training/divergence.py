@@ -152,9 +152,9 @@ class Divergence:
         culprit = blame.find_culprit(np.array(by_rank), run.config.parallel.pipeline)
         verdict = "No single rank's values differed, so none is blamed."
         if culprit:
-            verdict = f"Rank {culprit.rank} miscalculated step {steps[culprit.index]}."
+            verdict = f"Rank {culprit.rank} miscalculated step {steps[culprit.step_index]}."
             if culprit.rank == run.comm.rank:
-                records.send(records.Miscalculated(steps[culprit.index]))
+                records.send(records.Miscalculated(steps[culprit.step_index]))
         self._warn(
             "PassingFault",
             f"{incident.problem} at step {incident.step}, but not when it is repeated, so training "

@@ -23,3 +23,10 @@ def create_snapshot_files(folder: Path, ranks: int) -> None:
             link.unlink(missing_ok=True)  # from before the container restarted
             if (descriptor := memfd_create(b"dsjob-snapshot", _MFD_CLOEXEC)) >= 0:
                 link.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
+
+
+def remove_snapshot_files(folder: Path) -> None:
+    """Free the files' memory, and leave later attempts without them."""
+    for link in folder.iterdir():
+        os.close(int(link.readlink().name))
+        link.unlink()

@@ -23,7 +23,7 @@ from dsjob_runtime.agent.preflight import Preflight
 from dsjob_runtime.agent.rank import Rank, Tail
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.shims import Shim, listen_for_shims
-from dsjob_runtime.agent.snapshots import create_snapshot_files
+from dsjob_runtime.agent.snapshots import create_snapshot_files, remove_snapshot_files
 from dsjob_runtime.agent.stacks import dump_stacks
 from dsjob_runtime.agent.starter import Starter
 from dsjob_runtime.failures import Failure
@@ -175,6 +175,8 @@ class Supervisor:
             if self._start is start:
                 if failure := rank.failure(status):
                     log_event(failure.message)
+                    if failure.reason == failures.HOST_OUT_OF_MEMORY:  # they may be the cause
+                        remove_snapshot_files(snapshots_folder(plan))
                 for each in numbers:
                     self._relay.send(p.RankEnded(each, failure))
                 # MPICH disconnects in an exit handler, which `os._exit` skips. If mpiexec saw that
