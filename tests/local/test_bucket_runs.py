@@ -102,6 +102,24 @@ def test_a_run_resumes_at_another_size_and_ends_as_one_in_a_folder(runs, bucket)
     assert not list(runs.storage.glob("s3*"))
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("chunked", {"engine": "chunked", "chunks": {"path": "chunks"}}),
+        ("zero2-bf16", {"parallel": {"zero": 2}, "precision": "bf16"}),
+        ("pipeline", {"parallel": {"pipeline": 2}}),
+    ],
+)
+def test_each_engine_resumes_from_a_bucket_to_the_same_losses(runs, name, settings):
+    train = gpt(stop={"steps": 5}, **settings)
+    stored = {"train": train, "output": f"s3://data/{name}"}
+    cases = {name: {"train": train}, f"{name}-half": stored | {"stopAt": 2}}
+    runs.many(cases | {f"{name}-resumed": stored}, workers=2)
+    files = runs.files(f"{name}-resumed")
+    assert files.seen["notices"]["Resumed"] == "Resumed from step 2."
+    assert files.each("loss") == runs.files(name).each("loss")
+
+
 def test_init_from_and_pretrained_take_urls(runs):
     names = "from-export", "pretrained", "lora", "folder-lora"
     losses = [runs.files(name).lines[0]["loss"] for name in names]

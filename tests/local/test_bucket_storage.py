@@ -274,6 +274,15 @@ def test_a_mistake_fails_at_once_by_name(bucket, monkeypatch, url, variables, re
     assert raised.value.failure.reason == reason
 
 
+def test_every_scheme_tells_a_missing_bucket_from_a_denial(root, proxy):
+    root.check(writable=True)
+    with pytest.raises(JobError, match="the bucket absent does not exist"):
+        BucketStorage(root.store, "s3://absent/run").check(writable=True)
+    proxy.fault = lambda _: s3_proxy.DENY
+    with pytest.raises(JobError, match="was denied"):
+        root.check(writable=False)
+
+
 def test_an_outage_that_outlasts_the_patience_is_a_failure_to_retry(proxy):
     proxy.fault = lambda _: s3_proxy.THROTTLE
     with retries.retrier.waiting_for(0), pytest.raises(JobError, match="SlowDown") as raised:

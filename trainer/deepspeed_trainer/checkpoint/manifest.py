@@ -39,7 +39,7 @@ _ADAPTER = TypeAdapter(Manifest)
 
 def describe(run: RunIdentity, state: RunState, parts: Iterable[WrittenFiles]) -> Manifest:
     """Return the manifest for what all ranks have written."""
-    files, contents = {}, {}
+    files, contents = WrittenFiles({}, {})
     for part in parts:
         files |= part.files
         contents |= part.contents

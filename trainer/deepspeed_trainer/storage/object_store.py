@@ -33,7 +33,8 @@ class ObjectStore:
     def check_bucket(self, url: str) -> None:
         """Raise JobError unless the bucket exists."""
         bucket = "/".join(url.split("/")[:3])
-        if not retrier.call(url, lambda: self._filesystem.exists(bucket)):
+        # The listing comes first, because `exists` hides a denial.
+        if not (self.children(url) or retrier.call(url, lambda: self._filesystem.exists(bucket))):
             raise no_bucket(url)
 
     def size(self, url: str) -> int:
@@ -125,7 +126,8 @@ def split(buffers: Sequence[Buffer], size: int = PART_BYTES) -> list[list[memory
     """Cut the buffers, end to end, into parts of `size` bytes and a rest. Nothing is copied."""
     parts: list[list[memoryview]] = [[]]
     free = size
-    for rest in map(memoryview, buffers):
+    for buffer in buffers:
+        rest = memoryview(buffer)
         while rest:
             if not free:
                 parts.append([])
