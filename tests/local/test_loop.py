@@ -9,8 +9,12 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from deepspeed_operator.controller.children.strategic_merge import merge
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sampling import SampleOrder
+from deepspeed_trainer.weights import WeightFiles
+from tests.helpers import SCRIPTS
+from tests.local import test_divergence, test_snapshots
 from tests.train_jobs import RunFiles, gpt, spirals
 
 TRACKED = spirals(
@@ -51,6 +55,7 @@ BY_TOKENS = gpt(
     gpt={"data": {"validationPath": "corpus.txt"}},
     export={"at": [0.5]},
 )
+LAST_IS_BEST = spirals(stop={"epochs": None, "steps": 4}, export={"best": True})
 AFTER_BASE = {"needs": ["base"]}
 CASES = {
     "full": {"train": FULL},
@@ -59,6 +64,13 @@ CASES = {
     "saving": {"train": FULL, "stopWhile": "saving"},
     "exporting-half": {"train": FULL | {"export": {"at": [0.25]}}, "stopWhile": "exporting"},
     "exporting": {"train": FULL | {"export": {"at": [0.25]}}, "copy": "exporting-half"},
+    "last-half": {"train": LAST_IS_BEST, "stopWhile": "saving"},
+    "last": {"train": LAST_IS_BEST, "copy": "last-half"},
+    "held-export": {
+        "train": merge(FULL, {"custom": {"class": "held:Spirals"}, "export": {"best": False}})
+    },
+    "own-export": {"train": merge(FULL, {"custom": {"class": "own:Spirals"}})},
+    "shared-export": {"train": BY_TOKENS, "exportFileBytes": 30_000},
     "timed-half": {"train": TIMED, "stopAt": 5, **CLOCK},
     "timed": {"train": TIMED, "copy": "timed-half", **CLOCK},
     "tokens": {"train": BY_TOKENS},
@@ -104,6 +116,10 @@ CASES = {
         }
         for stage in (0, 2, 3)
     },
+    **{
+        name: test_divergence.CASES[name]
+        for name in ("zero2-bf16", "zero2-bf16-flipped", "skipped")
+    },
     "no-validation": {"train": gpt(earlyStop={"patience": 1})},
     "no-class": {"train": spirals(custom={"class": "spirals:Points"})},
     "base": {
@@ -118,11 +134,44 @@ CASES = {
 }
 
 
+# The first export is merged only once step 49 has been reported.
+HELD = """
+import threading
+from deepspeed_trainer.training.periodic_export import PeriodicExporter
+from deepspeed_trainer.training.step import Stepper
+from spirals import Spirals
+
+merge, report, is_late = PeriodicExporter._merge, Stepper.report, threading.Event()
+
+def held(*arguments):
+    assert is_late.wait(120)
+    merge(*arguments)
+
+def watched(*arguments):
+    if (result := report(*arguments)).line["step"] == 49:
+        is_late.set()
+        PeriodicExporter._merge, Stepper.report = merge, report
+    return result
+
+PeriodicExporter._merge, Stepper.report = held, watched
+"""
+OWN_EXPORT = """
+import spirals
+
+class Spirals(spirals.Spirals):
+    def finish_export(self, folder, weights, dtype):
+        (folder / "size").write_text(str((folder / "model.safetensors").stat().st_size))
+"""
+
+
 @pytest.fixture(scope="module")
 def runs(module_runner):
     source = (module_runner.storage / "spirals.py").read_text()
     normed = source.replace("Dropout(0.1)", "BatchNorm1d(width)")
     (module_runner.storage / "normed.py").write_text(normed)
+    shutil.copy(SCRIPTS / "flipped.py", module_runner.storage)
+    (module_runner.storage / "held.py").write_text(HELD)
+    (module_runner.storage / "own.py").write_text(OWN_EXPORT)
     module_runner.define(CASES, ranksPerWorker=2)
     module_runner.define({"tokens-on-one": {"train": BY_TOKENS, "copy": "tokens-half"}})
     return module_runner
@@ -248,6 +297,32 @@ def test_a_stop_inside_a_save_or_an_export_loses_nothing(runs):
     assert (runs.files("exporting").folder / marker).exists()
 
 
+@pytest.mark.slow
+def test_a_run_does_not_end_while_a_stop_has_left_an_export_undone(runs):
+    assert runs.files("last-half").seen["finished"] is False
+    files = runs.files("last")
+    assert (files.folder / files.result["best"]["model"]).name == "best-step-000000004"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["held-export", "own-export"])
+def test_an_export_has_the_weights_of_its_step_however_late_it_is_merged(runs, name):
+    files, expected = runs.files(name), runs.files("full")
+    assert files.each("loss") == expected.each("loss")
+    weights = "exports/step-000000025/model.safetensors"
+    assert (files.folder / weights).read_bytes() == (expected.folder / weights).read_bytes()
+    if name == "own-export":
+        size = (files.folder / weights).with_name("size").read_text()
+        assert int(size) == (files.folder / weights).stat().st_size
+
+
+@pytest.mark.slow
+def test_the_ranks_share_the_files_of_the_last_export(runs):
+    shared, single = (runs.files(name).folder / "model" for name in ("shared-export", "tokens"))
+    assert len(list(shared.glob("*.safetensors"))) > 4
+    torch.testing.assert_close(dict(WeightFiles(shared)), dict(WeightFiles(single)), atol=0, rtol=0)
+
+
 def test_one_clock_drives_the_schedule_and_the_end_across_a_resume(runs):
     files = runs.files("timed")
     position = runs.files("timed-half").saved_state["position"]
@@ -293,7 +368,10 @@ def test_no_improvement_is_a_success_with_its_own_reason(runs):
     [
         ("too-high", "ValidationLossTooHigh", "at step 30, and train.earlyStop.validationLimit"),
         ("collapse", "LossScaleCollapsed", "By step 5, 3 steps had overflowed"),
-        *((f"diverged-{stage}", "Diverged", "not finite at step 2") for stage in (0, 2, 3)),
+        *(
+            (f"diverged-{stage}", "Diverged", "not finite at step 2. It was the same")
+            for stage in (0, 2, 3)
+        ),
         ("no-validation", "InvalidSpec", "spec.train.earlyStop: there is no validation data"),
         ("no-class", "InvalidSpec", "spec.train.custom.class: spirals has no subclass"),
         ("from-other-size", "InvalidData", "[256, 32] there, and [256, 16] in this model"),
@@ -305,6 +383,15 @@ def test_each_failure_has_its_own_reason(runs, name, reason, message):
     assert files.seen["failure"]["reason"] == reason
     assert message in files.seen["failure"]["message"]
     assert not (files.folder / "result.json").exists()
+
+
+def test_a_flipped_value_is_undone_and_a_bad_batch_is_skipped(runs):
+    test_divergence.test_every_engine_recovers_from_flipped_values(runs, "zero2", "bf16")
+    assert test_divergence.skipped_steps(runs.files("skipped")) == [7, 8]
+
+
+def test_a_crashed_run_continues_from_memory(runs):
+    test_snapshots.test_every_engine_continues_exactly_from_memory(runs, "zero2", "bf16")
 
 
 def test_held_out_samples_are_never_trained_on(runs):

@@ -4,7 +4,12 @@ The argument is a file or a FIFO. Each of its lines is a JSON object of cases by
 A case has `train`, and may have:
   deepspeed         a DeepSpeed config
   copy              the case whose run directory it starts from
-  output            its run directory, if that is not NAME
+  output            its run directory or URL, if that is not NAME. It is copied there afterwards.
+  flips             the files to create in the folder of flipped.py's workloads
+  crashAt           the step in which all ranks fail, with no save
+  jobId             the job's ID, if it is to be another job
+  freeMemory        the bytes that the snapshots find free
+  exportFileBytes   the size of an export's files
   stopAt            the step in which the last rank gets SIGTERM
   stopWhile         the phase in which all ranks get SIGTERM
   fillAt            the step after which the disk is almost full
@@ -26,16 +31,20 @@ import sys
 import time
 
 import deepspeed  # noqa: F401 (at the top level, a warm spare imports these once for all ranks)
+import fsspec
 import torch._dynamo
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+from deepspeed_trainer.checkpoint import export, snapshots
 from deepspeed_trainer.communicator import Communicator
 from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines.deepspeed import gloo
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.job import train
-from dsjob_runtime.failures import JobError
+from deepspeed_trainer.memory import free_memory
+from deepspeed_trainer.weights import SHARD_BYTES
+from dsjob_runtime.failures import PROGRAM_ERROR, JobError
 from dsjob_runtime.rank import heartbeat, records
 
 env = RankEnv.from_environ()
@@ -66,23 +75,33 @@ def fill_disk(filler, log):
         file.truncate(file.tell() - (1 << 16))
 
 
+def request_flips(names):
+    shutil.rmtree(storage / "flips", ignore_errors=True)
+    (storage / "flips").mkdir()
+    for name in names:
+        (storage / "flips" / name).touch()
+
+
 class FakeClock:
     """Advances only when a step or an export starts. Each rank's has a different origin."""
 
     def __init__(self, step_seconds, export_seconds):
         self._step_seconds = step_seconds
         self._export_seconds = export_seconds
-        self._steps = set()
+        self._steps = 0
+        self._step = None
         self._exports = 0
         self._phase = None
 
     def __call__(self):
-        elapsed = len(self._steps) * self._step_seconds + self._exports * self._export_seconds
+        elapsed = self._steps * self._step_seconds + self._exports * self._export_seconds
         return 1024.0 * env.rank + elapsed
 
     def observe(self, beat):
-        if beat.phase == heartbeat.TRAINING:
-            self._steps.add(beat.step)
+        if beat.phase == heartbeat.STARTING:  # also when the run goes back
+            self._step = None
+        if beat.phase == heartbeat.TRAINING and beat.step != self._step:
+            self._steps, self._step = self._steps + 1, beat.step
         # A beat may repeat its phase, and writing a profile is reported as an export in a step.
         is_new = self._phase not in (heartbeat.EXPORTING, heartbeat.TRAINING)
         if beat.phase == heartbeat.EXPORTING and is_new:
@@ -92,23 +111,37 @@ class FakeClock:
 
 def run(name, case):
     began = time.monotonic()
-    seen = {"notices": {}, "totalSteps": []}
+    seen = {"notices": {}, "totalSteps": [], "miscalculated": []}
+    seen["snapshots"] = str(env.snapshots_dir)
     folder = storage / name
-    output = storage / case.get("output", name)
+    url = case["output"] if "://" in case.get("output", "") else None
+    output = folder if url else storage / case.get("output", name)
     clock = None
     if "secondsPerStep" in case:
         clock = FakeClock(case["secondsPerStep"], case.get("secondsPerExport", 0))
-    case_env = dataclasses.replace(env, output_dir=output, clock=clock or env.clock)
+    case_env = dataclasses.replace(
+        env,
+        output_dir=output,
+        output_url=url,
+        clock=clock or env.clock,
+        job_id=case.get("jobId", env.job_id),
+    )
+    export.SHARD_BYTES = case.get("exportFileBytes", SHARD_BYTES)
+    snapshots.free_memory = lambda: case.get("freeMemory") or free_memory()
 
     def on_record(record):
         if isinstance(record, records.Beat) and clock:
             clock.observe(record)
         if isinstance(record, records.Notice):
             seen["notices"][record.reason] = record.message
+        if isinstance(record, records.Miscalculated):
+            seen["miscalculated"].append([comm.rank, record.step])
         if isinstance(record, records.Beat) and record.phase == case.get("stopWhile"):
             os.kill(os.getpid(), signal.SIGTERM)
         if isinstance(record, records.Step):
             seen["totalSteps"].append(record.total_steps)
+        if isinstance(record, records.Step) and record.step == case.get("crashAt"):
+            raise JobError(PROGRAM_ERROR, "Crashed")
         if isinstance(record, records.Step) and record.step == 1:
             gathers.clear()
         if isinstance(record, records.Step) and comm.rank == comm.size - 1:
@@ -121,6 +154,8 @@ def run(name, case):
     if "copy" in case:
         comm.run_on_rank_zero(lambda: shutil.copytree(storage / case["copy"], output))
     output.mkdir(exist_ok=True)  # as an agent would
+    if "flips" in case:
+        comm.run_on_rank_zero(lambda: request_flips(case["flips"]))
     config = Train.model_validate(case["train"])
     overrides = {}
     if "deepspeed" in case:
@@ -131,9 +166,13 @@ def run(name, case):
     except JobError as error:
         seen["failure"] = dataclasses.asdict(error.failure)
     seen["gathers"] = gathers
-    comm.barrier()
+    seen["miscalculated"] = [pair for r in comm.all_gather(seen["miscalculated"]) for pair in r]
     if comm.rank == 0:
         (storage / "small" / "filler").unlink(missing_ok=True)
+        if url and seen.get("finished") is not None:
+            fsspec.url_to_fs(url, skip_instance_cache=True)[0].get(
+                f"{url}/", str(folder), recursive=True
+            )
         if output != folder:
             shutil.copytree(output, folder)
         (storage / f"{name}.part").write_text(json.dumps(seen))

@@ -115,6 +115,13 @@ HARDWARE_FAULT = _register(
     advice="Give the node and the GPU in the message to the cluster's administrators. The job "
     "avoids the nodes in `status.avoidedNodes`.",
 )
+STORAGE_UNAVAILABLE = _register(
+    "StorageUnavailable",
+    action="Retry",
+    cause="The [object store](../tasks/object-storage.md) in `output` did not answer.",
+    advice="Check its endpoint, such as `AWS_ENDPOINT_URL` in `env`, and that the pods can reach "
+    "it. After an outage, submit the job again: it resumes from what was stored.",
+)
 EVICTED = _register(
     "Evicted",
     action="RetryUncounted",
@@ -144,8 +151,9 @@ COMMAND_NOT_FOUND = _register(
 DIVERGED = _register(
     "Diverged",
     action="Fail",
-    cause="The loss or its gradient is not finite.",
-    advice="Lower the learning rate, lengthen the warm-up, or use bf16 instead of fp16.",
+    cause="The loss or its gradient is not finite, also when the step is repeated.",
+    advice="Lower the learning rate, lengthen the warm-up, or use bf16 instead of fp16. To skip "
+    "bad batches, set `train.onDivergence.action: skip`.",
 )
 INVALID_DATA = _register(
     "InvalidData",
@@ -191,21 +199,23 @@ STORAGE_NOT_SHARED = _register(
     "StorageNotShared",
     action="Fail",
     cause="The workers do not all see the same output directory.",
-    advice="Use a ReadWriteMany claim that every node mounts, or one worker.",
+    advice="Use a ReadWriteMany claim that every node mounts, a URL as `output`, or one worker.",
 )
 STORAGE_NOT_WRITABLE = _register(
     "StorageNotWritable",
     action="Fail",
     cause="A worker can't write to the output directory.",
     advice="Make the directory writable for the pods' user, by default 1000, or set its owner as "
-    "`runAsUser` in `workerTemplate.spec.securityContext`.",
+    "`runAsUser` in `workerTemplate.spec.securityContext`. For a URL, create the bucket, and give "
+    "the job credentials that may list, read, write and delete under the prefix.",
 )
 UNUSABLE_IMAGE = _register(
     "UnusableImage",
     action="Fail",
-    cause="The image lacks Python 3.10 or later, or for `train` a working MPI.",
+    cause="The image lacks Python 3.10 or later, a package for the URL in `output`, or for "
+    "`train` a working MPI.",
     advice="Use an image with Python 3.10 or later as `python3`, and for `train`, dsjob's "
-    "trainer image or one built on it.",
+    "trainer image or one built on it. Add any package that the message names.",
 )
 VALIDATION_LOSS_TOO_HIGH = _register(
     "ValidationLossTooHigh",

@@ -3,17 +3,20 @@
 import contextlib
 import json
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from deepspeed_operator.errors import DsjobError
 from deepspeed_trainer.checkpoint import formats
 from dsjob_runtime.host.container import log_lines
 from dsjob_runtime.rank.records import NO_IMPROVEMENT
 from dsjob_runtime.wire.report import Report
+from dsjob_runtime.wire.urls import is_url
 
 
 class Display:
@@ -65,7 +68,8 @@ class Display:
             self._task, description=description, completed=progress.step, total=progress.total_steps
         )
 
-    def summary(self, report: Report, output: Path) -> None:
+    def summary(self, report: Report, output: str, variables: Mapping[str, str]) -> None:
+        """Show how the run ended. `output` may be a URL, with credentials in `variables`."""
         show = self._console.print
         restarts = f", after {report.restarts} restart(s)" if report.restarts else ""
         headline = (
@@ -84,7 +88,7 @@ class Display:
             early = " (stopped early: NoImprovement)" if result.reason == NO_IMPROVEMENT else ""
             show(", ".join([f"{result.steps} steps{early}", *metrics]))
             # Only `train` sets a reason. Otherwise a result.json would be the user's script's.
-            written = json.loads((output / "result.json").read_bytes()) if result.reason else {}
+            written = _read_result(output, variables) if result.reason else {}
             if (best := written.get("best", {})).get("step") is not None:
                 show(formats.describe_best(best, output))
             if sample := written.get("sample"):
@@ -92,6 +96,16 @@ class Display:
                 show(_indented(sample))
         if report.saved_output is not False:
             show(f"Output: {output}")
+
+
+def _read_result(output: str, variables: Mapping[str, str]) -> Any:
+    if not is_url(output):
+        return json.loads(Path(output, "result.json").read_bytes())
+    from deepspeed_operator.client.url_files import UrlFiles
+
+    with contextlib.suppress(DsjobError):  # the job has succeeded all the same
+        return json.loads(UrlFiles(output, variables).read("result.json") or "{}")
+    return {}
 
 
 def _format_metrics(loss: float | None, tflops: float | None, samples: float | None) -> list[str]:

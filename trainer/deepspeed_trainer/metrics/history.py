@@ -6,7 +6,7 @@ import statistics
 from typing import Any
 
 from deepspeed_trainer.checkpoint.run_directory import METRICS
-from deepspeed_trainer.storage.base import Storage
+from deepspeed_trainer.storage.base import Log, Storage
 
 Line = dict[str, Any]
 
@@ -16,14 +16,18 @@ _SUMMARIZED = ("tflops", "tflopsPerRank", "samplesPerSecond", "tokensPerSecond",
 class History:
     """A run's metrics.jsonl. Opening it drops the lines after the step that the run resumes at."""
 
-    def __init__(self, storage: Storage, resumed_step: int) -> None:
+    def __init__(self, storage: Storage, resumed_step: int, log: Log | None = None) -> None:
         self._storage = storage
-        self.log = storage.open_log(METRICS)
+        self.log = log or storage.open_log(METRICS)
+        self.rewind(resumed_step)
+
+    def rewind(self, resumed_step: int) -> None:
+        """Drop the lines after a step."""
         self.last: Line = {}
         self.dropped_steps = 0
         self._last_offset = 0  # where the last line starts
         self._size = 0
-        with storage.open(METRICS) as file:
+        with self._storage.open(METRICS) as file:
             for text in file:
                 line = _parse(text)
                 if line and line["step"] <= resumed_step:

@@ -8,12 +8,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from dsjob_runtime import failures
+from dsjob_runtime.agent.bucket import bucket_pids
 from dsjob_runtime.agent.cleanup import remove_stale_files
 from dsjob_runtime.agent.environment import (
     daemon_environment,
     node_environment,
     node_variables,
     rank_environment,
+    snapshots_folder,
     stacks_folder,
 )
 from dsjob_runtime.agent.gpu_health import GpuHealth
@@ -21,6 +23,7 @@ from dsjob_runtime.agent.preflight import Preflight
 from dsjob_runtime.agent.rank import Rank, Tail
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.shims import Shim, listen_for_shims
+from dsjob_runtime.agent.snapshots import create_snapshot_files, remove_snapshot_files
 from dsjob_runtime.agent.stacks import dump_stacks
 from dsjob_runtime.agent.starter import Starter
 from dsjob_runtime.failures import Failure
@@ -58,6 +61,7 @@ class Supervisor:
         self._shim_socket = os.path.join(plan.scratch, "shims.sock")
         listen_for_shims(self._shim_socket, self._start_for_shim)
         stacks_folder(plan).mkdir(exist_ok=True)
+        create_snapshot_files(snapshots_folder(plan), plan.ranks_per_worker)
 
     def start(self, start: p.Start) -> None:
         """Begin an attempt. Under MPI, each rank starts only when its shim connects."""
@@ -112,7 +116,7 @@ class Supervisor:
         """Kill every process of the attempt. Only the warm spare survives."""
         self._start = None
         self.preflight.cancel()
-        await self._children.kill_all(keep=self._starter.persistent_pids)
+        await self._children.kill_all(keep=[*self._starter.persistent_pids, *bucket_pids()])
         self._relay.forget_ranks()
         while self._shims:
             self._shims.pop().close()
@@ -171,6 +175,8 @@ class Supervisor:
             if self._start is start:
                 if failure := rank.failure(status):
                     log_event(failure.message)
+                    if failure.reason == failures.HOST_OUT_OF_MEMORY:  # they may be the cause
+                        remove_snapshot_files(snapshots_folder(plan))
                 for each in numbers:
                     self._relay.send(p.RankEnded(each, failure))
                 # MPICH disconnects in an exit handler, which `os._exit` skips. If mpiexec saw that

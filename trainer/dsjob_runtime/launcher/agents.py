@@ -7,6 +7,7 @@ from dsjob_runtime.launcher.clock import Clock
 from dsjob_runtime.wire.channel import LINE_LIMIT, Channel, tls_context
 from dsjob_runtime.wire.plan import LauncherPlan
 from dsjob_runtime.wire.protocol import Hello, ToLauncher
+from dsjob_runtime.wire.sync import Synced
 
 _MAX_QUEUED_MESSAGES = 4  # of each agent
 
@@ -20,6 +21,7 @@ class AgentConnection:
     queue_slots: asyncio.Semaphore = field(
         default_factory=lambda: asyncio.Semaphore(_MAX_QUEUED_MESSAGES)
     )
+    synced: asyncio.Queue[Synced | None] = field(default_factory=asyncio.Queue)  # None: it is lost
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class AgentRegistry:
 
     def drop(self, agent: AgentConnection) -> None:
         agent.channel.close()
+        agent.synced.put_nowait(None)
         if self.present.get(agent.hello.worker) is agent:
             del self.present[agent.hello.worker]
             self.missing |= self._required & {agent.hello.worker}
@@ -119,7 +122,10 @@ class AgentRegistry:
         self.missing.discard(hello.worker)
         message: ToLauncher | None = hello
         while message and self.present.get(hello.worker) is agent:
-            await self.inbox.put_message(message, agent)
+            if isinstance(message, Synced):  # a sync runs beside whatever reads the inbox
+                agent.synced.put_nowait(message)
+            else:
+                await self.inbox.put_message(message, agent)
             message = await channel.receive(ToLauncher)
         self.drop(agent)
 

@@ -15,6 +15,7 @@ from dsjob_runtime.launcher.agents import AgentRegistry, MpiexecEnded
 from dsjob_runtime.launcher.clock import Clock
 from dsjob_runtime.launcher.limits import EditableLimits
 from dsjob_runtime.launcher.mpi import Mpiexec
+from dsjob_runtime.launcher.output_sync import OutputSync
 from dsjob_runtime.launcher.preflight import find_faulty_workers, run_checks
 from dsjob_runtime.launcher.status import StatusTracker, update_seconds
 from dsjob_runtime.launcher.suspects import Suspects, Verdict, root_causes
@@ -58,6 +59,7 @@ class Attempt:
         self._first_agent = self._workers.agents[plan.workers[0]]
         self._suspects = Suspects(tracker.history, self._workers.nodes, tracker.report.attempts)
         self._watch = Watch(plan, limits, self._workers, self._suspects, tracker, clock)
+        self._sync = OutputSync(plan, self._workers, tracker)
         self._mpi_output: list[str] = []
         self._reaping = False
 
@@ -66,8 +68,13 @@ class Attempt:
 
         Raises Interrupted on SIGTERM or a lost worker. In every case, no rank is left running.
         """
-        if (found := await self._run_and_reap()) is None:
-            return None
+        found: list[Failure] | None = []
+        try:
+            found = await self._run_and_reap()
+        finally:
+            unsynced = await self._sync.finish(succeeded=found is None)
+        if found is None:
+            return Verdict(unsynced) if unsynced else None
         # A rank often notices a lost peer before the launcher does. That failure is not the rank's.
         if lost := self._workers.leaving | self._workers.disconnected:
             self._tracker.enter("restarting", f"Lost worker {min(lost)}")
@@ -77,7 +84,9 @@ class Attempt:
     async def _run_and_reap(self) -> list[Failure] | None:
         workers = self._workers
         try:
-            self._start(await self._prepare())
+            start = await self._prepare()
+            await self._sync.begin()
+            self._start(start)
             if found := await self._watch.run():
                 return found
             with contextlib.suppress(Interrupted, asyncio.TimeoutError):  # it still succeeded

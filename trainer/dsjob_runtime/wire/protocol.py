@@ -31,6 +31,7 @@ from typing import Any
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.rank.records import Beat, Notice, Result, Step
 from dsjob_runtime.wire.plan import Preflight
+from dsjob_runtime.wire.sync import Sync, Synced
 
 
 @dataclass(frozen=True)
@@ -286,6 +287,7 @@ ToAgent = (
     | LookForOutput
     | Check
     | StopCheck
+    | Sync
     | Start
     | RunDaemon
     | Append
@@ -300,6 +302,7 @@ ToLauncher = (
     | Prepared
     | Looked
     | Checked
+    | Synced
     | Output
     | Updates
     | GpuFault
