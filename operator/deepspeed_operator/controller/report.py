@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from deepspeed_operator.api.spec import MAX_WORKERS
 from dsjob_runtime.failures import RESTART_REASONS
 from dsjob_runtime.wire.report import NOTICES_KEPT, Report
 
@@ -32,7 +33,8 @@ def _sanitize(value: Any, field: str) -> Any:
         fields = {name: _sanitize(inner, name) for name, inner in vars(value).items()}
         return dataclasses.replace(value, **fields)
     if isinstance(value, list):
-        return [_sanitize(inner, field) for inner in value[-NOTICES_KEPT:]]
+        limit = MAX_WORKERS if field == "workers" else NOTICES_KEPT
+        return [_sanitize(inner, field) for inner in value[-limit:]]
     if isinstance(value, dict):  # counts by reason, which become labels of a metric
         return {k: _sanitize(count, field) for k, count in value.items() if k in RESTART_REASONS}
     if isinstance(value, float):

@@ -14,7 +14,7 @@ from deepspeed_operator.controller.settings import BadNodeSettings, JobSettings
 from deepspeed_operator.controller.shape import parse_shape, readable_amount
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.wire import codec
-from dsjob_runtime.wire.report import History, Replacement
+from dsjob_runtime.wire.report import History, Move, Replacement
 from tests.unit.operator.builders import (
     NOW,
     SETTINGS,
@@ -32,6 +32,7 @@ ECC = Failure("HardwareFault", "Node b: an ECC error", worker=1)
 PODS = (pod(None), pod(0, node="a"), pod(1, node="b"))
 REPLACE_POD = {"failureRules": [{"action": "ReplacePod", "reasons": ["PodFailed"]}]}
 DISK_FULL = ended(1, 137, node="b", kubelet_failure=Cause("Evicted", "out of disk"))
+TWO_MOVES = codec.dumps(History(moves=[Move(1), Move(2)]))
 LIMITS = codec.dumps(make_job().policy.limits())
 
 
@@ -112,7 +113,7 @@ CASES = {
         run__retries_spent=0,
     ),
     "but not for ever": case(
-        make_job(RUNNING.with_run(history='{"replacements": [1, 2]}'), runPolicy=REPLACE_POD),
+        make_job(RUNNING.with_run(history=TWO_MOVES), runPolicy=REPLACE_POD),
         *PODS[:2],
         DISK_FULL,
         deletes=["launcher-g1", "worker-1-g1"],

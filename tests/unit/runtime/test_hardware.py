@@ -17,7 +17,7 @@ from dsjob_runtime.launcher.preflight import find_faulty_workers
 from dsjob_runtime.launcher.suspects import Suspects, root_causes
 from dsjob_runtime.retry import RetryPolicy, Rule
 from dsjob_runtime.wire.protocol import Checked, Done, GpuFault
-from dsjob_runtime.wire.report import History
+from dsjob_runtime.wire.report import History, Move, Replacement, Report
 from tests import nvml
 
 ECC = "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered"
@@ -100,7 +100,7 @@ def run_job(errors_on, rules=(), faults_on=lambda nodes: []):
         if not decision.retry:
             return decision.failure.reason, retries, blamed
         if decision.replace:
-            history.replacements.append(attempt)
+            history.moves.append(Move(attempt, verdict.failure.symptom))
             for worker in verdict.replacement.workers:
                 blamed[nodes[worker]], nodes[worker] = attempt, next(spare)
     raise AssertionError("the job is retried for ever")
@@ -154,6 +154,7 @@ def test_rules_can_move_a_worker_or_keep_it_in_place():
     move, stay = Rule("ReplacePod", ["ProgramError"]), Rule("Retry", ["HardwareFault"])
     assert run_job(on_node("b", BUG), [move]) == ("Succeeded", 0, {"b": 1})
     assert run_job(on_worker(BUG), [move]) == ("ProgramError", 3, {})
+    assert run_job(on_node("b", UNHANDLED), [move]) == ("ProgramError", 3, {})
     assert run_job(on_node("b", ECC), [stay]) == ("HardwareFault", 3, {})
 
 
@@ -179,6 +180,40 @@ def test_a_crash_that_follows_a_worker_moves_it_again_only_if_the_job_is_stuck(s
         if Suspects(history, nodes, attempt).count(raised(1, ILLEGAL)):
             nodes[1], moved = f"node{attempt}", moved + 1
     assert (moved, history.withdrawn[0]) == (moves, 2)
+
+
+@pytest.mark.parametrize("symptom", [failures.NVML_FAULT, failures.GPU_ERROR])
+def test_an_unrelated_failure_clears_no_node(symptom):
+    history = History(moves=[Move(1, symptom), Move(2, symptom)])
+    verdict = Suspects(history, {1: "c"}, attempt=3).judge([raised(1, BUG)])
+    assert (verdict.failure, history.withdrawn) == (raised(1, BUG), [])
+
+
+@pytest.mark.parametrize(("step", "withdrawn"), [(0, [2]), (1000, [])])
+def test_another_workers_crash_clears_a_node_only_if_leaving_it_did_not_help(step, withdrawn):
+    history, nodes = History(), {0: "a", 1: "z"}
+    for attempt in (1, 2):
+        Suspects(history, nodes, attempt).count(raised(0, ILLEGAL))
+    history.furthest_step = step
+    Suspects(history, nodes, attempt=3).count(raised(1, ILLEGAL))
+    assert history.withdrawn == withdrawn
+
+
+def test_the_last_report_of_a_large_job_fits_whatever_it_asked_to_move():
+    workers = list(range(2048))
+    report = Report(1, stuck_workers=workers, replacement=Replacement(workers, certain=True))
+    assert len(report.to_truncated_json()) <= 3000
+
+
+def test_pairs_within_a_node_do_not_make_the_others_look_slow():
+    nodes = dict(enumerate("abcabd"))
+
+    async def check(groups):
+        seconds = [0.002 if nodes[group[0]] == nodes[group[-1]] else 0.06 for group in groups]
+        pairs = zip(groups, seconds, strict=True)
+        return {worker: Checked(None, "", 0.1, time) for group, time in pairs for worker in group}
+
+    assert asyncio.run(find_faulty_workers(nodes, check)).failures == []
 
 
 def preflight(count, wrong=(), slow=(), slow_link=(), broken=(), flaky=()):

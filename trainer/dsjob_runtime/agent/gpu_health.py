@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import dataclasses
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -109,11 +110,13 @@ class FaultReader:
 class GpuHealth:
     """Watches the worker's GPUs in a thread, and sends each fault once in an attempt.
 
-    A fault between two attempts is sent when the next one begins.
+    A fault between two attempts is sent when the next one begins. If NVML shows more GPUs than the
+    worker's `gpus`, as it does to a privileged pod, a fault may be another job's, so none is fatal.
     """
 
-    def __init__(self, send: Callable[[GpuFault], None]) -> None:
+    def __init__(self, gpus: int, send: Callable[[GpuFault], None]) -> None:
         self.uuids: list[str] = []
+        self._gpus = gpus
         self._send = send
         self._unsent: list[GpuFault] = []
         self._sent: set[GpuFault] | None = None  # None between attempts
@@ -151,6 +154,8 @@ class GpuHealth:
                     request = self._requests.get(timeout=_POLL_SECONDS)
 
     def _on_read(self, faults: list[GpuFault], request: asyncio.Event | None) -> None:
+        if len(self.uuids) > self._gpus:
+            faults = [dataclasses.replace(fault, fatal=False) for fault in faults]
         self._unsent = list(dict.fromkeys([*self._unsent, *faults]))
         if self._sent is not None:
             for fault in self._unsent:

@@ -103,6 +103,7 @@ class Agent:
                 address=own_address(channel.own_address),
                 last_attempt=self._newest[1],
                 node=os.environ.get(NODE_VARIABLE, ""),
+                has_run=self._peers > 0,
             )
             channel.send(hello)
             commands: asyncio.Queue[p.ToAgent | None] = asyncio.Queue()

@@ -52,7 +52,7 @@ class Supervisor:
                 self._command = parse_rank_command(command)
         self._relay = relay
         self._children = Children()
-        self.health = GpuHealth(relay.send)
+        self.health = GpuHealth(plan.gpus or plan.ranks_per_worker, relay.send)
         self.preflight = Preflight(plan, self._children, relay)
         self._starter = Starter(plan, self._command.argv(0), self._children, relay)
         self._starting: set[asyncio.Task[None]] = set()

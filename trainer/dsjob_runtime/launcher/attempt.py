@@ -49,6 +49,7 @@ class Attempt:
         clock: Clock,
         needs_preflight: bool,
     ) -> None:
+        self.started_at: float | None = None  # when the ranks were started
         self._clock = clock
         self._plan = plan
         self._inbox = registry.inbox
@@ -86,6 +87,7 @@ class Attempt:
         try:
             start = await self._prepare()
             await self._sync.begin()
+            self.started_at = self._clock.now()
             self._start(start)
             if found := await self._watch.run():
                 return found
@@ -116,7 +118,7 @@ class Attempt:
         number = self._tracker.report.attempts
         nonce = secrets.token_hex(8)
         count = len(plan.workers)
-        survivors = sum(agent.hello.last_attempt > 0 for agent in self._workers.agents.values())
+        survivors = sum(agent.hello.has_run for agent in self._workers.agents.values())
         prepared = await self._workers.request_all(
             lambda position: p.Prepare(plan.generation, number, f"{nonce}-{position}", survivors),
             p.Prepared,

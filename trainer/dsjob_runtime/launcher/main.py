@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from dsjob_runtime.failures import CONNECTION_LOST, HANG, PREFLIGHT_FAILED, STORAGE_FULL, Failure
+from dsjob_runtime.failures import CONNECTION_LOST, HANG, STORAGE_FULL, Failure
 from dsjob_runtime.host.container import capture_log, init_container
 from dsjob_runtime.host.http import serve_pages
 from dsjob_runtime.host.processes import Children
@@ -27,6 +27,7 @@ from dsjob_runtime.retry import backoff_seconds
 from dsjob_runtime.wire import exits
 from dsjob_runtime.wire.plan import LauncherPlan
 from dsjob_runtime.wire.protocol import Append, Dismiss, RunDaemon
+from dsjob_runtime.wire.report import Move
 
 _HEALTHY_SECONDS = 60  # an attempt that lasts this long counts as progress
 _OPERATOR_SECONDS = 300  # if it has not replaced a worker by then, the ranks try again in place
@@ -43,6 +44,7 @@ class Launcher:
         self._tracker = StatusTracker(plan, RunLog(self._write_run_log))
         self._children = Children()
         self._terminating = asyncio.Event()
+        self._preflight_due = False  # it stays due until an attempt has started its ranks
         capture_log(plan.generation, LogForwarder(self._registry).append)
 
     async def run(self) -> int:
@@ -73,7 +75,7 @@ class Launcher:
         restart_reason = None
         while await self._wait_for_workers():
             attempt = self._begin_attempt(mpiexec, restart_reason)
-            started, furthest = self._clock.now(), history.furthest_step
+            furthest = history.furthest_step
             try:
                 verdict = await attempt.run()
             except Interrupted:
@@ -84,6 +86,7 @@ class Launcher:
                 restart_reason = CONNECTION_LOST
                 continue
             finally:
+                self._preflight_due &= attempt.started_at is None
                 await self._children.kill_all()
             if not verdict:
                 tracker.enter("succeeded", "Every rank succeeded")
@@ -93,15 +96,16 @@ class Launcher:
             restart_reason = failure.reason
             tracker.end_attempt(failure.reason, failure.message)
             progressed = history.furthest_step > furthest
-            if not history.furthest_step:  # it may be a script that reports no steps
-                progressed = (
-                    self._clock.now() - started > _HEALTHY_SECONDS and failure.reason != HANG
-                )
-                history.replacements = [] if progressed else history.replacements
+            if not history.furthest_step and attempt.started_at is not None:
+                seconds = self._clock.now() - attempt.started_at  # a script may report no steps
+                progressed = seconds > _HEALTHY_SECONDS and failure.reason != HANG
+            self._preflight_due |= bool(failure.symptom)
             same_failure = report.failure and _signature(report.failure) == _signature(failure)
             repeats = repeats + 1 if same_failure and not progressed else 1
             if not self._may_retry(verdict, repeats):
                 return exits.JOB_FAILED
+            if progressed and not report.replacement:
+                history.moves = []
             failures_in_a_row = 1 if progressed or failure.mended else failures_in_a_row + 1
             await self._pause(backoff_seconds(failures_in_a_row))
         tracker.enter("interrupted", "Stopped before the job ended")
@@ -113,12 +117,7 @@ class Launcher:
         last_attempts = [agent.hello.last_attempt for agent in present.values()]
         self._tracker.begin_attempt(max(report.attempts, *last_attempts) + 1, restart_reason)
         if restart_reason is None:
-            needs_preflight = any(not present[worker].hello.last_attempt for worker in plan.workers)
-        else:
-            failure = report.failure if restart_reason != CONNECTION_LOST else None
-            needs_preflight = bool(
-                failure and (failure.symptom or failure.reason == PREFLIGHT_FAILED)
-            )
+            self._preflight_due = not all(present[worker].hello.has_run for worker in plan.workers)
         return Attempt(
             plan,
             self._limits,
@@ -126,7 +125,7 @@ class Launcher:
             self._tracker,
             mpiexec,
             self._clock,
-            needs_preflight=needs_preflight,
+            needs_preflight=self._preflight_due,
         )
 
     def _may_retry(self, verdict: Verdict, repeats: int) -> bool:
@@ -149,7 +148,7 @@ class Launcher:
         tracker.notice(Notice(failure.reason, message, warning=True))
         if decision.replace:
             report.replacement = verdict.replacement
-            tracker.history.replacements.append(report.attempts)
+            tracker.history.moves.append(Move(report.attempts, failure.symptom))
             tracker.enter("restarting", "Waiting for the operator to replace the faulty workers")
         else:
             tracker.enter("restarting", "Restarting the ranks in place")
@@ -163,7 +162,7 @@ class Launcher:
             await asyncio.wait_for(self._terminating.wait(), seconds)
         if report.replacement and not self._terminating.is_set():
             report.replacement = None
-            self._tracker.history.replacements.pop()
+            self._tracker.history.moves.pop()
 
     async def _wait_for_workers(self) -> bool:
         """Wait until all workers are connected and stale events are drained. False on SIGTERM."""

@@ -32,8 +32,17 @@ async def find_faulty_workers(
     nodes: Mapping[int, str], check: Callable[[Groups], Awaitable[Results]]
 ) -> Outcome:
     """Check all workers, and then each one with a problem again, beside one that had none."""
+
+    async def check_network(groups: Groups) -> Results:
+        """Drop the times of collectives within one node, which would make all others look slow."""
+        results = await check(groups)
+        for group in groups:
+            if len({nodes[worker] for worker in group}) == 1:
+                results |= {w: replace(results[w], collective_seconds=None) for w in group}
+        return results
+
     groups = _pairs(list(nodes))
-    first = await check(groups)
+    first = await check_network(groups)
     first = _mark_slow(first, first)
     healthy = [worker for worker, result in first.items() if not result.problem]
     again: Groups = []
@@ -43,7 +52,7 @@ async def find_faulty_workers(
             partners = [healthy.pop()] if healthy else []
             if own or partners:
                 again.append([worker, *partners])
-    second = _mark_slow(await check(again), first) if again else {}
+    second = _mark_slow(await check_network(again), first) if again else {}
 
     # The second check counts only if the partner did not spoil it.
     failed = {

@@ -80,7 +80,8 @@ class Suspects:
         nodes = {self._nodes[worker] for worker in workers}
         is_hardware = failure.symptom in _HARDWARE
         if len(nodes) > 1 and failure.symptom and failure.symptom not in _PER_NODE:
-            self._forget(failure.symptom)
+            if earlier := self._forget(failure.symptom):
+                self._reconsider(earlier, worker=None)
             message = f"{failure.message} (and likewise on {len(nodes) - 1} other node(s))"
             reason = failures.HARDWARE_FAULT if is_hardware else failure.reason
             return Verdict(replace(failure, reason=reason, message=message))
@@ -89,19 +90,21 @@ class Suspects:
         if not any(nodes):
             reason = failures.HARDWARE_FAULT if is_hardware and not is_untested else failure.reason
             return Verdict(replace(failure, reason=reason))
-        moves = self._history.replacements
+        moves = [move.attempt for move in self._history.moves if move.symptom == failure.symptom]
         if not self._may_move(failure.symptom):
-            self._withdraw(*moves)
-            message = f"{failure.message} (also after moving to other nodes {len(moves)} times)"
-            return Verdict(replace(failure, message=message))
+            if failure.symptom != failures.NVML_FAULT:
+                self._withdraw(*moves)
+            remark = f" (also after {len(moves)} move(s) to other nodes)" if moves else ""
+            return Verdict(replace(failure, message=failure.message + remark))
+        if failure.symptom == failures.NO_CULPRIT:
+            return Verdict(failure)
         if is_hardware:
             # A second move in a row may be chasing a bug, which must not leave the job no node.
             certain = failure.symptom == failures.NVML_FAULT or not (moves or is_untested)
             return Verdict(self._as_fault(failure), Replacement(workers, certain))
         if failure.reason != failures.HARDWARE_FAULT:
             failure = self.count(failure) or failure
-        certain = failure.reason != failures.HARDWARE_FAULT and not moves  # a user's rule
-        return Verdict(failure, Replacement(workers[:1], certain))
+        return Verdict(failure, Replacement(workers[:1], certain=False))
 
     def count(self, failure: Failure) -> Failure | None:
         """Count an unexplained failure against its node. Return a HardwareFault if it must go."""
@@ -109,7 +112,9 @@ class Suspects:
         if worker is None or symptom not in _STRIKES or not (node := self._nodes[worker]):
             return None
         # Several nodes may be slow at once, whereas a crash elsewhere speaks for the first node.
-        earlier = self._forget(symptom, worker if symptom == failures.SLOWNESS else None, node)
+        earlier = self._forget(symptom, worker if symptom == failures.SLOWNESS else None)
+        if earlier and earlier.node != node:
+            self._reconsider(earlier, worker)
         step = self._history.furthest_step
         current = Suspicion(symptom, worker, node, furthest_step=step)
         is_stuck = False
@@ -117,7 +122,7 @@ class Suspects:
             # Each of a node's workers moves once.
             count = earlier.count + 1 if earlier.worker == worker else _STRIKES[symptom]
             current = replace(earlier, worker=worker, count=count, furthest_step=step)
-            is_stuck = 0 < step == earlier.furthest_step and not self._history.replacements
+            is_stuck = 0 < step == earlier.furthest_step and not self._history.moves
         elif earlier and earlier.worker == worker:
             follows = earlier.follows_worker or earlier.replaced_in is not None
             current = replace(current, follows_worker=follows)
@@ -133,18 +138,23 @@ class Suspects:
         return self._as_fault(failure, repeated)
 
     def _may_move(self, symptom: str) -> bool:
-        limit = _MAX_MOVES_FOR_NVML if symptom == failures.NVML_FAULT else MAX_MOVES
-        return len(self._history.replacements) < limit
+        is_nvml = symptom == failures.NVML_FAULT
+        moves = [m for m in self._history.moves if (m.symptom == failures.NVML_FAULT) == is_nvml]
+        return len(moves) < (_MAX_MOVES_FOR_NVML if is_nvml else MAX_MOVES)
 
-    def _forget(self, symptom: str, worker: int | None = None, node: str = "") -> Suspicion | None:
-        """Remove and return the suspicion of this kind, and clear its node unless it is `node`."""
+    def _forget(self, symptom: str, worker: int | None = None) -> Suspicion | None:
+        """Remove and return the suspicion of this kind: any, or only that of `worker`."""
         for suspicion in self._history.suspicions:
             if suspicion.symptom == symptom and worker in (None, suspicion.worker):
                 self._history.suspicions.remove(suspicion)
-                if suspicion.replaced_in and suspicion.node != node:
-                    self._withdraw(suspicion.replaced_in)
                 return suspicion
         return None
+
+    def _reconsider(self, earlier: Suspicion, worker: int | None) -> None:
+        """Clear a node that was left, if the same failure on another one speaks for it."""
+        has_not_helped = earlier.furthest_step == self._history.furthest_step
+        if earlier.replaced_in and (earlier.worker == worker or has_not_helped):
+            self._withdraw(earlier.replaced_in)
 
     def _withdraw(self, *attempts: int) -> None:
         self._history.withdrawn = sorted({*self._history.withdrawn, *attempts})[-_KEPT:]

@@ -101,7 +101,7 @@ class Watch:
         if report.retries_spent:
             history.progress_seconds += self._seconds - (self._progressed_at or self._seconds)
         self._furthest_step, self._progressed_at = history.furthest_step, self._seconds
-        history.replacements = []
+        history.moves = []
         if 0 < limits.backoff_reset_seconds <= history.progress_seconds:
             message = (
                 f"After {history.progress_seconds} s of progress, the {report.retries_spent} "

@@ -67,6 +67,8 @@ class Workers:
                 report.stuck_workers = sorted(busy)
                 if busy and report.state != "restarting":
                     self._tracker.enter("restarting", f"Worker {report.stuck_workers[0]} is stuck")
+                if busy <= {worker for worker, fault in self.gpu_faults if fault.fatal}:
+                    return  # that fault is the verdict, and the pods are replaced either way
 
     def drop_leaving(self) -> None:
         """Disconnect the agents that got SIGTERM, which lets them exit."""

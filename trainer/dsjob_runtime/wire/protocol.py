@@ -43,6 +43,7 @@ class Hello:
     address: str
     last_attempt: int
     node: str = ""  # empty outside a cluster
+    has_run: bool = False  # it has been told to start ranks, so it has passed any preflight check
 
 
 @dataclass(frozen=True)

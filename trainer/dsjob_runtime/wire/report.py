@@ -48,6 +48,14 @@ class Suspicion:
     follows_worker: bool = False  # to another node, so the program is the cause
 
 
+@dataclass(frozen=True)
+class Move:
+    """Workers were moved after this attempt, whose failure had this symptom."""
+
+    attempt: int
+    symptom: str = ""
+
+
 @dataclass
 class History:
     """What a launcher has learned about the job's failures, which its successor needs."""
@@ -55,9 +63,8 @@ class History:
     furthest_step: int = 0
     progress_seconds: int = 0  # since the last counted retry
     suspicions: list[Suspicion] = field(default_factory=list)
-    # Attempts after which workers were moved: since the last progress, and in error.
-    replacements: list[int] = field(default_factory=list)
-    withdrawn: list[int] = field(default_factory=list)
+    moves: list[Move] = field(default_factory=list)  # since the last progress
+    withdrawn: list[int] = field(default_factory=list)  # the attempts of moves that were in error
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,7 @@ class Report:
 
     def to_truncated_json(self, limit: int = LAST_REPORT_BYTES) -> str:
         """Return JSON of at most `limit` bytes, dropping old notices first, then log lines."""
-        report = dataclasses.replace(self)
+        report = dataclasses.replace(self, replacement=None, stuck_workers=self.stuck_workers[:20])
         while len(text := codec.dumps(report)) > limit:
             failure = report.failure
             if len(report.notices) > 2 or (report.notices and not failure):

@@ -16,6 +16,7 @@ from dsjob_runtime import failures
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.retry import MAX_MOVES, backoff_seconds
 from dsjob_runtime.wire import exits
+from dsjob_runtime.wire.report import Move
 
 # The kubelet's failure reasons that are the pod's fault, unless it also marked a disruption.
 _POD_FAULTS = ("Evicted", "DeadlineExceeded", "InitFailed")
@@ -69,14 +70,14 @@ def handle_pod_failure(job: Job, status: Status, job_pods: JobPods, now: datetim
     stalled = (step or 0) <= (furthest or 0) and bool(step or job.spec.train)
     repeats = status.run.repeats + 1 if same_reason and stalled else 1
     node, past = pod.node if pod else None, history(status)
-    can_replace = bool(node) and len(past.replacements) < MAX_MOVES
+    can_replace = bool(node) and len(past.moves) < MAX_MOVES
     policy = job.policy.retry_policy()
     decision = policy.decide(failure, status.run.retries_spent, repeats, can_replace)
     last_failure = to_last_failure(decision.failure, job_pods, pod)
     if not decision.retry:
         return failed(status, last_failure)
     if decision.replace:
-        past.replacements.append(status.run.attempts)
+        past.moves.append(Move(status.run.attempts))
     if decision.retries_spent > status.run.retries_spent:
         past.progress_seconds = 0
     status = with_history(status, past)
