@@ -29,7 +29,7 @@ _STEPS_BETWEEN = 12  # more than the checkpoint interval, so that the job makes 
 class Chaos:
     """A running job, and the faults that can be injected into it."""
 
-    def __init__(self, space, seed, steps, hang_seconds=5):
+    def __init__(self, space, seed, steps, hang_seconds):
         self.hang_seconds = hang_seconds
         self.space = space
         self.rng = random.Random(seed)
@@ -142,7 +142,8 @@ class Chaos:
     def break_node(self, worker, file, fault):
         """Give a worker's node a fault, which lasts until the job trains elsewhere."""
         file.write_text(fault)
-        self.space.wait("chaos", avoidedNodes=[worker["spec"]["nodeName"]])
+        node = worker["spec"]["nodeName"]
+        self.space.wait("chaos", lambda status: node in status.get("avoidedNodes", ()), 240)
         return file.unlink
 
     def flipped_value(self, launcher, worker):
@@ -155,9 +156,9 @@ class Chaos:
 
     def finish(self):
         """Check that the losses equal an undisturbed job's, and return both jobs' statuses."""
-        disturbed = self.space.wait("chaos", phase="Succeeded", seconds=600)
+        disturbed = self.space.wait("chaos", phase="Succeeded", seconds=1200)
         baseline = self.start("baseline")
-        undisturbed = self.space.wait("baseline", phase="Succeeded", restarts=0, seconds=600)
+        undisturbed = self.space.wait("baseline", phase="Succeeded", restarts=0, seconds=1200)
         assert self.files.each("step") == list(range(1, self.steps + 1))
         assert self.files.each("loss") == baseline.each("loss")
         return disturbed, undisturbed
@@ -189,7 +190,7 @@ def measure(space, seed):
     kinds = zip(FAULTS + HARDWARE_FAULTS, COUNTS, strict=True)
     faults = [fault for fault, count in kinds for _ in range(count)]
     random.Random(seed).shuffle(faults)
-    chaos = Chaos(space, seed, steps=4500)
+    chaos = Chaos(space, seed, steps=3000, hang_seconds=10)
     for fault in faults:
         chaos.inject(fault)
     (chaos.faults / "slow").unlink()

@@ -13,6 +13,7 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_KILLS_AT_ONCE = 64  # asyncio loses signals if a few hundred are pending
 _MAX_LINE_BYTES = 1 << 16
 # A carriage return ends a line too, or a progress bar would show nothing until it finished.
 _LINE_END = re.compile(rb"\r\n|[\r\n]")
@@ -127,9 +128,11 @@ class Children:
     async def kill_all(self, keep: Sequence[int] = ()) -> None:
         """Kill all descendants and wait for them, even those that left their session or group."""
         while pids := set(_child_pids()).difference(keep):
-            for pid in pids:
+            for count, pid in enumerate(pids, 1):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGKILL)
+                if count % _KILLS_AT_ONCE == 0:
+                    await asyncio.sleep(0.005)
             await asyncio.sleep(0.005)
             self._reap()
 

@@ -127,7 +127,7 @@ class Suspects:
             follows = earlier.follows_worker or earlier.replaced_in is not None
             current = replace(current, follows_worker=follows)
         # What follows a worker is the program's, but a stuck job has nothing else to try.
-        must_go = is_stuck if current.follows_worker else current.count == _STRIKES[symptom]
+        must_go = is_stuck or (current.count == _STRIKES[symptom] and not current.follows_worker)
         must_go = must_go and self._may_move(symptom)
         if must_go:
             current = replace(current, replaced_in=self._attempt)
