@@ -90,6 +90,7 @@ class Mpiexec:
         def forward(hosts: list[str]) -> None:
             for host in hosts:
                 command = (self._commands / host).read_text()
+                (self._commands / host).unlink()  # ext4 would flush a file that is overwritten
                 run_on_worker(int(host.removeprefix(_HOST_PREFIX)), command)
 
         # Open for writing too, or each shell's exit would end the input.
