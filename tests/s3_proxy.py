@@ -14,6 +14,7 @@ LOSE_ANSWER = "lose the answer"
 CUT_ANSWER = "cut the answer short"
 CORRUPT = "flip a bit of the request's body"
 DENY = "deny"
+NO_ROUTE = "answer 404, as an ingress does while the store restarts"
 
 _ERRORS = {THROTTLE: (503, "SlowDown"), DENY: (403, "AccessDenied")}
 
@@ -56,6 +57,9 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in _ERRORS:
             status, code = _ERRORS[fault]
             data = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            headers = [("Content-Length", len(data))]
+        elif fault == NO_ROUTE:
+            status, data = 404, b"404 page not found\n"
             headers = [("Content-Length", len(data))]
         else:
             if fault == CORRUPT and body:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 
 import psutil
@@ -10,6 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from deepspeed_operator.controller.children.strategic_merge import merge
 from tests import s3, s3_proxy
 from tests.helpers import ONE_THREAD, eventually, job
 from tests.local.runner import Runner
@@ -32,6 +34,8 @@ TRAIN = gpt(
 LORA = gpt(gpt={"lora": {}}, stop={"steps": 4})
 PRETRAINED = {"layers": None, "hidden": None, "heads": None, "pretrained": "s3://data/run/model"}
 AFTER_RUN = {"needs": ["run"]}
+UNSHARED = {"ownStorage": True, **AFTER_RUN}
+ONE_STEP = gpt(gpt={"data": TRAIN["gpt"]["data"]}, stop={"steps": 1}, parallel={"zero": 3})
 ON_TWO_WORKERS = {
     "folder": {"train": TRAIN},
     "half": {"train": TRAIN, "output": "s3://data/run", "stopAt": 7},
@@ -43,6 +47,9 @@ ON_TWO_WORKERS = {
         **AFTER_RUN,
     },
     "from-export": {"train": gpt(initFrom="s3://data/run/model", stop={"steps": 1}), **AFTER_RUN},
+    "unshared-export": {"train": ONE_STEP | {"initFrom": "s3://data/run/model"}, **UNSHARED},
+    "unshared-pretrained": {"train": merge(ONE_STEP, {"gpt": {"model": PRETRAINED}}), **UNSHARED},
+    "unshared-path": {"train": ONE_STEP | {"initFrom": "model"}, **UNSHARED},
     "pretrained": {
         "train": gpt(gpt={"model": PRETRAINED}, stop={"steps": 1}),
         "output": "s3://data/pretrained",
@@ -126,6 +133,16 @@ def test_init_from_and_pretrained_take_urls(runs):
     assert losses == close_to([losses[-1]] * 4, 1e-4)
     transformers.AutoModelForCausalLM.from_pretrained(runs.files("pretrained").folder / "model")
     assert losses[0] < runs.files("run").lines[0]["loss"] - 0.5
+
+
+@pytest.mark.parametrize("name", ["unshared-export", "unshared-pretrained"])
+def test_workers_that_share_only_the_output_all_get_the_weights_at_a_url(runs, name):
+    assert runs.files(name).each("loss") == close_to(runs.files("from-export").each("loss"), 1e-4)
+
+
+def test_init_from_a_folder_that_a_worker_lacks_is_an_error(runs):
+    shutil.copytree(runs.files("run").folder / "model", runs.storage / "unshared-path-0/model")
+    assert "rank 1 finds no weights" in runs.files("unshared-path").seen["failure"]["message"]
 
 
 def test_frozen_weights_come_back_to_a_new_worker_and_stay_the_adapters_base(runs):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from deepspeed_trainer.budget import Position
+from deepspeed_trainer.checkpoint.export import Exporter
 from deepspeed_trainer.checkpoint.fence import Fence
 from deepspeed_trainer.checkpoint.manager import CheckpointManager
 from deepspeed_trainer.checkpoint.run_directory import RunDirectory, RunIdentity
@@ -19,11 +20,15 @@ from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.storage import retries, transfer
 from deepspeed_trainer.storage.base import Range
 from deepspeed_trainer.storage.bucket import BucketStorage
+from deepspeed_trainer.storage.folder import FolderStorage
 from deepspeed_trainer.storage.locations import open_storage
 from deepspeed_trainer.storage.object_store import PART_BYTES, ObjectStore
+from dsjob_runtime.bucket.serve import Objects
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import records
 from tests import s3, s3_proxy
+from tests.train_jobs import GPT, TEXT
+from tests.training import open_gpt
 
 pytestmark = pytest.mark.slow
 
@@ -307,3 +312,43 @@ def test_a_download_of_files_that_change_leaves_nothing(proxy, bucket, tmp_path)
     with pytest.raises(JobError, match="changed while it was downloaded"):
         transfer.download(root, tmp_path / "copy", files)
     assert list(tmp_path.rglob("*")) == [tmp_path / "copy"]
+
+
+def test_a_404_from_an_ingress_is_an_outage(proxy, tmp_path):
+    attempt = Attempt(open_storage(URL), tmp_path, 1)
+    proxy.reset()
+    proxy.fault = lambda _: s3_proxy.NO_ROUTE if len(proxy.requests) < 3 else None
+    attempt.fence.check()
+    assert len(proxy.requests) == 3
+
+    proxy.reset()
+    objects = Objects(URL)  # which a script's folder is synced with
+    assert objects.read("absent") is None
+    proxy.fault = lambda _: s3_proxy.NO_ROUTE
+    with pytest.raises(ConnectionError):
+        objects.read(".dsjob-writer")
+
+
+@pytest.mark.parametrize("request_kind", ["list-type", "DELETE"])
+def test_a_stale_attempt_does_not_clear_a_later_ones_model(proxy, tmp_path, request_kind):
+    (tmp_path / "corpus.txt").write_text(TEXT)
+    model = (root := open_storage(URL)).child("model")
+    exporter = Exporter(
+        open_gpt(GPT["gpt"], tmp_path),
+        frozen=FolderStorage(tmp_path / "frozen"),
+        precision="fp32",
+        guard=Attempt(root, tmp_path, 1).fence.check,
+    )
+    model.write("export.json", b"old")
+    model.write("model.safetensors", b"old")
+
+    def take_over(request):
+        if request_kind in request.method + request.path:
+            proxy.reset()
+            Attempt(root, tmp_path, 2)
+            model.write("model.safetensors", b"new")
+
+    proxy.fault = take_over
+    with pytest.raises(JobError, match="A later attempt has taken over"):
+        exporter.begin(model)
+    assert model.read("model.safetensors") == b"new"

@@ -1,14 +1,21 @@
 """Two workers sync their output folders with a real S3 server, and are killed at any request."""
 
+import asyncio
+import errno
 import itertools
 import os
 import threading
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from dsjob_runtime.agent import output_sync
 from dsjob_runtime.agent.output_sync import WorkerSync
 from dsjob_runtime.agent.synced_folder import SyncedFolder
 from dsjob_runtime.bucket.serve import Objects
+from dsjob_runtime.launcher.output_sync import OutputSync
 from dsjob_runtime.wire.sync import Sync
 from tests import s3
 
@@ -71,6 +78,7 @@ class Workers:
 def test_a_kill_at_any_request_leaves_one_save_or_the_other(tmp_path):
     old = {"latest": "1", "step-1/0": "a", "optimizer-1": "old"}
     new = {"latest": "2", "step-2/0": "b", "step-2/1": "c", "optimizer-1": "new"}
+    new["step-2/metrics.csv"] = "d"
     outcomes = []
     for writes in itertools.count():
         workers = Workers(tmp_path, f"s3://data/run-{writes}")
@@ -78,7 +86,7 @@ def test_a_kill_at_any_request_leaves_one_save_or_the_other(tmp_path):
         workers.write(1, {"optimizer-1": "old"})
         assert not workers.sync()
         workers.write(0, {"latest": "2", "step-1/0": None, "step-2/0": "b"})
-        workers.write(1, {"optimizer-1": "new", "step-2/1": "c"})
+        workers.write(1, {"optimizer-1": "new", "step-2/1": "c", "step-2/metrics.csv": "d"})
         workers.writes = itertools.repeat(None, writes)
         try:
             finished = not workers.sync()
@@ -134,3 +142,57 @@ def test_a_survivor_drops_what_the_bucket_lacks_and_links_and_times_come_back(tm
     assert sorted(os.listdir(folder)) == ["last", "step-10", "step-9"]
     assert [(folder / name / "a").read_text() for name in ("step-9", "last")] == ["a", "b"]
     assert (folder / "step-9").stat().st_mtime == 1000
+
+
+@pytest.mark.parametrize("shard", ["new", "old"])
+def test_deleting_a_restored_copy_spares_what_another_worker_has_stored_since(tmp_path, shard):
+    first = Workers(tmp_path)
+    first.write(0, {"latest/0": "old", "latest/1": "old", "latest/2": "old"})
+    assert not first.sync()
+    workers = Workers(tmp_path)
+    for worker in (0, 1):
+        workers.write(worker, {"latest/0": None, "latest/1": None, "latest/2": None})
+        workers.write(worker, {f"latest/{worker}": shard})
+        assert not workers.sync()
+    assert Workers(tmp_path).files() == {"latest/0": shard, "latest/1": shard}
+
+
+@pytest.mark.parametrize("last_steps", [["accept"], []])
+def test_a_worker_deletes_a_file_that_it_has_replaced(tmp_path, last_steps):
+    workers = Workers(tmp_path)
+    workers.write(0, {"state": "old"})
+    assert not workers.sync()
+    workers.write(0, {"state": "newer"})
+    assert not workers.take("scan", "freeze", "settle", "upload", "commit", *last_steps)
+    workers.write(0, {"state": None})
+    assert not workers.sync()
+    assert Workers(tmp_path).files() == {}
+
+
+def test_a_link_to_a_file_on_another_mount_is_uploaded(tmp_path, monkeypatch):
+    workers = Workers(tmp_path)
+    (tmp_path / "elsewhere").write_text(LARGE)
+    (workers.folders[0] / "link").symlink_to(tmp_path / "elsewhere")
+    refusal = OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+    monkeypatch.setattr(Path, "hardlink_to", mock.Mock(side_effect=refusal))
+    assert not workers.sync()
+    assert Workers(tmp_path).files() == {"link": LARGE}
+
+
+def test_a_file_that_stays_open_is_left_out_with_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(output_sync, "_SAVE_SECONDS", 0)
+    workers, replies, notices = Workers(tmp_path, count=1), asyncio.Queue(), []
+
+    def send(command):
+        replies.put_nowait(workers._syncs[0].take(command, threading.Event()))
+
+    agents = {0: SimpleNamespace(channel=SimpleNamespace(send=send), synced=replies)}
+    launcher = OutputSync(None, SimpleNamespace(agents=agents), SimpleNamespace(notice=notices.append))
+    launcher._writer = workers._writer
+    workers.write(0, {"state": "complete"})
+    with (workers.folders[0] / "results.h5").open("w"):
+        asyncio.run(launcher._upload([0]))
+    assert [(n.reason, "results.h5" in n.message) for n in notices] == [("OutputNotSynced", True)]
+    asyncio.run(launcher._upload([0]))
+    assert len(notices) == 1
+    assert Workers(tmp_path).files().keys() == {"state", "results.h5"}

@@ -230,3 +230,37 @@ def test_snapshots_outlive_killed_ranks(runs):
     files = runs.files("killed")
     assert (output.count("SIGKILL") >= 2, resumed_step(files)) == (True, 8)
     assert_same_run(files, runs.files("unbroken"))
+
+
+# The weights of an export are staged only once the next one waits for them.
+SLOW_STAGING = """
+import spirals
+from deepspeed_trainer.training.periodic_export import PeriodicExporter
+
+class Spirals(spirals.Spirals):
+    pass
+
+def is_writing(self, usual=PeriodicExporter.is_writing.fget):
+    return bool(self._staging) if isinstance(self._run.workload, Spirals) else usual(self)
+
+PeriodicExporter.is_writing = property(is_writing)
+"""
+
+
+def test_slow_exports_leave_room_for_checkpoints_and_snapshots(runs, bucket):
+    (runs.storage / "slow.py").write_text(SLOW_STAGING)
+    steps = range(2, 12, 2)
+    train = spirals(
+        custom={"class": "slow:Spirals"},
+        stop={"epochs": None, "steps": 12},
+        checkpoint={"every": {"steps": 7}, "background": False},
+        export={"at": [(step - 0.5) / 12 for step in steps]},
+    )
+    case = {"train": train, "output": "s3://data/slow"} | CLOCK
+    runs.many({"slow-crashed": case | {"crashAt": 11}}, workers=2)
+    eventually(lambda: bucket.glob("data/slow/checkpoints/step-000000007-*/manifest.json"))
+    runs.many({"slow": case}, workers=2)
+    files = runs.files("slow")
+    assert files.seen["notices"]["SnapshotRestored"] == "Restored step 10 from memory."
+    exports = sorted(files.folder.glob("exports/*/export.json"))
+    assert [json.loads(path.read_text())["step"] for path in exports] == list(steps)

@@ -5,6 +5,7 @@ A case has `train`, and may have:
   deepspeed         a DeepSpeed config
   copy              the case whose run directory it starts from
   output            its run directory or URL, if that is not NAME. It is copied there afterwards.
+  ownStorage        gives each rank a storage root of its own, as without spec.storage
   flips             the files to create in the folder of flipped.py's workloads
   crashAt           the step in which all ranks fail, with no save
   jobId             the job's ID, if it is to be another job
@@ -121,6 +122,7 @@ def run(name, case):
         clock = FakeClock(case["secondsPerStep"], case.get("secondsPerExport", 0))
     case_env = dataclasses.replace(
         env,
+        storage_dir=storage / f"{name}-{env.rank}" if case.get("ownStorage") else storage,
         output_dir=output,
         output_url=url,
         clock=clock or env.clock,

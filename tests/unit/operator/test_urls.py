@@ -52,6 +52,25 @@ def test_a_url_that_cannot_hold_a_run_is_refused(output, problem):
     assert "hunter2" not in problems
 
 
+@pytest.mark.parametrize("field", ["initFrom", "pretrained"])
+@pytest.mark.parametrize(
+    ("url", "problem"),
+    [
+        ("s3://bucket", None),
+        ("s3://bucket/model/", None),
+        ("owner/model", None),
+        ("ftp://host/model", "has a scheme"),
+        ("s3:/bucket/model", "is not a valid URL"),
+        ("s3://key:hunter2@bucket/model", "must have no credentials"),
+    ],
+)
+def test_a_url_that_cannot_hold_a_model_is_refused(field, url, problem):
+    given = {field: url} if field == "initFrom" else {"gpt": GPT["gpt"] | {"model": {field: url}}}
+    problems = str(make_job(train=GPT | given).problems or "")
+    assert f"{field}: {problem}" in problems if problem else not problems
+    assert "hunter2" not in problems
+
+
 @pytest.mark.parametrize("spec", [{}, {"output": URL, "train": GPT}])
 def test_only_a_synced_folder_has_an_interval(spec):
     assert "spec.outputSyncSeconds" in str(make_job(outputSyncSeconds=5, **spec).problems)

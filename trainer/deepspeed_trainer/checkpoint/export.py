@@ -84,9 +84,7 @@ class Exporter:
 
     def begin(self, target: Storage) -> list[Part]:
         """Empty `target`, and divide its weights into files."""
-        self._guard()
-        target.remove(EXPORT_MANIFEST)
-        target.remove_all()
+        transfer.clear(target, self._guard, marker=EXPORT_MANIFEST)
         if self._adapter_only or has_custom_export(self._workload):
             return []
         groups, sources = self._trace()

@@ -39,7 +39,7 @@ class Saver:
         engine: Engine,
         checkpoints: CheckpointManager,
         metrics_log: Log | None = None,
-        commit_exports: Callable[[], futures.Future[None] | None] = lambda: None,
+        commit_exports: Callable[[int], futures.Future[None] | None] = lambda _: None,
     ) -> None:
         """A checkpoint is committed only after `metrics_log` and the exports of its steps."""
         self._commit_exports = commit_exports
@@ -63,9 +63,9 @@ class Saver:
         return any(write and not write.done() for write in writes)
 
     @property
-    def is_pending(self) -> bool:
-        """Whether a save has been started, and `commit` has not been called for it."""
-        return self._pending is not None
+    def pending_step(self) -> int | None:
+        """The step of a save that has been started, if `commit` has not been called for it."""
+        return self._pending.state.position.step if self._pending else None
 
     @property
     def best_steps(self) -> list[int | None]:
@@ -98,7 +98,7 @@ class Saver:
                 self._manifest_write.result()  # raises if it failed
             return
         self._pending = None
-        exports = self._commit_exports()
+        exports = self._commit_exports(pending.state.position.step)
         parts = collect(self._comm, pending.written, pending.checkpoint)
         self._checkpoints.latest = pending.checkpoint
         if self._comm.rank == 0:

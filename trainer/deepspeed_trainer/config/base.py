@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
 
+from dsjob_runtime.wire.urls import is_url, source_problem
+
 # Paths, arguments and environment variables can't contain NUL.
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 FilePath = Annotated[Text, Field(min_length=1, max_length=1024)]
@@ -24,6 +26,15 @@ def _check_encoding(name: str) -> str:
 
 
 Encoding = Annotated[Text, Field(min_length=1, max_length=64), AfterValidator(_check_encoding)]
+
+
+def _check_location(location: str) -> str:
+    if is_url(location) and (problem := source_problem(location)):
+        raise field_error(problem)
+    return location
+
+
+Location = Annotated[FilePath, AfterValidator(_check_location)]  # a path, or a URL in a bucket
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, Encoding, FilePath, Model, Name, field_error, one_of
+from deepspeed_trainer.config.base import Cel, Encoding, FilePath, Location, Model, Name, field_error, one_of
 from deepspeed_trainer.config.workload import (
     HEADS_DIVIDE,
     Pretrained,
@@ -122,7 +122,7 @@ class Bert(WorkloadSettings):
 
     model: BertModel
     data: BertData
-    tokenizer: FilePath | None = None
+    tokenizer: Location | None = None
     """Tokenizer folder or Hugging Face Hub ID. Defaults to the pretrained model's tokenizer, or to
     BERT's for text data."""
     classify: Classify | None = None

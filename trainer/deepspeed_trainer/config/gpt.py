@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, Name, Text, field_error, one_of
+from deepspeed_trainer.config.base import Cel, FilePath, Location, Model, Name, Text, field_error, one_of
 from deepspeed_trainer.config.gpt_data import GptData
 from deepspeed_trainer.config.workload import Parallelism, Pretrained, SizedModel, WorkloadSettings
 
@@ -92,7 +92,7 @@ class Lora(Model):
     targets: list[Text] | None = Field(None, min_length=1, max_length=64)
     """Names of the modules to adapt, such as q_proj. Defaults to all linear layers except the
     output layer."""
-    adapter: FilePath | None = None
+    adapter: Location | None = None
     """Folder or Hugging Face Hub ID of a peft adapter to train further. It sets the rank, alpha and
     targets."""
 
@@ -116,7 +116,7 @@ class Gpt(WorkloadSettings):
     model: GptModel
     lora: Lora | None = None
     data: GptData
-    tokenizer: FilePath | None = None
+    tokenizer: Location | None = None
     """Tokenizer folder or Hugging Face Hub ID. Defaults to the pretrained model's tokenizer, or
     else a byte-level one."""
     special_tokens: list[Name] | None = Field(None, min_length=1, max_length=4096)

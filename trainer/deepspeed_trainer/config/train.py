@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, field_error, one_of
+from deepspeed_trainer.config.base import Cel, FilePath, Location, Model, field_error, one_of
 from deepspeed_trainer.config.bert import Bert
 from deepspeed_trainer.config.chunks import Chunks
 from deepspeed_trainer.config.divergence import OnDivergence
@@ -111,7 +111,7 @@ class Train(Model):
     model state between GPU, host and disk, to train models larger than memory."""
     seed: int = Field(0, ge=0, le=(1 << 32) - 1)
     """Random seed for weight initialization, sample order and all other randomness."""
-    init_from: FilePath | None = None
+    init_from: Location | None = None
     """Run folder, checkpoint or export to load the initial weights from, as a path or a URL."""
     global_batch_size: int = Field(32, ge=1, le=1 << 24)
     """Samples per optimizer step, across all ranks. Need not be divisible by the rank count."""

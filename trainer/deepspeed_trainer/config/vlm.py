@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Encoding, FilePath, Model, Text, field_error, one_of
+from deepspeed_trainer.config.base import Encoding, FilePath, Location, Model, Text, field_error, one_of
 from deepspeed_trainer.config.gpt import GptModel, Lora
 from deepspeed_trainer.config.workload import (
     HEADS_DIVIDE,
@@ -117,7 +117,7 @@ class Vlm(WorkloadSettings):
     """Parts of the model to freeze. `connector` covers `qformer`, `queries` and `projection`."""
     lora: Lora | None = None
     data: VlmData
-    tokenizer: FilePath | None = None
+    tokenizer: Location | None = None
     """Tokenizer folder or Hugging Face Hub ID. Defaults to the language model's tokenizer, or else
     a byte-level one."""
 

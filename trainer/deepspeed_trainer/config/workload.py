@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Model, Text, field_error
+from deepspeed_trainer.config.base import Cel, FilePath, Location, Model, Text, field_error
 
 Parallelism = Literal["tensor", "sequence", "pipeline"]
 
@@ -65,7 +65,7 @@ class SizedModel(Model):
 class Pretrained(Model):
     """The source of a pretrained model."""
 
-    pretrained: FilePath | None = None
+    pretrained: Location | None = None
     """Model folder, its URL, or a Hugging Face Hub ID. Set HF_TOKEN for private or gated models."""
     revision: Text | None = Field(None, min_length=1, max_length=256)
     """Branch, tag or commit on the Hub. A run stays pinned to the commit that it started with."""

@@ -20,7 +20,7 @@ def open_storage(location: str | Path, base: Path = Path()) -> Storage:
     if not urls.is_url(location):
         return FolderStorage(base / location)
     url = str(location).rstrip("/")
-    if problem := urls.url_problem(f"{url}/file"):  # a model may be at the top of its bucket
+    if problem := urls.source_problem(url):
         raise JobError(failures.INVALID_SPEC, f"The URL {problem}")
     try:
         store = S3Store() if urls.package_for(url) == "s3fs" else ObjectStore.for_url(url)

@@ -19,6 +19,7 @@ _FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS = 0.1, 10.0
 _TRANSIENT_STATUSES = (408, 409, 429)  # and the server's own errors
 # S3 sends these with status 400, for a request that was damaged or delayed on its way.
 _TRANSIENT_CODES = ("BadDigest", "IncompleteBody", "RequestTimeout", "XAmzContentSHA256Mismatch")
+_MISSING_CODES = ("NoSuchKey", "NoSuchUpload")
 _FULL_CODES = ("QuotaExceeded", "XMinioAdminBucketQuotaExceeded", "XMinioStorageFull")
 _NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError")
 _BAD_SETTINGS = (
@@ -111,6 +112,8 @@ def _lasting_error(url: str, error: Exception) -> Exception | None:
     status, code = _answer(error)
     if code == "NoSuchBucket":
         return no_bucket(url)
+    if status == 404 and code not in _MISSING_CODES and _expects_code(error):
+        return None  # from something in front of the store, such as an ingress during a restart
     if status == 404 or isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, "No such file", url)
     if status == 412 or isinstance(error, FileExistsError):
@@ -153,6 +156,12 @@ def _answer(error: BaseException) -> tuple[int, str]:
         if isinstance(status := getattr(cause, name, None), int):
             return status, ""
     return 0, ""
+
+
+def _expects_code(error: BaseException) -> bool:
+    """Return whether the request was one to S3 whose answer has a body, as all but HEAD do."""
+    operations = (getattr(cause, "operation_name", "") for cause in (error, error.__cause__))
+    return any(name and not name.startswith("Head") for name in operations)
 
 
 def _describe(error: Exception) -> str:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from deepspeed_trainer.storage.base import FileInfo, Range, Storage
+from deepspeed_trainer.storage.base import FileInfo, Guard, Range, Storage
 from deepspeed_trainer.storage.folder import FolderStorage
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
@@ -48,6 +48,17 @@ def download(source: Storage, folder: Path, files: Listing) -> None:
         for number, name in enumerate(missing):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             Path(partial, str(number)).replace(folder / name)
+
+
+def clear(target: Storage, guard: Guard, marker: str = "") -> None:
+    """Remove a folder, beginning with the file `marker` that says it is complete."""
+    # Any request may wait out an outage, in which a later attempt writes its own files there.
+    for name in sorted(target.files(), key=lambda name: name != marker):
+        guard()
+        target.remove(name)
+    guard()
+    if target.is_posix:
+        target.remove_all()  # its subfolders
 
 
 def url_cache(source: Storage, files: Listing, root: Path) -> Path:

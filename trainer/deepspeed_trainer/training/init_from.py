@@ -39,11 +39,16 @@ def initial_weights(run: Run) -> InitialWeights:
         return folder
 
     def store_frozen() -> None:
-        run.fence.check()
-        directory.frozen.remove_all()
+        transfer.clear(directory.frozen, run.fence.check)
         transfer.upload(directory.local_frozen.local_path(), directory.frozen)
 
+    def check_visible() -> None:
+        if not is_export(FolderStorage(folder)):
+            problem = f"rank {run.comm.rank} finds no weights in {folder}"
+            raise init_from_error(f"{problem}. Put them on a volume that all workers share")
+
     folder = group.run_on_first(prepare)
+    run.comm.run_on_all(check_visible)
     if not directory.root.is_posix:
         run.comm.run_on_rank_zero(store_frozen)
     return InitialWeights(workload, imported=read_export(folder, workload))
@@ -57,7 +62,9 @@ def _as_export(run: Run, location: str) -> Path:
         if isinstance(source, FolderStorage):
             return source.path
         files = {name: info for name, info in source.files().items() if "/" not in name}
-        folder = transfer.url_cache(source, files, context.downloads or context.storage)
+        # One rank downloads it for its group, which may not share the storage.
+        root = context.storage if context.shared_cache else run.directory.local_cache.local_path()
+        folder = transfer.url_cache(source, files, root)
         transfer.download(source, folder, files)
         return folder
     converted = run.directory.local_cache.child("init")

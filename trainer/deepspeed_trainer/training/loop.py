@@ -127,8 +127,8 @@ class Loop:
     def _sync_state(self, not_finite: bool = False) -> None:
         """Agree on the time and the flags. Call this after anything that may take long."""
         stopping = self._sigterm.is_set()
-        writing = self._saver.is_writing or self._exporter.is_writing
-        local = Flags(stopping=stopping, writing=writing, not_finite=not_finite)
+        writing, staging = self._saver.is_writing, self._exporter.is_writing
+        local = Flags(stopping=stopping, writing=writing, staging=staging, not_finite=not_finite)
         self._flags = self._stepper.sync_state(local)
 
     def _step(self) -> StepResult:
@@ -188,6 +188,10 @@ class Loop:
         )
 
     def _export_if_due(self) -> None:
+        # Exports that follow each other closely would leave no other time for a snapshot.
+        if self._is_snapshot_due() and self._exporter.due_targets():
+            self._exporter.wait_until_committed()
+            self._snapshot_if_due()
         if self._flags.stopping:
             return
         best_steps = [*self._saver.best_steps, *self._run.snapshots.best_steps]
@@ -202,13 +206,14 @@ class Loop:
         return None
 
     def _save_if_due(self, is_final: bool) -> None:
-        state = self._run.state
+        state, pending_step = self._run.state, self._saver.pending_step
         # A store may be out for long, so a save to one waits its turn while training continues.
         must_wait = bool(self._run.env.output_url) and (
-            self._flags.writing or self._saver.is_pending
+            self._flags.writing or pending_step is not None
         )
-        if not self._flags.writing:
+        if not self._flags.staging:
             self._exporter.commit()
+        if not (self._flags.writing or self._exporter.is_staging(up_to_step=pending_step or 0)):
             self._saver.commit()
         is_due = self._has_unsaved_state and (is_final or (self._is_save_due() and not must_wait))
         if is_due or self._divergence.is_repeating(divergence.BAD_STATE):
@@ -227,9 +232,13 @@ class Loop:
             if not self._exporter.finish():
                 self._flags = dataclasses.replace(self._flags, stopping=True)
 
+    def _is_snapshot_due(self) -> bool:
+        is_ending = self._flags.stopping or self._budget_spent
+        return not is_ending and self._run.snapshots.is_due(self._run.state)
+
     def _snapshot_if_due(self) -> None:
         run = self._run
-        if self._flags.stopping or self._budget_spent or not run.snapshots.is_due(run.state):
+        if not self._is_snapshot_due():
             return
         if all(run.comm.all_gather(self._exporter.is_committed)):  # or a restart would lose one
             with self._stepper.timed(CHECKPOINT):

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import math
 import secrets
 import threading
 from collections.abc import Callable, Sequence
@@ -68,6 +69,22 @@ class PeriodicExporter:
         write = self._committed
         return not self._staging and (not write or (write.done() and not write.exception()))
 
+    def is_staging(self, up_to_step: float) -> bool:
+        """Return whether an export of this step or an earlier one waits for `commit`."""
+        return self._staging is not None and self._staging.state.position.step <= up_to_step
+
+    def due_targets(self) -> list[str]:
+        """Return the names of the exports that are due."""
+        config, state, directory = self._run.config.export, self._run.state, self._run.directory
+        since, now = state.exported_to, state.position
+        progress = self._run.budget.total.progress
+        targets = []
+        if any(progress(since) < fraction <= progress(now) for fraction in config.at):
+            targets.append(directory.step_export(now.step).name)
+        if config.best and since.step < now.step == state.scores.best_step:
+            targets.append(directory.best_export(now.step).name)
+        return targets
+
     def resume(self) -> None:
         """Finish the exports that an earlier attempt staged, up to the step that this one is at."""
         self._run.comm.run_on_rank_zero(self._merge_leftovers)
@@ -78,15 +95,9 @@ class PeriodicExporter:
         `keep_best_steps` are earlier best steps whose exports must stay, because a resume may roll
         back to them.
         """
-        config, state, directory = self._run.config.export, self._run.state, self._run.directory
-        since, now = state.exported_to, state.position
-        progress = self._run.budget.total.progress
-        targets = []
-        if any(progress(since) < fraction <= progress(now) for fraction in config.at):
-            targets.append(directory.step_export(now.step).name)
-        is_best = config.best and since.step < now.step == state.scores.best_step
-        if is_best:
-            targets.append(directory.best_export(now.step).name)
+        state, targets = self._run.state, self.due_targets()
+        now = state.position
+        is_best = self._run.directory.best_export(now.step).name in targets
         if targets and self._run.env.shares_output:
             self._check_state()
             with heartbeat.during(heartbeat.EXPORTING):
@@ -96,14 +107,14 @@ class PeriodicExporter:
         state.exported_to = now
         return bool(targets)
 
-    def commit(self) -> futures.Future[None] | None:
-        """Wait for all ranks' staged weights, if any, and start merging them.
+    def commit(self, up_to_step: float = math.inf) -> futures.Future[None] | None:
+        """Wait for all ranks' staged weights, if any are of these steps, and start merging them.
 
         On rank 0, return what a checkpoint must wait for before it is committed.
         """
         while self._merges and self._merges[0].done():
             self._merges.popleft().result()  # raises if it failed
-        if staging := self._staging:
+        if self.is_staging(up_to_step) and (staging := self._staging):
             self._staging = None
             parts = collect(self._run.comm, staging.written, staging.folder)
             self._writer.release()
@@ -111,6 +122,11 @@ class PeriodicExporter:
                 self._committed = self._writer.thread.submit(self._write_manifest, staging, parts)
                 self._start_merge(staging.exporter, staging.folder, staging.keep_best_steps)
         return self._committed
+
+    def wait_until_committed(self) -> None:
+        with heartbeat.during(heartbeat.EXPORTING):
+            committed = self.commit()
+            self._run.comm.run_on_rank_zero(lambda: committed.result() if committed else None)
 
     def wait(self) -> None:
         """Wait until every export is written, or SIGTERM has left it to the next attempt."""

@@ -44,6 +44,7 @@ class Flags:
 
     stopping: bool = False  # SIGTERM has arrived
     writing: bool = False  # a checkpoint is being written in the background
+    staging: bool = False  # so are the weights for an export
     not_finite: bool = False  # the last step's loss or gradient
 
 
@@ -113,12 +114,13 @@ class Stepper:
         """
         comm, state = self._run.comm, self._run.state
         elapsed = self._clock() - self._clock_origin if comm.rank == 0 else 0
-        seconds, stopping, writing, not_finite, *work = comm.all_reduce(
-            [elapsed, local.stopping, local.writing, local.not_finite, *self._local_work()]
+        flags = local.stopping, local.writing, local.staging, local.not_finite
+        seconds, stopping, writing, staging, not_finite, *work = comm.all_reduce(
+            [elapsed, *flags, *self._local_work()]
         )
         self._global_work = Work._make(work)
         state.position = dataclasses.replace(state.position, seconds=seconds)
-        return Flags(stopping=bool(stopping), writing=bool(writing), not_finite=bool(not_finite))
+        return Flags(stopping=bool(stopping), writing=bool(writing), staging=bool(staging), not_finite=bool(not_finite))
 
     def train_step(self, skip: bool = False) -> TrainedStep:
         """Train on the loaded batches or skip them, and then fetch the next step's."""

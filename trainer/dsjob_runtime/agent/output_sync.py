@@ -29,6 +29,8 @@ class WorkerSync:
         self._bucket, self._folder, self._worker = bucket, folder, worker
         self._writer = ""
         self._stored: dict[str, tuple[Stamp, str]] = {}  # with the version of each one's object
+        # The times by which the journal may know this worker's copy of each stored file.
+        self._times: dict[str, set[int]] = {}
         self._opened_at: dict[str, float] = {}
         # Of the current round:
         self._scanned: dict[str, Stamp] = {}
@@ -77,8 +79,10 @@ class WorkerSync:
             case "accept":
                 self._folder.thaw()
                 self._stored |= {n: (self._scanned[n], v) for n, v in self._uploaded.items()}
+                self._times |= {name: {self._scanned[name].mtime_ns} for name in self._uploaded}
                 for name in self._removed:
                     del self._stored[name]
+                    self._times.pop(name, None)
         return None
 
     def _restore(self, call: Call, journal: Journal) -> None:
@@ -94,7 +98,9 @@ class WorkerSync:
         in_parallel(lambda name: call("download", name, str(folder.make_parents(name))), files)
         for name in links:  # last, so that nothing is written through one
             os.symlink(call("read", name), folder.make_parents(name))
-        folder.set_times({name: t for name, t in journal.times().items() if name in versions})
+        times = {name: time for name, time in journal.times().items() if name in versions}
+        folder.set_times(times)
+        self._times = {name: {time} for name, time in times.items()}
         local = folder.scan()
         self._stored = {name: (local[name], versions[name]) for name in local.keys() & versions}
 
@@ -119,27 +125,39 @@ class WorkerSync:
         if busy := {name for name in saved - unfinished if after.get(name) != files[name]}:
             return Synced(busy=min(busy))
         self._scanned, self._removed = files, sorted(self._stored.keys() - files.keys())
-        return Synced(changed=bool(changed or self._removed))
+        left_out = min(unfinished, default=None)
+        return Synced(changed=bool(changed or self._removed), left_out=left_out)
 
     def _upload(self, call: Call, journal: Journal) -> Synced:
         frozen, stamps = self._frozen, self._scanned
         self._uploaded = {}
         if not (frozen or self._removed):
             return Synced()
-        # A log is replaced at once, since a longer one does no harm if the round is undone.
-        existing = in_parallel(lambda n: call("version", n), (n for n in frozen if not is_log(n)))
+        existing = in_parallel(lambda name: call("version", name), frozen)
         added = [name for name, version in existing.items() if version is None]
         times = {name: stamps[name].mtime_ns for name in frozen}
-        journal.announce(self._worker, times, added, self._removed)
+        journal.announce(self._worker, times, added, self._not_replaced(self._removed, journal))
+        for name, mtime in times.items():  # the round may take effect, and never be accepted
+            self._times.setdefault(name, set()).add(mtime)
 
         def upload(name: str) -> str:
-            target = name if existing.get(name) is None else journal.staged(name)
+            # A log is replaced at once, since a longer one does no harm if the round is undone.
+            target = name if existing[name] is None or is_log(name) else journal.staged(name)
             call("upload", target, str(frozen[name]))
             return str(call("version", target))
 
         self._uploaded = in_parallel(upload, frozen)
-        torn = (name for name in existing if not self._folder.is_intact(frozen[name], stamps[name]))
+        saved = (name for name in frozen if not is_log(name))
+        torn = (name for name in saved if not self._folder.is_intact(frozen[name], stamps[name]))
         return Synced(busy=min(torn, default=None))
+
+    def _not_replaced(self, names: list[str], journal: Journal) -> list[str]:
+        """Return those of the files that no other worker has stored a newer copy of.
+
+        An object's version can't tell: a copy may change it, and the same contents may keep it.
+        """
+        times = journal.times() if names else {}
+        return [n for n in names if n not in times or times[n] in self._times.get(n, ())]
 
 
 class OutputSync:

@@ -97,10 +97,11 @@ class SyncedFolder:
                 held.write_bytes(os.readlink(bytes(path)))
             elif files[name].size <= _MAX_COPIED_BYTES:
                 shutil.copyfile(path, held)
-            elif path.stat().st_dev == self._spool.stat().st_dev:
-                held.hardlink_to(path.resolve())
             else:
-                held.symlink_to(path)
+                try:
+                    held.hardlink_to(path.resolve())
+                except OSError:  # as for a file on another mount, even of the same device
+                    held.symlink_to(path.resolve(strict=True))
         return frozen
 
     def is_intact(self, held: Path, stamp: Stamp) -> bool:

@@ -49,9 +49,14 @@ class Objects:
         return None
 
     def read(self, name: str) -> bytes | None:
-        with contextlib.suppress(FileNotFoundError):
+        try:
             return bytes(self._system.cat_file(self._root + name))
-        return None
+        except FileNotFoundError as error:
+            cause: Any = error.__cause__
+            has_body = getattr(cause, "operation_name", "") in ("GetObject", "ListObjectsV2")
+            if has_body and not cause.response["Error"]["Code"].startswith("NoSuch"):
+                raise ConnectionError("something in front of the store answered 404") from error
+            return None
 
     def write(self, name: str, data: bytes) -> None:
         self._system.pipe_file(self._root + name, data)

@@ -136,6 +136,9 @@ class OutputSync:
             except _PutOff:
                 if number == len(pauses):
                     raise
+        if name := min(filter(None, (reply.left_out for reply in frozen)), default=None):
+            message = f"{name!r} stays open for writing, and is not uploaded until it is closed."
+            self._warn(NOT_SYNCED, message)
         if any(reply.changed for reply in frozen):
             await self._ask("settle", first_only=True)
             await self._ask("upload")

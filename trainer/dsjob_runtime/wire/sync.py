@@ -43,4 +43,5 @@ class Synced:
     writer: str = ""  # the attempt for which this worker's folder was last restored
     changed: bool = False  # there is something to upload or remove
     busy: str | None = None  # a file that is being written, so that the round must be put off
+    left_out: str | None = None  # a file that has been open for too long to wait for
     failure: Failure | None = None

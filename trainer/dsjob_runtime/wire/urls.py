@@ -44,7 +44,7 @@ def url_problem(url: str) -> str | None:
         return "is not a valid URL. Write it as s3://bucket/prefix, or begin a path with ./"
     if scheme not in PACKAGES:
         known = ", ".join(f"{name}://" for name in PACKAGES)
-        return f"has a scheme that dsjob can't store a run in. Give a path, or one of {known}"
+        return f"has a scheme that dsjob doesn't support. Give a path, or one of {known}"
     names = bucket.split("@", 1) if scheme in _WITH_ACCOUNT else [bucket]
     if "?" in rest or ("@" in bucket and not all(map(_BUCKET.fullmatch, names))):
         return "must have no credentials or query. Set those as environment variables"
@@ -58,6 +58,11 @@ def url_problem(url: str) -> str | None:
     if re.search(r"[*#\[\]\\]|::|\$\(", prefix) or not prefix.isprintable():
         return r"must have none of * # [ ] \ :: or $( in its prefix, and no control character"
     return None
+
+
+def source_problem(url: str) -> str | None:
+    """Return why nothing can be read from `url`. A model may be at the top of its bucket."""
+    return url_problem(f"{url.rstrip('/')}/file")
 
 
 def package_for(url: str) -> str:
