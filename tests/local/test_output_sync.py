@@ -187,7 +187,9 @@ def test_a_file_that_stays_open_is_left_out_with_a_warning(tmp_path, monkeypatch
         replies.put_nowait(workers._syncs[0].take(command, threading.Event()))
 
     agents = {0: SimpleNamespace(channel=SimpleNamespace(send=send), synced=replies)}
-    launcher = OutputSync(None, SimpleNamespace(agents=agents), SimpleNamespace(notice=notices.append))
+    launcher = OutputSync(
+        None, SimpleNamespace(agents=agents), SimpleNamespace(notice=notices.append)
+    )
     launcher._writer = workers._writer
     workers.write(0, {"state": "complete"})
     with (workers.folders[0] / "results.h5").open("w"):

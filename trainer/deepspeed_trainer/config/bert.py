@@ -4,7 +4,16 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, Encoding, FilePath, Location, Model, Name, field_error, one_of
+from deepspeed_trainer.config.base import (
+    Cel,
+    Encoding,
+    FilePath,
+    Location,
+    Model,
+    Name,
+    field_error,
+    one_of,
+)
 from deepspeed_trainer.config.workload import (
     HEADS_DIVIDE,
     Pretrained,

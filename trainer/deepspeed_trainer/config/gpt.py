@@ -4,7 +4,15 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Location, Model, Name, Text, field_error, one_of
+from deepspeed_trainer.config.base import (
+    Cel,
+    Location,
+    Model,
+    Name,
+    Text,
+    field_error,
+    one_of,
+)
 from deepspeed_trainer.config.gpt_data import GptData
 from deepspeed_trainer.config.workload import Parallelism, Pretrained, SizedModel, WorkloadSettings
 

@@ -4,7 +4,15 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Encoding, FilePath, Location, Model, Text, field_error, one_of
+from deepspeed_trainer.config.base import (
+    Encoding,
+    FilePath,
+    Location,
+    Model,
+    Text,
+    field_error,
+    one_of,
+)
 from deepspeed_trainer.config.gpt import GptModel, Lora
 from deepspeed_trainer.config.workload import (
     HEADS_DIVIDE,

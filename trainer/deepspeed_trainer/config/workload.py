@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import Cel, FilePath, Location, Model, Text, field_error
+from deepspeed_trainer.config.base import Cel, Location, Model, Text, field_error
 
 Parallelism = Literal["tensor", "sequence", "pipeline"]
 

@@ -120,7 +120,12 @@ class Stepper:
         )
         self._global_work = Work._make(work)
         state.position = dataclasses.replace(state.position, seconds=seconds)
-        return Flags(stopping=bool(stopping), writing=bool(writing), staging=bool(staging), not_finite=bool(not_finite))
+        return Flags(
+            stopping=bool(stopping),
+            writing=bool(writing),
+            staging=bool(staging),
+            not_finite=bool(not_finite),
+        )
 
     def train_step(self, skip: bool = False) -> TrainedStep:
         """Train on the loaded batches or skip them, and then fetch the next step's."""
