@@ -352,3 +352,14 @@ def test_a_stale_attempt_does_not_clear_a_later_ones_model(proxy, tmp_path, requ
     with pytest.raises(JobError, match="A later attempt has taken over"):
         exporter.begin(model)
     assert model.read("model.safetensors") == b"new"
+
+
+def test_an_upload_that_was_aborted_starts_again(bucket):
+    root, aborts = open_storage(URL), [True]
+
+    def abort_once():
+        if aborts and aborts.pop():
+            root.abort_uploads(["a"], guard=lambda: None)
+
+    root.commit("a", b"data", abort_once)
+    assert root.read("a") == b"data"
