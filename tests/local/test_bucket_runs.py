@@ -2,8 +2,8 @@
 
 import json
 import re
-import shutil
 import signal
+from unittest import mock
 
 import psutil
 import pytest
@@ -12,6 +12,8 @@ import transformers
 from safetensors.torch import load_file
 
 from deepspeed_operator.controller.children.strategic_merge import merge
+from deepspeed_trainer.training.init_from import initial_weights
+from dsjob_runtime.failures import JobError
 from tests import s3, s3_proxy
 from tests.helpers import ONE_THREAD, eventually, job
 from tests.local.runner import Runner
@@ -49,7 +51,6 @@ ON_TWO_WORKERS = {
     "from-export": {"train": gpt(initFrom="s3://data/run/model", stop={"steps": 1}), **AFTER_RUN},
     "unshared-export": {"train": ONE_STEP | {"initFrom": "s3://data/run/model"}, **UNSHARED},
     "unshared-pretrained": {"train": merge(ONE_STEP, {"gpt": {"model": PRETRAINED}}), **UNSHARED},
-    "unshared-path": {"train": ONE_STEP | {"initFrom": "model"}, **UNSHARED},
     "pretrained": {
         "train": gpt(gpt={"model": PRETRAINED}, stop={"steps": 1}),
         "output": "s3://data/pretrained",
@@ -138,11 +139,16 @@ def test_init_from_and_pretrained_take_urls(runs):
 @pytest.mark.parametrize("name", ["unshared-export", "unshared-pretrained"])
 def test_workers_that_share_only_the_output_all_get_the_weights_at_a_url(runs, name):
     assert runs.files(name).each("loss") == close_to(runs.files("from-export").each("loss"), 1e-4)
+    if name == "unshared-export":  # on one machine, rank 1 could read rank 0's storage too
+        assert not list(runs.storage.glob(f"{name}-0/.dsjob-downloads"))
 
 
-def test_init_from_a_folder_that_a_worker_lacks_is_an_error(runs):
-    shutil.copytree(runs.files("run").folder / "model", runs.storage / "unshared-path-0/model")
-    assert "rank 1 finds no weights" in runs.files("unshared-path").seen["failure"]["message"]
+def test_init_from_a_folder_that_a_worker_lacks_is_an_error(tmp_path):
+    run = mock.Mock(**{"checkpoints.latest": None, "comm.rank": 1})
+    run.workload.context.group.run_on_first.return_value = tmp_path / "on-another-worker"
+    run.comm.run_on_all = lambda action: [action()]
+    with pytest.raises(JobError, match="rank 1 finds no weights"):
+        initial_weights(run)
 
 
 def test_frozen_weights_come_back_to_a_new_worker_and_stay_the_adapters_base(runs):
