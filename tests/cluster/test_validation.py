@@ -74,11 +74,11 @@ def test_edits_that_cannot_apply_are_refused(space):
         "spec.storage": {"storage": None},
         "spec.deepspeed": {"deepspeed": {"a": {"b": 2}}},
         "spec.workerTemplate": {"workerTemplate": {"spec": {"nodeSelector": {"x": "y"}}}},
-        "spec.runPolicy.backoffLimit": {"runPolicy": {"backoffLimit": 9}},
+        "spec.runPolicy.gracePeriodSeconds": {"runPolicy": {"gracePeriodSeconds": 9}},
     }.items():
         with pytest.raises(CommandFailed, match=f"{path}: .*can't be changed"):
             edit(**change)
-    edit(runPolicy={"activeDeadlineSeconds": 1000})
+    edit(runPolicy={"activeDeadlineSeconds": 1000, "backoffLimit": 9})
     space.wait("j", observedGeneration=2, phase="Running")
 
     space.write("j/finish")
