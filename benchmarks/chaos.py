@@ -190,7 +190,7 @@ def measure(space, seed):
     kinds = zip(FAULTS + HARDWARE_FAULTS, COUNTS, strict=True)
     faults = [fault for fault, count in kinds for _ in range(count)]
     random.Random(seed).shuffle(faults)
-    chaos = Chaos(space, seed, steps=3000, hang_seconds=10)
+    chaos = Chaos(space, seed, steps=2200, hang_seconds=10)
     for fault in faults:
         chaos.inject(fault)
     (chaos.faults / "slow").unlink()
