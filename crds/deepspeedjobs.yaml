@@ -2264,8 +2264,8 @@ spec:
                   type: string
                 minItems: 1
                 type: array
-                description: Your program, run without a shell as in a pod. It may begin with deepspeed
-                  or torchrun.
+                description: Your program, run without a shell as in a pod. It may begin with deepspeed,
+                  torchrun or accelerate launch.
               args:
                 items:
                   pattern: ^[^\x00]*$
@@ -2279,6 +2279,10 @@ spec:
                 - perRank
                 - perWorker
                 type: string
+              autoResume:
+                description: 'Makes a command''s transformers Trainer save when the job is asked to stop,
+                  and resume from its newest complete checkpoint. Default: false.'
+                type: boolean
               deepspeed:
                 type: object
                 description: A DeepSpeed config. A command finds its path in DSJOB_DEEPSPEED_CONFIG. With
@@ -2427,7 +2431,7 @@ spec:
                 description: How the job's metrics are collected.
                 properties:
                   hook:
-                    description: 'Instrument a command''s DeepSpeed engine for metrics, progress and hang
+                    description: 'Instrument a command''s training loop for metrics, progress and hang
                       detection. Default: true.'
                     type: boolean
                   peakTflops:
@@ -2655,6 +2659,9 @@ spec:
             - fieldPath: .launch
               message: can be perWorker only with command
               rule: self.?launch.orValue('') != 'perWorker' || has(self.command)
+            - fieldPath: .autoResume
+              message: needs command, as train always resumes
+              rule: '!self.?autoResume.orValue(false) || has(self.command)'
             - message: give only one of deepspeed and deepspeedText
               rule: '!(has(self.deepspeed) && has(self.deepspeedText))'
             - fieldPath: .ranksPerWorker
@@ -2723,6 +2730,10 @@ spec:
                 || self.launch == oldSelf.launch)
               message: 'can''t be changed: delete the job and apply it again'
               fieldPath: .launch
+            - rule: self.?autoResume.hasValue() == oldSelf.?autoResume.hasValue() && (!self.?autoResume.hasValue()
+                || self.autoResume == oldSelf.autoResume)
+              message: 'can''t be changed: delete the job and apply it again'
+              fieldPath: .autoResume
             - rule: self.?deepspeed.hasValue() == oldSelf.?deepspeed.hasValue() && (!self.?deepspeed.hasValue()
                 || self.deepspeed == oldSelf.deepspeed)
               message: 'can''t be changed: delete the job and apply it again'
@@ -2913,6 +2924,11 @@ spec:
                   slowRatio:
                     type: number
                     description: The straggler's time divided by that of its peers.
+                  unmeasured:
+                    items:
+                      type: string
+                    type: array
+                    description: 'For a command: why each figure that is missing can''t be measured.'
                 required:
                 - step
                 type: object

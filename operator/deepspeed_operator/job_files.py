@@ -50,6 +50,7 @@ def plan_fields(spec: Spec) -> dict[str, Any]:
         "grace_seconds": spec.run_policy.grace_period_seconds,
         "ranks_per_worker": spec.ranks_on_a_worker,
         "per_worker": spec.launch == "perWorker",
+        "auto_resume": spec.auto_resume,
         "sync_seconds": (spec.output_sync_seconds or _SYNC_SECONDS) if spec.syncs_output else 0,
     }
 

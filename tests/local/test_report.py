@@ -121,3 +121,54 @@ def test_a_long_or_damaged_run_is_drawn_and_another_folder_is_rejected(run, brow
 
     (folder / "dsjob-log.jsonl").write_text('{"formatVersion": 2}\n')
     assert "newer format" in run.dsjob("report", folder, code=2)
+
+
+def write_run(folder, losses, **files):
+    folder.mkdir(parents=True)
+    lines = [{"formatVersion": 1, "step": n, "loss": loss} for n, loss in enumerate(losses, 1)]
+    if train := files.get("train"):
+        (folder / "run.json").write_text(json.dumps({"formatVersion": 1, "train": train}))
+    else:
+        lines[-1]["custom"] = {MARKUP: 0.5}
+        event = {"formatVersion": 1, "time": 1, "attempt": 1, "event": "settings"}
+        (folder / "dsjob-log.jsonl").write_text(json.dumps(event | files) + "\n")
+    name = "metrics.jsonl" if train else "dsjob-metrics.jsonl"
+    (folder / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder
+
+
+def table(page, identifier):
+    rows = page.locator(f"#{identifier} tr").all()
+    return [row.locator("th, td").all_inner_texts() for row in rows]
+
+
+@pytest.mark.slow
+def test_runs_are_compared_with_the_settings_that_differ(run, browse):
+    def train(rate):
+        return {"optimizer": {"lr": rate, "name": "adamw"}}
+
+    first = write_run(run.storage / "low", [3, 2, 1.5], train=train(0.001))
+    second = write_run(run.storage / "high", [3, 1], train=train(0.01))
+    third = write_run(run.storage / "<i>", [4, 3], settings={"command": MARKUP})
+    target = run.storage / "page.html"
+    assert run.dsjob("report", first, second, third, target) == f"Wrote {target}\n"
+    browse(target, width=390)
+    page = browse(target)
+    assert table(page, "results") == [
+        ["", "low", "high", "<i>"],
+        ["Steps", "3", "2", "2"],
+        ["Last loss", "1.5", "1", "3"],
+    ]
+    assert table(page, "settings")[1:3] == [
+        ["command", "", "", MARKUP],
+        ["train.optimizer.lr", "0.001", "0.01", ""],
+    ]
+    assert page.get_by_role("img", name="Training loss").locator("polyline").count() == 3
+    # A run keeps its colour in a chart that the others are missing from.
+    assert page.get_by_role("img", name=MARKUP).locator("g").get_attribute("class") == "c2"
+
+    run.dsjob("report", first, second, target)
+    assert [row[0] for row in table(browse(target), "settings")] == ["", "train.optimizer.lr"]
+    assert "is given twice" in run.dsjob("report", first, first, target, code=2)
+    assert "is not a directory" in run.dsjob("report", first, "./gone", second, code=2)
+    assert "at most 7 runs" in run.dsjob("report", *[first] * 8, code=2)

@@ -9,7 +9,6 @@ import deepspeed
 import torch
 
 output = Path(os.environ["DSJOB_OUTPUT_DIR"])
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it runs the compiler
 deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 model = torch.nn.Linear(8, 1)
 config = {"train_micro_batch_size_per_gpu": 4}

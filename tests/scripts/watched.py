@@ -19,7 +19,6 @@ from dsjob_runtime.rank.outbox import outbox
 OUTPUT, RANK = Path(os.environ["DSJOB_OUTPUT_DIR"]), int(os.environ["RANK"])
 STEPS, ROWS, PAUSE = 4, 3, 0.05
 ON_GPU = torch.cuda.is_available()
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it runs the compiler
 deepspeed.get_accelerator().is_fp16_supported = lambda: True  # if slowly, on some CPUs
 deepspeed.init_distributed("nccl" if ON_GPU else "gloo", auto_mpi_discovery=False)
 
@@ -135,8 +134,8 @@ for name, case in CASES.items():
     deepspeed.utils.groups.mpu = None  # a pipeline leaves its own behind
     torch.manual_seed(RANK)
     losses = case()
-    if ON_GPU and (engines := sys.modules.get("dsjob_runtime.hook.engines")):
-        engines._watcher._flush_at_exit()  # as at the script's end
+    if ON_GPU and (loops := sys.modules.get("dsjob_runtime.hook.loops")):
+        loops.loop.watcher._flush_at_exit()  # as at the script's end
     seen[name] = {
         "result": {
             "losses": losses,
@@ -144,6 +143,10 @@ for name, case in CASES.items():
         },
         "steps": [dataclasses.asdict(r) for r in sent if isinstance(r, records.Step)],
         "beats": [r.phase for r in sent if isinstance(r, records.Beat)],
-        "others": [repr(r) for r in sent if not isinstance(r, records.Step | records.Beat)],
+        "others": [
+            repr(r)
+            for r in sent
+            if not isinstance(r, records.Step | records.Beat | records.Settings)
+        ],
     }
 (OUTPUT / f"rank-{RANK}.json").write_text(json.dumps(seen))

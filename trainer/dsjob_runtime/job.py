@@ -13,7 +13,7 @@ from typing import SupportsFloat
 
 from dsjob_runtime.rank.heartbeat import USER_CODE
 from dsjob_runtime.rank.outbox import outbox
-from dsjob_runtime.rank.records import MAX_METRICS, MAX_NAME_LENGTH, Figures
+from dsjob_runtime.rank.records import MAX_METRICS, MAX_NAME_LENGTH, SavesOnStop, send
 
 __all__ = ["report", "set_total_steps", "should_stop"]
 
@@ -36,8 +36,8 @@ def report(*, step: int | None = None, **metrics: SupportsFloat) -> None:
 
     `loss`, `validation_loss` and `learning_rate` are the latest values. `samples`, `tokens` and
     `flops` are this rank's work per step, and apply until reported again. Any other name becomes
-    `dsjob_custom{name="..."}`. Only a script without a DeepSpeed engine needs to pass `step`, the
-    number of completed steps.
+    `dsjob_custom{name="..."}`. `step` is the number of completed steps, for a loop that dsjob
+    can't see. Unless a DeepSpeed engine counts the steps, passing it ends dsjob's own measuring.
     """
     values = {name: _to_float(name, value) for name, value in metrics.items()}
     if len(_metric_names | values.keys()) > MAX_METRICS or any(
@@ -49,7 +49,7 @@ def report(*, step: int | None = None, **metrics: SupportsFloat) -> None:
     if step is not None and not outbox.is_hooked:
         _end_step(operator.index(step))
     if values:
-        outbox.put(Figures(values))
+        outbox.put_logged(outbox.heart.step, values)
     outbox.heart.pulse()
 
 
@@ -82,6 +82,7 @@ def _install_sigterm_handler() -> None:
 
     _stop_requested = False
     signal.signal(signal.SIGTERM, on_sigterm)
+    send(SavesOnStop(os.getpid()))
     # Otherwise a forked helper process could not be terminated.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, previous_handler))
 
@@ -89,6 +90,7 @@ def _install_sigterm_handler() -> None:
 def _end_step(step: int) -> None:
     global _last_report
     now = time.monotonic()
+    outbox.count_reported_steps()
     if _last_report and step == _last_report[0]:
         return
     # The start time of the first reported step is unknown, so it counts as zero steps.

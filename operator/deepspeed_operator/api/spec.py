@@ -27,6 +27,11 @@ _PER_WORKER_NEEDS_COMMAND = Cel(
     "can be perWorker only with command",
     "launch",
 )
+_AUTO_RESUME_NEEDS_COMMAND = Cel(
+    "!self.?autoResume.orValue(false) || has(self.command)",
+    "needs command, as train always resumes",
+    "autoResume",
+)
 _ONE_CONFIG = Cel(
     "!(has(self.deepspeed) && has(self.deepspeedText))",
     "give only one of deepspeed and deepspeedText",
@@ -64,7 +69,7 @@ class Metrics(Model):
     """How the job's metrics are collected."""
 
     hook: bool = True
-    """Instrument a command's DeepSpeed engine for metrics, progress and hang detection."""
+    """Instrument a command's training loop for metrics, progress and hang detection."""
     peak_tflops: float | None = Field(None, gt=0, le=1_000_000)
     """Peak TFLOPS of one rank's device, for MFU. Defaults to a built-in table of GPUs."""
     linger_seconds: int = Field(0, ge=0, le=600)
@@ -78,6 +83,7 @@ class Spec(Model):
         _ONE_PROGRAM,
         _ARGS_NEED_COMMAND,
         _PER_WORKER_NEEDS_COMMAND,
+        _AUTO_RESUME_NEEDS_COMMAND,
         _ONE_CONFIG,
         _ONE_GPU_PER_RANK,
         _MIN_WITHIN_WORKERS,
@@ -103,12 +109,16 @@ class Spec(Model):
 
     train: Train | None = None
     command: list[Text] | None = Field(None, min_length=1)
-    """Your program, run without a shell as in a pod. It may begin with deepspeed or torchrun."""
+    """Your program, run without a shell as in a pod. It may begin with deepspeed, torchrun or
+    accelerate launch."""
     args: list[Text] | None = None
     """Arguments appended to the command."""
     launch: Literal["perRank", "perWorker"] = "perRank"
     """perRank runs the command once for each rank. perWorker runs it once on each worker, and the
     command starts the ranks itself."""
+    auto_resume: bool = False
+    """Makes a command's transformers Trainer save when the job is asked to stop, and resume from
+    its newest complete checkpoint."""
     deepspeed: Opaque | None = None
     """A DeepSpeed config. A command finds its path in DSJOB_DEEPSPEED_CONFIG. With train, each
     value must match train's or be "auto"."""
@@ -192,6 +202,7 @@ class Spec(Model):
             (_ONE_PROGRAM, bool(self.train) == bool(self.command)),
             (_ARGS_NEED_COMMAND, self.args is not None and not self.command),
             (_PER_WORKER_NEEDS_COMMAND, self.launch == "perWorker" and not self.command),
+            (_AUTO_RESUME_NEEDS_COMMAND, self.auto_resume and not self.command),
             (_ONE_CONFIG, all(has_config)),
             (_ONE_GPU_PER_RANK, self.train and 0 < self.gpus_per_worker < self.ranks_on_a_worker),
             (_MIN_WITHIN_WORKERS, (self.min_workers or 0) > self.workers),

@@ -69,6 +69,8 @@ class Progress(TrainingMetrics):
     """A straggler: a rank that is consistently slower than its peers."""
     slow_ratio: float | None = None
     """The straggler's time divided by that of its peers."""
+    unmeasured: list[str] | None = None
+    """For a command: why each figure that is missing can't be measured."""
 
 
 class Result(TrainingMetrics):

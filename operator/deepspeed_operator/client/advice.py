@@ -191,8 +191,13 @@ SLOW = (
     Explanation(
         "NoProgress",
         cause="The job has reported no step.",
-        advice="If the job is past its start-up, it has no DeepSpeed engine for the hook to "
-        "instrument. It can call `dsjob_runtime.job.report`.",
+        advice="If the job is past its start-up, the hook has seen no backward pass followed by "
+        "an update of a PyTorch optimizer. The script can call `dsjob_runtime.job.report`.",
+    ),
+    Explanation(
+        "NotMeasured",
+        cause="The hook can't measure one of a script's figures, and the message says why.",
+        advice="Training is not affected. For the figure, call `dsjob_runtime.job.report`.",
     ),
 )
 

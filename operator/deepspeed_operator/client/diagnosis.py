@@ -57,7 +57,18 @@ def diagnose(connection: Connection, job: Job) -> list[Finding]:
     pods = connection.items("Pod", labelSelector=job.selector)
     metrics = _scrape_rank_zero(connection, job) if job.status.phase == "Running" else None
     events = connection.items("Event", fieldSelector=f"involvedObject.uid={job.uid},type=Warning")
-    return [*findings, *explain(job, metrics), *recent_warnings(job, events, pods)]
+    return [
+        *findings,
+        *explain(job, metrics),
+        *unmeasured(job),
+        *recent_warnings(job, events, pods),
+    ]
+
+
+def unmeasured(job: Job) -> list[Finding]:
+    """Return a finding for each figure of a script that the hook can't measure."""
+    messages = job.status.progress.unmeasured if job.status.progress else None
+    return [Finding("NotMeasured", m, advice=ADVICE["NotMeasured"]) for m in messages or ()]
 
 
 def recent_warnings(job: Job, events: Sequence[Body], pods: Sequence[Body]) -> list[Finding]:

@@ -16,9 +16,18 @@ Scale = Callable[[float], float]
 
 
 def line_chart(
-    title: str, lines: dict[str, Series], *, from_zero: bool = True, x_label: str = "step"
+    title: str,
+    lines: dict[str, Series],
+    *,
+    from_zero: bool = True,
+    x_label: str = "step",
+    names: Sequence[str] = (),
 ) -> str:
-    """Return an HTML figure with one line for each named series."""
+    """Return an HTML figure with one line for each named series.
+
+    `names` lists all that the page's charts may have, so that each keeps its colour.
+    """
+    names = names or list(lines)
     lowest = min(min(series.values) for series in lines.values())
     highest = max(max(series.values) for series in lines.values())
     y_ticks = ticks(min(0, lowest) if from_zero else lowest, highest)
@@ -31,13 +40,9 @@ def line_chart(
         *(_text(x(tick), _BOTTOM + 16, "middle", format_number(tick)) for tick in x_ticks),
         _text((_LEFT + _RIGHT) / 2, _HEIGHT - 4, "middle", x_label),
     ]
-    for colour, series in enumerate(lines.values()):
-        parts.append(f'<g class="c{colour}">{"".join(_line(series, x, y))}</g>')
-    legend = (
-        "".join(legend_entry(colour, name) for colour, name in enumerate(lines))
-        if len(lines) > 1
-        else ""
-    )
+    for name, series in lines.items():
+        parts.append(f'<g class="c{names.index(name)}">{"".join(_line(series, x, y))}</g>')
+    legend = "".join(legend_entry(names.index(name), name) for name in lines) if names[1:] else ""
     return (
         f"<figure><figcaption><b>{escape(title)}</b>{legend}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'

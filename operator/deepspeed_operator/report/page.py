@@ -25,25 +25,35 @@ _OUTCOMES = {"Succeeded": "good", "Interrupted": "", None: ""}
 
 
 def page(run: Run, profiles: Iterable[str] = ()) -> str:
-    name, style = escape(run.name), files(__package__).joinpath("style.css").read_text()
+    figures = (f"<div><dt>{title}<dd>{escape(value)}</div>" for title, value in headlines(run))
+    return document(
+        run.name,
+        [
+            f"<dl>{''.join(figures)}</dl>",
+            f'<div class="charts">{"".join(_charts(run))}</div>',
+            *(_phases(run.phases) if run.phases else ()),
+            *(_attempts(run.attempts) if run.attempts else ()),
+            *profiles,
+            *(f'<p class="note">{note}</p>' for note in _notes(run)),
+        ],
+    )
+
+
+def document(title: str, body: Iterable[str]) -> str:
+    name, style = escape(title), files(__package__).joinpath("style.css").read_text()
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',
             f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">',
             '<meta name="viewport" content="width=device-width">',
             f"<title>{name} · dsjob</title><style>{style}</style><h1>{name}</h1>",
-            f"<dl>{''.join(f'<div><dt>{k}<dd>{v}</div>' for k, v in _headlines(run))}</dl>",
-            f'<div class="charts">{"".join(_charts(run))}</div>',
-            *(_phases(run.phases) if run.phases else ()),
-            *(_attempts(run.attempts) if run.attempts else ()),
-            *profiles,
-            *(f'<p class="note">{note}</p>' for note in _notes(run)),
+            *body,
             "</html>\n",
         ]
     )
 
 
-def _headlines(run: Run) -> Iterator[tuple[str, str]]:
+def headlines(run: Run) -> Iterator[tuple[str, str]]:
     yield "Steps", f"{run.step:,}"
     for title, metric in (("Last loss", "loss"), ("Last validation loss", "validationLoss")):
         if metric == "loss" and run.not_finite_since:
@@ -51,7 +61,7 @@ def _headlines(run: Run) -> Iterator[tuple[str, str]]:
         elif series := run.series.get(metric):
             yield title, format_number(series.values[-1], 4)
     if run.best_export:
-        yield "Best export", escape(run.best_export)
+        yield "Best export", run.best_export
     for title, metric in (("TFLOPS", "tflops"), ("samples per second", "samplesPerSecond")):
         if series := run.series.get(metric):  # the first step includes warm-up
             yield (
@@ -67,14 +77,16 @@ def _charts(run: Run) -> Iterator[str]:
     for title, metrics in _CHARTS.items():
         if lines := {name: run.series[f] for name, f in metrics.items() if f in run.series}:
             yield line_chart(title, lines, from_zero=title != "Loss")
-    if memory := _in_gib(run, _MEMORY):
+    if memory := in_gib(run, _MEMORY):
         kind = "Memory" if len(memory) > 1 else f"{next(iter(memory)).capitalize()} memory"
         yield line_chart(f"{kind} of rank 0, GiB", memory)
-    if chunks := _in_gib(run, ("host", "disk", "gpu")):
+    if chunks := in_gib(run, ("host", "disk", "gpu")):
         yield line_chart("Chunks of rank 0, GiB", chunks)
+    for name, series in sorted(run.custom.items()):
+        yield line_chart(name, {"": series}, from_zero=False)
 
 
-def _in_gib(run: Run, metrics: Iterable[str]) -> dict[str, Series]:
+def in_gib(run: Run, metrics: Iterable[str]) -> dict[str, Series]:
     return {
         metric.replace("_", " "): Series(series.steps, [size / _GIB for size in series.values])
         for metric in metrics
@@ -120,7 +132,7 @@ def _attempts(attempts: list[Attempt]) -> Iterator[str]:
 
 def _notes(run: Run) -> Iterator[str]:
     yield "Charts and phases exclude steps lost to a failure. Phases are rank 0's."
-    if run.is_script:
+    if run.is_sampled:
         yield "A script's steps are sampled, at most once a second, and its loss is that of rank 0."
     if run.unreadable:
         yield f"{run.unreadable} line(s) could not be read, and are left out."

@@ -89,7 +89,7 @@ MODELS = {
 
 
 def hooks_count(model, x):
-    counts = FlopCounts()
+    counts = FlopCounts(model)
     for _ in range(2):
         with counts.counting("shape"):
             model(x)

@@ -47,6 +47,7 @@ def worker_environment(plan: AgentPlan) -> dict[str, str]:
     variables = {
         **({} if plan.per_worker else {"LOCAL_WORLD_SIZE": plan.ranks_per_worker}),
         "DSJOB_AGENT_PID": os.getpid(),
+        "DSJOB_AUTO_RESUME": int(plan.auto_resume),
         "DSJOB_GPUS": plan.gpus,
         "DSJOB_GRACE_SECONDS": plan.grace_seconds,
         "DSJOB_HOOK": int(plan.hook),
@@ -82,14 +83,19 @@ def rank_environment(
             "CROSS_SIZE": start.workers,
             "LOCAL_SIZE": local_size,
         }
-    elif tool:
-        variables |= {"GROUP_RANK": start.position, "GROUP_WORLD_SIZE": start.workers}
+    if plan.is_script:  # frameworks start ranks of their own unless they see torchrun's variables
         variables |= {
+            "GROUP_RANK": start.position,
+            "GROUP_WORLD_SIZE": start.workers,
+            "ROLE_NAME": "default",
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": world_size,
+            "TORCHELASTIC_MAX_RESTARTS": start.max_restarts,
+            "TORCHELASTIC_RESTART_COUNT": start.attempt - 1,
             "TORCHELASTIC_RUN_ID": plan.job_id,
+            "TORCHELASTIC_USE_AGENT_STORE": False,  # rank 0 hosts the store
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
         }
-        variables["TORCHELASTIC_RESTART_COUNT"] = start.attempt - 1
     return {
         **{name: value for name, value in from_mpi.items() if name not in _SHIM_ONLY},
         **_attempt_environment(plan, start),
@@ -127,6 +133,7 @@ def _attempt_environment(plan: AgentPlan, start: Start) -> dict[str, str]:
         "DSJOB_FIRST_WORLD_SIZE": start.first_workers * plan.ranks_per_worker,
         "DSJOB_GENERATION": start.generation,
         "DSJOB_OUTPUT_SHARED": int(is_shared),
+        "DSJOB_PREVIOUS_STEP": start.previous_step,
         "DSJOB_WORLD_SIZE": start.workers * plan.ranks_per_worker,
     }
     return worker_environment(plan) | {name: str(value) for name, value in variables.items()}

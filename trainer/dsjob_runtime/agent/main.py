@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import os
 import signal
+import threading
 import time
+from collections.abc import Callable
 
 from dsjob_runtime.agent.bucket import close_buckets
 from dsjob_runtime.agent.environment import output_directory
 from dsjob_runtime.agent.live_stacks import serve_stacks
 from dsjob_runtime.agent.log_writer import StoredLogs
+from dsjob_runtime.agent.metrics_copy import remove_metrics_copy, write_metrics_copy
 from dsjob_runtime.agent.output_sync import OutputSync
 from dsjob_runtime.agent.relay import Relay
 from dsjob_runtime.agent.run_log_writer import RunLogWriter
@@ -26,6 +29,8 @@ from dsjob_runtime.wire.channel import Channel, connect, tls_context
 from dsjob_runtime.wire.plan import NODE_VARIABLE, AgentPlan
 from dsjob_runtime.wire.sync import Sync
 
+_METRICS_COPY_SECONDS = 10
+
 
 class Agent:
     """Runs one worker's share of every attempt, as the launcher directs."""
@@ -38,7 +43,8 @@ class Agent:
         self._supervisor = Supervisor(plan, command, self._relay)
         self._marker = open_marker(plan)
         self._sync = OutputSync(plan)
-        self._run_log = RunLogWriter(plan)
+        self._run_logs: dict[str, RunLogWriter] = {}
+        self._owns_metrics_copy = False
         self._scraped = asyncio.Event()
         self._newest = (plan.generation, 0)  # the newest generation and attempt seen
         self._in_attempt = False
@@ -60,10 +66,23 @@ class Agent:
         finally:
             await self._end_attempt()
             self._logs.close(succeeded=code == exits.SUCCEEDED)
-            self._run_log.close()
+            await self._close_run_logs()
             self._sync.cancel()
             close_buckets()
         return code
+
+    async def _close_run_logs(self) -> None:
+        while self._run_logs:
+            self._run_logs.popitem()[1].close()
+        if self._owns_metrics_copy:
+            self._owns_metrics_copy = False
+            await self._update_metrics_copy(write_metrics_copy)
+
+    async def _update_metrics_copy(self, update: Callable[[AgentPlan], None]) -> None:
+        """Run `update` in a thread, and wait for a few seconds at most: the storage may be down."""
+        thread = threading.Thread(target=update, args=[self._plan], daemon=True)
+        thread.start()
+        await asyncio.to_thread(thread.join, _METRICS_COPY_SECONDS)
 
     def _warn_of_lost_logs(self, message: str) -> None:
         log_event(message)
@@ -113,6 +132,7 @@ class Agent:
             channel.close()
             self._sync.cancel()
             if dismissal:
+                await self._close_run_logs()
                 await self._linger(dismissal.succeeded)
                 return exits.SUCCEEDED if dismissal.succeeded else exits.JOB_FAILED
             self._saving = self._saving or asyncio.create_task(self._stop_without_launcher())
@@ -177,6 +197,10 @@ class Agent:
                     self._in_attempt = True
                     await self._supervisor.health.begin_attempt()
                     failure = await asyncio.to_thread(self._marker.write, command.marker)
+                    is_owner = command.is_first and self._plan.is_script and not failure
+                    if is_owner and not self._owns_metrics_copy:
+                        await self._update_metrics_copy(remove_metrics_copy)
+                    self._owns_metrics_copy = is_owner
                     channel.send(p.Prepared(free_port(own_address(channel.own_address)), failure))
                 case p.LookFor():
                     lookup = asyncio.to_thread(
@@ -194,12 +218,17 @@ class Agent:
                     self._sync.start(command, channel.send)
                 case p.Start():
                     self._peers = command.workers
+                    self._relay.metrics.mean_loss = None
                     self._marker.remove()
                     self._supervisor.start(command)
                 case p.RunDaemon():
                     self._supervisor.run_daemon(command.command)
                 case p.Append():
-                    self._run_log.append(command.line)
+                    if command.file not in self._run_logs:
+                        self._run_logs[command.file] = RunLogWriter(self._plan, command.file)
+                    self._run_logs[command.file].append(command.line)
+                case p.MeanLoss():
+                    self._relay.metrics.mean_loss = command.value
                 case p.DumpStacks():
                     channel.send(p.Stacks(await self._supervisor.stacks()))
                 case p.Stop():

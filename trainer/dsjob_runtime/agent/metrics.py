@@ -89,6 +89,7 @@ class Metrics(Collector):
 
     def __init__(self, job: str, worker: int, peak_flops: float | None = None) -> None:
         self.ranks: dict[int, Gauges] = collections.defaultdict(Gauges)
+        self.mean_loss: float | None = None  # of a script's ranks, from the launcher
         self._job = job
         self._worker = worker
         self._peak_flops = peak_flops
@@ -138,6 +139,8 @@ class Metrics(Collector):
             for rank, gauges in self.ranks.items()
             if (step := gauges.step)
         }
+        if 0 in steps and self.mean_loss is not None:
+            steps[0] = dataclasses.replace(steps[0], loss=self.mean_loss)
         for name, (help_text, read) in (_EVERY_RANK | _RANK_ZERO).items():
             ranks = [rank for rank in steps if rank == 0 or name in _EVERY_RANK]
             yield self._family(name, help_text, "rank", (((r,), read(steps[r])) for r in ranks))
@@ -171,7 +174,7 @@ class Metrics(Collector):
             "dsjob_own_seconds", help_text, "rank", (((r,), g.own_seconds) for r, g in ranks)
         )
         custom = (((r, name), value) for r, g in ranks for name, value in g.custom.items())
-        yield self._family("dsjob_custom", "A metric reported by the script.", "rank name", custom)
+        yield self._family("dsjob_custom", "A metric that the script logs.", "rank name", custom)
         saved_at = self.ranks[0].saved_at if 0 in self.ranks else None
         age = [((0,), saved_at and time.monotonic() - saved_at)]
         help_text = "The time since a checkpoint was saved or loaded, which a failure would lose."

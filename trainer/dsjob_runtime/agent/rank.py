@@ -60,6 +60,7 @@ class Rank:
     tail: Tail = dataclasses.field(default_factory=Tail)
     reported_failure: Failure | None = None  # the failure that it reported before it exited
     inner_failure: tuple[float, Failure] | None = None  # time and failure of a nested process
+    saver: tuple[int, int | None] | None = None  # the PID and start time of a process that saves
     ended: bool = False
     # override the steps' values
     reported_metrics: dict[str, float] = dataclasses.field(default_factory=dict)

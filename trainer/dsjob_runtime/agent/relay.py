@@ -15,6 +15,7 @@ from dsjob_runtime.agent.redaction import Redactor
 from dsjob_runtime.agent.updates import UpdateSender
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.host.container import log_lines
+from dsjob_runtime.host.processes import start_time
 from dsjob_runtime.rank import heartbeat, records
 from dsjob_runtime.wire import protocol as p
 from dsjob_runtime.wire.channel import Channel
@@ -104,6 +105,13 @@ class Relay:
                 for name, value in record.values.items():
                     (rank.reported_metrics if name in _STEP_METRICS else custom)[name] = value
                 self._update_step(rank)
+            case records.Points():
+                self.updates.add(p.RankPoints(rank.number, record.points))
+            case records.Settings():
+                values = {name: self.redact(text) for name, text in record.values.items()}
+                self.send(p.Noted(settings=values))
+            case records.SavesOnStop():
+                rank.saver = record.pid, start_time(record.pid)
             case records.Saved():
                 self.metrics.ranks[rank.number].saved_at = time.monotonic()
             case records.StorageLag():

@@ -1,4 +1,4 @@
-"""Write the launcher's run log to the output directory."""
+"""Write the launcher's run log and step log to the output directory."""
 
 import collections
 import contextlib
@@ -7,11 +7,10 @@ import json
 import math
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dsjob_runtime.agent.bucket import open_bucket
 from dsjob_runtime.wire.plan import AgentPlan
-from dsjob_runtime.wire.report import RUN_LOG_FILE
 
 _MAX_WAITING_LINES = 10_000
 _CLOSE_SECONDS = 2
@@ -21,12 +20,51 @@ _BYTES_PER_SECOND = 100_000
 _NO_APPEND = (errno.EPERM, errno.EINVAL, errno.EOPNOTSUPP)  # how bucket mounts refuse one
 
 
+class RunFile:
+    """A file in the run directory, which is a folder or a URL. Its methods raise OSError."""
+
+    def __init__(self, plan: AgentPlan, name: str) -> None:
+        self._bucket, self._name = open_bucket(plan), name
+        self._path = Path(plan.output_dir, name)  # unless there is a bucket
+
+    def read(self) -> bytes | None:
+        if self._bucket:
+            return cast(bytes | None, self._bucket.call("read", self._name))
+        with contextlib.suppress(FileNotFoundError):
+            return self._path.read_bytes()
+        return None
+
+    def write(self, contents: bytes) -> None:
+        if self._bucket:
+            self._bucket.call("write", self._name, contents)
+        else:
+            self._path.write_bytes(contents)
+
+    def append(self, contents: bytes) -> bool:
+        """Return False, with nothing written, if the storage can only replace a file."""
+        if self._bucket:
+            return False
+        try:
+            with self._path.open("ab") as file:
+                file.write(contents)
+        except OSError as error:
+            if error.errno not in _NO_APPEND:
+                raise
+            return False
+        return True
+
+    def remove(self) -> None:
+        if self._bucket:
+            self._bucket.call("remove", self._name)
+        else:
+            self._path.unlink()
+
+
 class RunLogWriter:
     """Adds JSON lines in a thread. While the storage fails, the newest ones wait in memory."""
 
-    def __init__(self, plan: AgentPlan) -> None:
-        self._bucket = open_bucket(plan)
-        self._file = Path(plan.output_dir, RUN_LOG_FILE)  # unless there is a bucket
+    def __init__(self, plan: AgentPlan, name: str) -> None:
+        self._file = RunFile(plan, name)
         self._job = plan.job
         self._waiting: collections.deque[bytes] = collections.deque(maxlen=_MAX_WAITING_LINES)
         self._due, self._urgent = threading.Event(), threading.Event()
@@ -35,8 +73,7 @@ class RunLogWriter:
         self._thread.start()
 
     def append(self, line: dict[str, Any]) -> None:
-        fields = {name: _json_safe(value) for name, value in line.items()}
-        self._waiting.append(f"{json.dumps({'job': self._job, **fields})}\n".encode())
+        self._waiting.append(f"{json.dumps({'job': self._job, **_json_safe(line)})}\n".encode())
         self._due.set()
         if line.get("event") == "ended":
             self._urgent.set()
@@ -68,26 +105,12 @@ class RunLogWriter:
 
     def _write(self, lines: list[bytes], is_retry: bool) -> float:
         """Add `lines`, and return the seconds to pause. Another worker may write the next ones."""
-        if self._bucket:
-            stored = self._bucket.call("read", RUN_LOG_FILE) or b""
-            self._bucket.call("write", RUN_LOG_FILE, stored + _missing(lines, stored))
-            return _PAUSE_SECONDS + len(stored) / _BYTES_PER_SECOND
-        try:
-            added = _missing(lines, self._read()) if is_retry else b"".join(lines)
-            with self._file.open("ab") as file:
-                file.write(added)
+        added = _missing(lines, self._file.read() or b"") if is_retry else b"".join(lines)
+        if self._file.append(added):
             return 0
-        except OSError as error:
-            if error.errno not in _NO_APPEND:
-                raise
-        stored = self._read()
-        self._file.write_bytes(stored + _missing(lines, stored))
+        stored = self._file.read() or b""
+        self._file.write(stored + _missing(lines, stored))
         return _PAUSE_SECONDS + len(stored) / _BYTES_PER_SECOND
-
-    def _read(self) -> bytes:
-        with contextlib.suppress(FileNotFoundError):
-            return self._file.read_bytes()
-        return b""
 
 
 def _missing(lines: list[bytes], stored: bytes) -> bytes:
@@ -98,4 +121,6 @@ def _missing(lines: list[bytes], stored: bytes) -> bytes:
 
 
 def _json_safe(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _json_safe(inner) for name, inner in value.items()}
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -4,9 +4,10 @@ import os
 
 from dsjob_runtime.wire import segments
 from dsjob_runtime.wire.report import RUN_LOG_FILE
+from dsjob_runtime.wire.step_log import STEP_LOG_FILE
 from dsjob_runtime.wire.urls import is_url
 
-_OWN_PREFIXES = (RUN_LOG_FILE, ".dsjob-")  # the run log, and markers
+_OWN_PREFIXES = (RUN_LOG_FILE, STEP_LOG_FILE, ".dsjob-")  # the last are markers
 
 
 def has_saved_output(folder: str) -> bool:

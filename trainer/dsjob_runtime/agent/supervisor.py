@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 from dsjob_runtime import failures
@@ -28,7 +29,7 @@ from dsjob_runtime.agent.stacks import dump_stacks
 from dsjob_runtime.agent.starter import Starter
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.host.container import log_event, log_lines
-from dsjob_runtime.host.processes import Children
+from dsjob_runtime.host.processes import Children, terminate_processes
 from dsjob_runtime.mpi import shim
 from dsjob_runtime.rank.command import CommandError, RankCommand, parse_rank_command
 from dsjob_runtime.rank.records import Notice
@@ -106,8 +107,14 @@ class Supervisor:
     async def stop(self, seconds: float) -> None:
         """Send SIGTERM to the ranks and wait. Their children are spared: a save may need them."""
         self._start = None
-        children = [rank.child for rank in self._relay.ranks.values() if rank.child]
-        await self._children.terminate(children, seconds)
+        deadline = time.monotonic() + seconds
+        ranks = [rank for rank in self._relay.ranks.values() if rank.child]
+        # A launcher such as torchrun would signal their data loaders too, or kill them early.
+        savers = [rank.saver for rank in ranks if rank.saver]
+        if len(savers) == len(ranks):
+            await terminate_processes(savers, seconds)
+        children = [rank.child for rank in ranks if rank.child]
+        await self._children.terminate(children, deadline - time.monotonic())
 
     async def stacks(self) -> list[p.Stack]:
         return await dump_stacks(self._plan, list(self._relay.ranks.values()), self._relay.redact)

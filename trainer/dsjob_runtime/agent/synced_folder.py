@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from dsjob_runtime.wire import segments
 from dsjob_runtime.wire.report import RUN_LOG_FILE
+from dsjob_runtime.wire.step_log import STEP_LOG_FILE
 
 LINK_SUFFIX = ".dsjob-link"  # an object that holds the target of a link to a directory
 
 _LOG = re.compile(r"(\.(log|out|err|jsonl|csv|wandb)|(^|[/_.-])logs?[^/]*\.txt)$|\.tfevents\.")
 _OWN = re.compile(
-    rf"{segments.FOLDER}/[^/]+/({segments.LAUNCHER}|worker-\d+)/|\.dsjob-|{re.escape(RUN_LOG_FILE)}$"
+    rf"{segments.FOLDER}/[^/]+/({segments.LAUNCHER}|worker-\d+)/|\.dsjob-"
+    rf"|({re.escape(RUN_LOG_FILE)}|{re.escape(STEP_LOG_FILE)})$"
 )
 _MAX_COPIED_BYTES = 1 << 20
 

@@ -1,21 +1,16 @@
 """Instrument DeepSpeed: forward, backward and step, pipeline instructions, and checkpoints."""
 
-import os
 import weakref
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from dsjob_runtime.hook.patching import (
-    Observation,
-    Observer,
-    UnsupportedScript,
-    claim_thread,
-    observe,
-    observed,
-)
+from dsjob_runtime.hook import loops
+from dsjob_runtime.hook.loops import loop, timed
+from dsjob_runtime.hook.notices import report_settings
+from dsjob_runtime.hook.passes import Layout
+from dsjob_runtime.hook.patching import Observation, observe, observed
 from dsjob_runtime.hook.watcher import Watcher
 from dsjob_runtime.rank import heartbeat, records
 from dsjob_runtime.rank.outbox import outbox
@@ -30,11 +25,11 @@ _PIPELINE_PHASES = {
 }
 
 _trained: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_watcher: Watcher | None = None  # for the engine that most recently began training
 
 
 def install(deepspeed: ModuleType) -> None:
     """Wrap the engines' methods. site/_dsjob_imports.py calls this after DeepSpeed's import."""
+    loops.install(torch)  # an older release's import hooks don't call it
     plain, pipeline = deepspeed.DeepSpeedEngine, deepspeed.PipelineEngine
     observe(plain, "forward", _forward)
     observe(plain, "backward", _backward)
@@ -47,61 +42,56 @@ def install(deepspeed: ModuleType) -> None:
     for instruction, method in pipeline._INSTRUCTION_MAP.items():
         if phases := _PIPELINE_PHASES.get(instruction.__name__):
             pipeline._INSTRUCTION_MAP[instruction] = observed(method, timed(*phases))
-    observe(_BaseDataLoaderIter, "__next__", timed(records.DATA, heartbeat.USER_CODE))
-
-
-def timed(phase: str, activity: str) -> Observer:
-    """Return an observer that times a call as `phase`, with the heartbeat phase `activity`."""
-
-    def observer(*_: Any, **__: Any) -> Observation:
-        if _watcher:
-            with _watcher.during(phase, activity):
-                yield
-
-    return observer
 
 
 def _watcher_for(engine: Any, is_training: bool = True) -> Watcher | None:
     """Return the watcher if it is this engine's. The first training call creates it."""
-    global _watcher
     if is_training and engine not in _trained and engine.basic_optimizer is not None:
-        _check_world_size()
         _trained.add(engine)
-        claim_thread()
-        _watcher = Watcher(engine)
-    if _watcher and _watcher.engine() is not engine:
-        _watcher.shares_steps |= engine in _trained
-        return None
-    return _watcher
-
-
-def _check_world_size() -> None:
-    ranks = torch.distributed.get_world_size()
-    expected = int(os.environ["DSJOB_WORLD_SIZE"])
-    if ranks != expected:
-        raise UnsupportedScript(
-            f"it trains on {ranks} rank(s), and the job has {expected}. A command that starts "
-            "ranks must follow NNODES, NODE_RANK and NPROC_PER_NODE, or each worker trains alone."
+        is_half = engine.fp16_enabled() or engine.bfloat16_enabled()
+        watcher = Watcher(
+            torch.device(engine.device),
+            _layout(engine),
+            is_half=is_half or engine.torch_autocast_enabled(),
+            waits_in_forward=engine.zero_optimization_stage() == 3,
         )
+        watcher.step = engine.global_steps
+        watcher.begin_training()
+        loop.watcher, loop.engine = watcher, weakref.ref(engine)
+        outbox.is_hooked, outbox.script_counts_steps = True, False
+        report_settings("deepspeed", engine.config if isinstance(engine.config, dict) else {})
+    return loop.watcher if loop.engine() is engine else None
+
+
+def _is_pipeline(engine: Any) -> bool:
+    return hasattr(type(engine), "train_batch")
+
+
+def _layout(engine: Any) -> Layout:
+    rows, sequence = engine.train_micro_batch_size_per_gpu(), engine.sequence_parallel_size
+    if not _is_pipeline(engine):
+        return Layout(tensor=engine.mp_world_size, sequence=sequence, rows=rows)
+    return Layout(
+        tensor=engine.grid.get_slice_parallel_world_size(),  # mp_world_size counts the stages too
+        sequence=sequence,
+        stages=engine.num_stages,
+        is_first_stage=engine.is_first_stage(),
+        rows=rows,
+    )
 
 
 def _forward(engine: Any, /, *args: Any, **kwargs: Any) -> Observation:
-    grad_enabled = torch.is_grad_enabled()
-    if not (watcher := _watcher_for(engine, grad_enabled and engine.module.training)):
-        return
-    if grad_enabled:
-        with watcher.forward(args, kwargs):
-            yield
-    else:  # in training mode it may be part of a step, as a teacher's or a reward's pass is
-        watcher.is_validating |= not engine.module.training
-        with watcher.during(records.OTHER, heartbeat.VALIDATING):
+    """Observe the training engine's pass. That of any other engine is seen as a module's call."""
+    if watcher := _watcher_for(engine, torch.is_grad_enabled() and engine.module.training):
+        may_validate = loop.framework_step is None
+        with loop.nested(), watcher.call(engine.module, args, kwargs, may_validate):
             yield
 
 
 def _backward(engine: Any, /, *_: Any, **__: Any) -> Observation:
-    if (watcher := _watcher_for(engine)) and not watcher.is_pipeline:
+    if (watcher := _watcher_for(engine)) and not _is_pipeline(engine):
         watcher.is_validating = False
-        with watcher.during(records.BACKWARD, heartbeat.TRAINING):
+        with loop.nested(), watcher.during(records.BACKWARD, heartbeat.TRAINING):
             loss = yield  # divided by the number of micro-batches
         watcher.end_micro_batch(loss)
 
@@ -110,14 +100,24 @@ def _step(engine: Any, /, *_: Any, **__: Any) -> Observation:
     if watcher := _watcher_for(engine):
         before = engine.global_steps
         rates = engine.get_lr()
-        watcher.end_micro_batch(None)
+        watcher.end_micro_batch(None, has_backward=False)
         # Calls during gradient accumulation do nothing, and would make a real update look like a
         # hang.
         activity = heartbeat.UPDATING if _will_update(engine) else heartbeat.TRAINING
         with watcher.during(records.OPTIMIZER, activity):
             yield
         if engine.global_steps != before:
-            watcher.end_step(rates)
+            _end_step(watcher, engine, rates)
+
+
+def _end_step(watcher: Watcher, engine: Any, rates: list[Any]) -> None:
+    scaler = getattr(engine.optimizer, "loss_scale_config", engine.optimizer)
+    watcher.end_step(
+        engine.global_steps,
+        learning_rate=rates[0] if rates else None,
+        gradient_norm=engine.get_global_grad_norm(),
+        loss_scale=getattr(scaler, "cur_scale", None) if engine.fp16_enabled() else None,
+    )
 
 
 def _will_update(engine: Any) -> bool:
@@ -131,17 +131,17 @@ def _train_batch(engine: Any, /, *_: Any, **__: Any) -> Observation:
         with watcher.during(records.OTHER, heartbeat.TRAINING):
             loss = yield
         watcher.end_micro_batch(loss)
-        watcher.end_step(rates)
+        _end_step(watcher, engine, rates)
 
 
 def _save(*_: Any, **__: Any) -> Observation:
-    if _watcher:
-        with _watcher.during(records.CHECKPOINT, heartbeat.SAVING):
+    if watcher := loop.watcher:
+        with watcher.during(records.CHECKPOINT, heartbeat.SAVING):
             yield
-        outbox.put(records.Saved())
+        outbox.put_saved()
 
 
 def _load(*_: Any, **__: Any) -> Observation:
     result = yield
     if result and result[0]:  # the path that it found
-        outbox.put(records.Saved())
+        outbox.put_saved()

@@ -21,19 +21,26 @@ _TOLERANCE = 0.02
 _MAX_SHAPES = 512  # each costs one slow pass
 # In other autograd functions, a matmul may be part of the backward pass, computed early.
 _TRUSTED_MODULES = ("deepspeed.", "torch.")
+_COMPILED = "it uses torch.compile, which hides the model's operations"
 
 
 class FlopCounts:
-    """Caches FLOP counts by input shape, since counting is slow."""
+    """Caches a model's FLOP counts by input shape, since counting is slow."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.obstacle: str | None = None  # why the counts are unreliable
+        if isinstance(model, torch.nn.DataParallel):
+            self.obstacle = "DataParallel runs its model in other threads"
         self._by_shape: dict[Hashable, float] = {}
         self._passes = 0
-        self._is_unreliable = False
+        # Counting would turn off its fused kernel for inference, which rounds differently.
+        self._has_fast_path = any(
+            isinstance(part, torch.nn.MultiheadAttention) for part in model.modules()
+        )
 
     def get(self, shapes: Hashable) -> float | None:
         """Return the FLOPs for these shapes, or None if they are unknown or unreliable."""
-        return None if self._is_unreliable else self._by_shape.get(shapes)
+        return None if self.obstacle else self._by_shape.get(shapes)
 
     @contextlib.contextmanager
     def counting(self, shapes: Hashable) -> Iterator[None]:
@@ -43,22 +50,29 @@ class FlopCounts:
         # Skip the first pass, which reveals torch.compile: it would compile this mode into the
         # graph.
         is_due = self._passes > 1 and (known is None or self._passes % _RECOUNT_EVERY == 4)
-        if not is_due or self._is_unreliable or _has_compiled():
+        if self._passes > 1 and _has_compiled():
+            self.obstacle = _COMPILED
+        if not is_due or self.obstacle or (self._has_fast_path and not torch.is_grad_enabled()):
             yield
             return
         with _Counter() as counter:
             yield
-        varies = known is not None and abs(counter.flops - known) > known * _TOLERANCE
         self._by_shape[shapes] = counter.flops
-        is_incomplete = counter.is_incomplete or _has_compiled()
-        self._is_unreliable = is_incomplete or varies or len(self._by_shape) > _MAX_SHAPES
+        if _has_compiled():
+            self.obstacle = _COMPILED
+        elif counter.unknown_call:
+            self.obstacle = f"its model calls {counter.unknown_call}, whose FLOPs are unknown"
+        elif known is not None and abs(counter.flops - known) > known * _TOLERANCE:
+            self.obstacle = "its model's work depends on the data, and not only on its shape"
+        elif len(self._by_shape) > _MAX_SHAPES:
+            self.obstacle = f"its model's inputs have over {_MAX_SHAPES} different shapes"
 
 
 class _Counter(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0.0
-        self.is_incomplete = False
+        self.unknown_call: str | None = None
         # Tensors that need a gradient inside an autograd function, where requires_grad is unset.
         self._needing_grad = WeakIdKeyDictionary()
 
@@ -66,11 +80,11 @@ class _Counter(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        if not (torch.compiler.is_compiling() or self.is_incomplete):
+        if not (torch.compiler.is_compiling() or self.unknown_call):
             try:
                 self._count(function, args, kwargs or {}, result)
             except Exception:  # an unsupported call signature
-                self.is_incomplete = True
+                self.unknown_call = getattr(function, "__name__", "a function")
         return result
 
     def _count(
@@ -88,10 +102,11 @@ class _Counter(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if formula := flop_formulas.FORMULAS.get(name):
             self.flops += formula(needs_grad, result, *args, **kwargs)
-            self.is_incomplete |= in_function and not _in_trusted_function()
-        self.is_incomplete |= flop_formulas.has_unknown_flops(function, name)
-        if name == "data_ptr" and in_function and args[0].ndim > 1:  # a custom kernel
-            self.is_incomplete |= not _in_trusted_function()
+        is_custom_kernel = name == "data_ptr" and args[0].ndim > 1
+        if flop_formulas.has_unknown_flops(function, name):
+            self.unknown_call = name
+        elif in_function and (formula or is_custom_kernel):
+            self.unknown_call = _untrusted_function()
         if (
             in_function
             and name != "detach"
@@ -106,11 +121,15 @@ def _flat(*values: Any) -> list[Any]:
     return [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
 
 
-def _in_trusted_function() -> bool:
+def _untrusted_function() -> str | None:
+    """Return the name of the running autograd function, unless its products can be counted."""
     frame: Any = sys._getframe()
     while frame and frame.f_code is not torch.autograd.Function.apply.__code__:
         frame = frame.f_back
-    return bool(frame and frame.f_locals["cls"].__module__.startswith(_TRUSTED_MODULES))
+    if not frame:
+        return "a custom autograd function"
+    kind = frame.f_locals["cls"]
+    return None if kind.__module__.startswith(_TRUSTED_MODULES) else str(kind.__name__)
 
 
 def _has_compiled() -> bool:

@@ -17,7 +17,7 @@ NeedsGrad = Callable[[Any], bool]
 _UNKNOWN = re.compile(
     r"mm_?(\.|$)|matmul|tensordot|multi_dot|^(bi)?linear|attention|attn|_cell$|conv(?!ert)"
 )
-_THIRD_PARTY_OPS = re.compile(r"torch\._ops\.(?!aten|c10d|_c10d|profiler)")
+_THIRD_PARTY_OPS = re.compile(r"torch\._ops\.(?!aten|c10d|_c10d|_dtensor|fsdp|profiler)")
 
 
 def has_unknown_flops(function: Any, name: str) -> bool:

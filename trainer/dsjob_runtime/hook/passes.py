@@ -1,37 +1,34 @@
 """Measure a script's forward passes: samples and tokens from their inputs, and FLOPs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from dsjob_runtime.hook.flop_counter import FlopCounts
-from dsjob_runtime.perf.language_models import Formula, training_flops
+from dsjob_runtime.hook.models import LanguageModel, language_model
 
-# With any other input, a language model may do work that its formula does not cover.
-_TEXT_INPUTS = frozenset(
-    [
-        "attention_mask",
-        "cu_seq_lens_k",
-        "cu_seq_lens_q",
-        "input_ids",
-        "labels",
-        "max_length_k",
-        "max_length_q",
-        "num_items_in_batch",
-        "output_attentions",
-        "output_hidden_states",
-        "output_router_logits",
-        "position_ids",
-        "return_dict",
-        "shift_labels",
-        "token_type_ids",
-        "use_cache",
-    ]
-)
 _MAX_DEPTH = 3  # nesting of lists and dictionaries around an input
+_SHARDED = "its share of a tensor- or sequence-parallel model's work can't be told apart"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the ranks divide the model and the samples."""
+
+    tensor: int = 1
+    sequence: int = 1
+    stages: int = 0  # of a pipeline
+    is_first_stage: bool = True
+    rows: int | None = None  # of a micro-batch, if they are configured
+
+    @property
+    def copies(self) -> int:
+        """The number of ranks that work on the same samples."""
+        return self.tensor * self.sequence * (self.stages or 1)
 
 
 class Work(NamedTuple):
@@ -44,17 +41,19 @@ class Work(NamedTuple):
 class Pass:
     """One forward pass. Its tensors are snapshots, to be read once the device has caught up."""
 
-    rows: int
+    rows: int | None
     length: int | None = None  # of each row, if they are tokens
     unpadded: torch.Tensor | None = None  # each row's length by its mask
     positions: torch.Tensor | None = None  # they restart at each sample of a packed row
-    formula: Formula | None = None
+    formula: Callable[[int], float] | None = None
     flops: float | None = None
+    obstacle: str | None = None  # why its FLOPs can't be counted
+    has_backward: bool = True  # not a reference model's pass, or one that generates text
     is_certain: bool = True  # whether it is known to belong to a training step
     has_new_samples: bool = True
 
     def work(self) -> Work:
-        if not self.length:
+        if not (self.length and self.rows):
             return Work(self.rows if self.has_new_samples else 0, None, self.flops)
         lengths = [self.length] * self.rows
         if self.unpadded is not None:
@@ -69,94 +68,88 @@ class Pass:
 
 
 class Passes:
-    """Describes an engine's forward passes, and computes this rank's share of their work."""
+    """Describes the forward passes of any model, and computes this rank's share of their work."""
 
-    def __init__(self, engine: Any, is_pipeline: bool) -> None:
-        self._sequence_parallel = engine.sequence_parallel_size
-        tensor, stages = engine.mp_world_size, 1
-        if is_pipeline:  # whose mp_world_size counts the stages too
-            tensor, stages = engine.grid.get_slice_parallel_world_size(), engine.num_stages
-        self.copies = (
-            tensor * self._sequence_parallel * stages
-        )  # ranks that work on the same samples
-        self._tensor_parallel = tensor
-        self._rows = engine.train_micro_batch_size_per_gpu()
-        self._sees_data = not is_pipeline or engine.is_first_stage()
-        self._is_pipeline = is_pipeline
-        # Under tensor or sequence parallelism, a rank's share of the FLOPs can't be separated from
-        # replicated work.
-        is_unsharded = tensor == self._sequence_parallel == 1
-        self._formula = _formula(engine.module) if is_unsharded else None
-        self._counts = FlopCounts() if is_unsharded else None
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._meters: weakref.WeakKeyDictionary[Any, tuple[LanguageModel | None, FlopCounts]]
+        self._meters = weakref.WeakKeyDictionary()
 
     def unobserved(self) -> Pass:
-        """Return a pass of the configured size, for a script that bypasses the engine's forward."""
-        return Pass(self._rows)
+        """Return a pass of the configured size, for a script that bypasses the model's call."""
+        return Pass(self._layout.rows, obstacle="it calls no module before its backward pass")
 
     @contextlib.contextmanager
-    def watching(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Pass]:
+    def watching(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Pass]:
         """Describe and count the forward pass that runs in this context."""
-        inputs = list(_tensors([args, kwargs]))
+        inputs = list(tensors([args, kwargs]))
         observed = self._describe(kwargs.get("input_ids", next(iter(inputs), None)), kwargs)
-        if self._formula and observed.length and len(args) < 2 and kwargs.keys() <= _TEXT_INPUTS:
-            observed.formula = self._formula
-        if observed.formula or not (self._counts and inputs):
+        observed.has_backward = torch.is_grad_enabled()
+        if self._layout.tensor * self._layout.sequence > 1:
+            observed.obstacle = _SHARDED
             yield observed
             return
-        shapes = tuple(tensor.shape for tensor in inputs)
-        with self._counts.counting(shapes):
+        if model not in self._meters:
+            self._meters[model] = language_model(model), FlopCounts(model)
+        language, counts = self._meters[model]
+        # A language model may have images or audio to encode, which its formula does not cover.
+        has_media = any(tensor.ndim > 1 and tensor.is_floating_point() for tensor in inputs)
+        if language and observed.length and not (language.has_towers and has_media):
+            observed.formula = language.call(kwargs)
             yield observed
-        observed.flops = self._counts.get(shapes)
+            return
+        shapes = observed.has_backward, *(tensor.shape for tensor in inputs)
+        with counts.counting(shapes):
+            yield observed
+        observed.flops, observed.obstacle = counts.get(shapes), counts.obstacle
 
-    def work(self, passes: list[Pass]) -> Work:
-        """Return this rank's share of the work. A sum with an unknown term is None."""
-        if not passes:
+    def work(self, passes: Collection[Pass]) -> Work:
+        """Return this rank's share of a step's work."""
+        trained = [observed.work() for observed in passes if observed.has_backward]
+        if not trained:
             return Work(None, None, None)
-        parts = zip(*(observed.work() for observed in passes), strict=True)
-        samples, tokens, flops = (None if None in part else sum(part) for part in parts)
+        samples, tokens, flops = zip(*trained, strict=True)
+        others = sum(other.work().flops or 0 for other in passes if not other.has_backward)
         return Work(
-            samples and samples / self.copies, tokens and tokens / self._tensor_parallel, flops
+            None if None in samples else sum(samples) / self._layout.copies,
+            sum(filter(None, tokens)) / self._layout.tensor if any(tokens) else None,
+            None if None in flops else sum(flops) + others,
         )
 
     def _describe(self, first: Any, kwargs: dict[str, Any]) -> Pass:
-        if not (self._sees_data and isinstance(first, torch.Tensor) and first.ndim):
-            return self.unobserved()
+        layout = self._layout
+        if not (layout.is_first_stage and isinstance(first, torch.Tensor) and first.ndim):
+            return Pass(layout.rows)
         rows, *rest = first.shape
         is_text = first.ndim == 2 and first.dtype in (torch.int64, torch.int32)
-        if rest and rest[0] == self._rows != rows and "input_ids" not in kwargs:  # sequence-first
+        if rest and rest[0] == layout.rows != rows and "input_ids" not in kwargs:  # sequence-first
             rows, rest = rest[0], [rows]
-        observed = Pass(self._rows if self._is_pipeline else rows, rest[0] if is_text else None)
+        observed = Pass(layout.rows if layout.stages else rows, rest[0] if is_text else None)
         mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-        if is_text and isinstance(mask, torch.Tensor) and mask.shape == first.shape:
+        if not is_text or first.shape[1] == 1:  # a step of generation has nothing to copy
+            return observed
+        if isinstance(mask, torch.Tensor) and mask.shape == first.shape:
             observed.unpadded = snapshot(mask.count_nonzero(1))
-        elif is_text and isinstance(positions, torch.Tensor) and positions.shape == first.shape:
-            observed.positions = snapshot(positions) if self._sequence_parallel == 1 else None
+        elif isinstance(positions, torch.Tensor) and positions.shape == first.shape:
+            observed.positions = snapshot(positions) if layout.sequence == 1 else None
         return observed
 
 
 def snapshot(value: Any) -> Any:
     """Copy a tensor to the host asynchronously. Read it only after a later CUDA event."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", non_blocking=True, copy=True)
-    return value
+    if not isinstance(value, torch.Tensor):
+        return value
+    value = value.detach()
+    if hasattr(value, "device_mesh"):  # a DTensor, which would run a collective when it is read
+        value = value.to_local()
+    return value.to("cpu", non_blocking=True, copy=True)
 
 
-def _formula(model: Any) -> Formula | None:
-    """Return the FLOP formula of a transformers causal LM, whatever kernels it uses, or None."""
-    model = getattr(model, "_orig_mod", model)  # torch.compile's
-    if type(model).__module__.startswith("peft.") and hasattr(model, "get_base_model"):
-        model = model.get_base_model() if model.active_peft_config.peft_type == "LORA" else None
-    kind = type(model)
-    is_causal = kind.__name__.endswith(("ForCausalLM", "LMHeadModel"))
-    if not (is_causal and kind.__module__.startswith("transformers.")):
-        return None
-    return None if getattr(model.config, "quantization_config", None) else training_flops(model)
-
-
-def _tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+def tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+    """Yield the tensors in nested lists and dictionaries."""
     if isinstance(value, torch.Tensor):
         if not value.is_nested:  # a nested tensor has no single shape
             yield value
     elif depth <= _MAX_DEPTH and isinstance(value, list | tuple | Mapping):
         for inner in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(inner, depth + 1)
+            yield from tensors(inner, depth + 1)

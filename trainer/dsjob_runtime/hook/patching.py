@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Generator
+from types import CodeType, ModuleType
 from typing import Any
 
 from torch.compiler import is_compiling  # before PyTorch 2.3 this fails, and nothing is wrapped
@@ -18,6 +19,7 @@ Observation = Generator[None, Any, None]
 Observer = Callable[..., Observation]
 
 _thread: int | None = None  # the training thread, once known; 0 if the hook is disabled
+_wrappers: set[CodeType] = set()
 
 
 class UnsupportedScript(Exception):
@@ -56,34 +58,58 @@ def observed(method: Callable[..., Any], observer: Observer) -> Callable[..., An
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or _thread not in (None, threading.get_ident()):
             return method(*args, **kwargs)
-        observation = None
-        try:
-            observation = observer(*args, **kwargs)
-            _resume(observation.send, None)
-        except Exception as error:
-            disable_hook(error)
+        if not (observation := _attempt(_begin, observer, args, kwargs)):
+            return method(*args, **kwargs)
         try:
             result = method(*args, **kwargs)
         except BaseException:
-            _finish(observation, lambda unfinished: unfinished.close())
+            _attempt(observation.close)
             raise
-        _finish(observation, lambda unfinished: unfinished.send(result))
+        _attempt(observation.send, result)
         return result
 
+    keep_uncompiled(wrapper)
     return wrapper
 
 
-def _resume(advance: Callable[[Any], object], value: Any) -> None:
-    with contextlib.suppress(StopIteration):  # the observer has finished
-        advance(value)
+def guarded(callback: Callable[..., None]) -> Callable[..., None]:
+    """Return a callback for one of PyTorch's hooks, under the same rules as an observer."""
+
+    def wrapper(*args: Any) -> None:
+        if not is_compiling() and _thread in (None, threading.get_ident()):
+            _attempt(callback, *args)
+
+    keep_uncompiled(wrapper)
+    return wrapper
 
 
-def _finish(observation: Observation | None, advance: Callable[[Observation], object]) -> None:
+def keep_uncompiled(wrapper: Callable[..., Any]) -> None:
+    """Have torch.compile start at the function that a wrapper calls, as it would without it."""
+    _wrappers.add(wrapper.__code__)
+
+
+def hide_from_compiler(dynamo: ModuleType) -> None:
+    """Keep the hook out of compiled code. site/_dsjob_imports.py calls this after its import."""
+    global _attempt
+    _attempt = dynamo.disable(_attempt)
+    for code in _wrappers:
+        dynamo.eval_frame.skip_code(code)
+
+
+def _attempt(function: Callable[..., Any], *args: Any) -> Any:
+    """Run the hook's own code. It has no result if it fails, or if an observer has finished."""
     try:
-        if observation:
-            _resume(advance, observation)
+        return function(*args)
+    except StopIteration:
+        return None
     except Exception as error:
         disable_hook(error)
+
+
+def _begin(observer: Observer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Observation:
+    observation = observer(*args, **kwargs)
+    next(observation)
+    return observation
 
 
 def _disable_after_fork() -> None:

@@ -160,6 +160,28 @@ class Children:
                     child._reaped(os.waitstatus_to_exitcode(found[1]))
 
 
+async def terminate_processes(processes: Sequence[tuple[int, int | None]], seconds: float) -> None:
+    """Send SIGTERM to processes, given by PID and start time, and wait up to `seconds`."""
+    deadline = time.monotonic() + seconds
+
+    def running() -> list[int]:
+        return [pid for pid, started in processes if started and start_time(pid) == started]
+
+    for pid in running():
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGTERM)
+    while running() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+
+
+def start_time(pid: int) -> int | None:
+    """Return what tells a process from a later one with its PID, or None if it has exited."""
+    with contextlib.suppress(OSError):
+        fields = Path("/proc", str(pid), "stat").read_bytes().rpartition(b")")[2].split()
+        return None if fields[0] == b"Z" else int(fields[19])
+    return None
+
+
 def _child_pids() -> list[int]:
     pids = []
     for name in filter(str.isdigit, os.listdir("/proc")):

@@ -52,6 +52,7 @@ class Attempt:
         self.started_at: float | None = None  # when the ranks were started
         self._clock = clock
         self._plan = plan
+        self._limits = limits
         self._inbox = registry.inbox
         self._tracker = tracker
         self._mpiexec = mpiexec
@@ -120,7 +121,9 @@ class Attempt:
         count = len(plan.workers)
         survivors = sum(agent.hello.has_run for agent in self._workers.agents.values())
         prepared = await self._workers.request_all(
-            lambda position: p.Prepare(plan.generation, number, f"{nonce}-{position}", survivors),
+            lambda position: p.Prepare(
+                plan.generation, number, f"{nonce}-{position}", survivors, is_first=position == 0
+            ),
             p.Prepared,
         )
         for worker, reply in prepared.items():
@@ -152,6 +155,8 @@ class Attempt:
             master_port=prepared[plan.workers[0]].free_port,
             shared_output=not unshared,
             by_mpi=self._mpiexec is not None,
+            previous_step=self._tracker.previous_step,
+            max_restarts=self._limits.current().retry.backoff_limit,
         )
 
     async def _run_preflight(self, ports: dict[int, int]) -> None:

@@ -6,7 +6,6 @@ import dataclasses
 import heapq
 import signal
 from pathlib import Path
-from typing import Any
 
 from dsjob_runtime.failures import CONNECTION_LOST, HANG, STORAGE_FULL, Failure
 from dsjob_runtime.host.container import capture_log, init_container
@@ -18,7 +17,6 @@ from dsjob_runtime.launcher.clock import Clock
 from dsjob_runtime.launcher.limits import EditableLimits
 from dsjob_runtime.launcher.log_forwarder import LogForwarder
 from dsjob_runtime.launcher.mpi import Mpiexec, find_mpi
-from dsjob_runtime.launcher.run_log import RunLog
 from dsjob_runtime.launcher.status import StatusTracker
 from dsjob_runtime.launcher.suspects import Verdict
 from dsjob_runtime.launcher.workers import Interrupted
@@ -26,7 +24,7 @@ from dsjob_runtime.rank.records import Notice
 from dsjob_runtime.retry import backoff_seconds
 from dsjob_runtime.wire import exits
 from dsjob_runtime.wire.plan import LauncherPlan
-from dsjob_runtime.wire.protocol import Append, Dismiss, RunDaemon
+from dsjob_runtime.wire.protocol import Append, Dismiss, MeanLoss, RunDaemon
 from dsjob_runtime.wire.report import Move
 
 _HEALTHY_SECONDS = 60  # an attempt that lasts this long counts as progress
@@ -41,7 +39,7 @@ class Launcher:
         self._plan = plan
         self._limits = EditableLimits(plan)
         self._registry = AgentRegistry(plan, clock)
-        self._tracker = StatusTracker(plan, RunLog(self._write_run_log))
+        self._tracker = StatusTracker(plan, self._send_to_first_worker)
         self._children = Children()
         self._terminating = asyncio.Event()
         self._preflight_due = False  # it stays due until an attempt has started its ranks
@@ -178,9 +176,10 @@ class Launcher:
             await inbox.get()
         return False
 
-    def _write_run_log(self, line: dict[str, Any]) -> None:
-        if present := self._registry.present:
-            present[min(present)].channel.send(Append(line))
+    def _send_to_first_worker(self, message: Append | MeanLoss) -> None:
+        present = self._registry.present
+        if agent := present.get(self._plan.workers[0]) or (present and present[min(present)]):
+            agent.channel.send(message)
 
     def _run_on_worker(self, worker: int, command: str) -> None:
         if agent := self._registry.present.get(worker):

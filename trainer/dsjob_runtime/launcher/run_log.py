@@ -35,6 +35,9 @@ class RunLog:
     def end(self, reason: str, message: str, step: int | None) -> None:
         self._add("ended", reason=reason, message=message, step=step)
 
+    def settings(self, values: dict[str, str]) -> None:
+        self._add("settings", settings=values)
+
     def sample(
         self, progress: Progress, rank_zero: Step, phases: dict[str, float], last: bool
     ) -> None:

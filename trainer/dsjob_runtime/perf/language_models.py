@@ -57,6 +57,14 @@ def training_flops(model: Any, input_needs_grad: bool = False) -> Formula | None
     return Formula(per_token, attention_flops(config, forward_only=len(frozen_blocks)))
 
 
+def inference_flops(model: Any) -> Formula:
+    """Return the formula of a forward pass alone."""
+    config = model.config.get_text_config()
+    modules = (module for part in text_parts(model) for module in part.modules())
+    weights = sum(used for module in modules for _, used in products(module, config))
+    return Formula(2 * weights, attention_flops(config, forward_only=config.num_hidden_layers))
+
+
 def products(module: torch.nn.Module, config: Any) -> Iterator[tuple[torch.Tensor, float]]:
     """Yield a module's own weight matrices, each with the number of weights used per token."""
     if isinstance(module, torch.nn.Embedding):  # a tied head is another module

@@ -46,6 +46,10 @@ class Heartbeat:
         self._usual_seconds: float | None = None
         self._durations: dict[str, collections.deque[float]] = {}
 
+    @property
+    def step(self) -> int:
+        return self._step
+
     def beat(self, phase: str, step: int | None = None) -> None:
         """End the current phase and begin `phase`."""
         if not self._phase:

@@ -11,7 +11,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dsjob_runtime.rank import records
@@ -19,6 +19,8 @@ from dsjob_runtime.rank.heartbeat import Heartbeat
 from dsjob_runtime.rank.records import Beat, Figures, Record, Step
 
 _FLUSH_SECONDS = 0.25
+_MAX_POINTS = 2000  # between two flushes
+_POINTS_PER_RECORD = 100  # so that one fits in a datagram
 _ADDITIVE_FIELDS = ("steps", "seconds", "samples", "tokens", "flops", "own_seconds")
 
 
@@ -30,7 +32,9 @@ class Outbox:
     def __init__(self) -> None:
         self.heart = Heartbeat(self.put)
         self.declared: dict[str, Any] = {}  # values from the script, by Step's field
-        self.is_hooked = False  # whether the hook reports the steps, and not the script
+        self.is_hooked = False  # whether a DeepSpeed engine's steps override the script's
+        self.script_counts_steps = False  # whether the script's steps override any other loop's
+        self._logged_names: set[str] = set()
         self._first_step: int | None = None
         self._kept_seconds = 0.0
         self._reset()
@@ -55,12 +59,42 @@ class Outbox:
             name: v * steps if name in _ADDITIVE_FIELDS else v for name, v in self.declared.items()
         }
         metrics |= {"first_step": self._first_step, "kept_seconds": self._kept_seconds}
-        self.put(Step(step, seconds, steps=steps, **metrics))
+        if causes := metrics.get("unmeasured"):
+            supplied = self.declared.keys() | self._logged_names
+            metrics["unmeasured"] = {name: causes[name] for name in causes.keys() - supplied}
+        self.put(record := Step(step, seconds, steps=steps, **metrics))
+        measured = {records.MEASURED_LOSS: record.loss, "learning_rate": record.learning_rate}
+        self._put_points(step, measured)
+
+    def put_logged(self, step: int, values: dict[str, float]) -> None:
+        """Queue the values that a script or its framework has logged."""
+        self._logged_names.update(values)
+        self.put(Figures(values))
+        self._put_points(step, values)
+
+    def put_saved(self) -> None:
+        """Report a checkpoint, and send the steps before it: a resume will not repeat them."""
+        self.put(records.Saved())
+        self.flush()
+
+    def count_reported_steps(self) -> None:
+        """Let the steps that the script reports replace those that the hook has counted."""
+        if not self.script_counts_steps:
+            self.script_counts_steps, self._first_step = True, None
+
+    def _put_points(self, step: int, values: Mapping[str, float | None]) -> None:
+        is_first_rank = os.environ.get("RANK", "0") == "0"
+        for name, value in values.items():
+            if value is not None and (is_first_rank or name in ("loss", records.MEASURED_LOSS)):
+                self._points.append((step, name, value))
 
     def flush(self) -> None:
         with self._flushing:
             pending = [self._pending.popleft() for _ in range(len(self._pending))]
+            points = [self._points.popleft() for _ in range(len(self._points))]
             beat = self._beat.pop() if self._beat else None
+            for start in range(0, len(points), _POINTS_PER_RECORD):
+                records.send(records.Points(points[start : start + _POINTS_PER_RECORD]))
             steps = (record for record in pending if isinstance(record, Step))
             for _, group in itertools.groupby(steps, _additive_fields_set):
                 records.send(merged(list(group)))
@@ -76,6 +110,7 @@ class Outbox:
     def _reset(self) -> None:
         self._pending: collections.deque[Record] = collections.deque()
         self._beat: collections.deque[Record] = collections.deque(maxlen=1)
+        self._points: collections.deque[Any] = collections.deque(maxlen=_MAX_POINTS)
         self._flushing = threading.Lock()
         self._is_sending = False
 

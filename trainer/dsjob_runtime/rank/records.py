@@ -9,6 +9,7 @@ import os
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.wire import codec
@@ -19,6 +20,8 @@ HOOK_OFF = "HookOff"  # a notice's reason: the rank's earlier metrics are now st
 # Limits on the metrics that a script reports.
 MAX_METRICS = 64
 MAX_NAME_LENGTH = 100
+# The name of a point for the loss that the hook saw. One that the script reports is named "loss".
+MEASURED_LOSS = ""
 
 # The phases that a rank's time is divided into. A step's duration excludes the last two.
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER = "data", "forward", "backward", "optimizer", "other"
@@ -62,6 +65,7 @@ class Step:
     kept_seconds: float | None = None  # total time of the job's steps that were not lost
     first_step: int | None = None  # the step from which a script's kept_seconds count
     chunks: Chunks | None = None
+    unmeasured: dict[str, str] = field(default_factory=dict)  # why a script lacks each figure
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,27 @@ class Figures:
     """The latest metrics that a script reported, by name."""
 
     values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Points:
+    """A script's values at single steps, as [step, name, value]. Unlike steps, none is merged."""
+
+    points: list[Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Some of a script's settings, as text by name."""
+
+    values: dict[str, str]
+
+
+@dataclass(frozen=True)
+class SavesOnStop:
+    """This process saves when it gets SIGTERM, so it should get that before its parents do."""
+
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -130,7 +155,19 @@ class Miscalculated:
 
 
 Record = (
-    Step | Figures | Saved | StorageLag | Beat | Notice | Result | Failure | Exiting | Miscalculated
+    Step
+    | Figures
+    | Points
+    | Settings
+    | SavesOnStop
+    | Saved
+    | StorageLag
+    | Beat
+    | Notice
+    | Result
+    | Failure
+    | Exiting
+    | Miscalculated
 )
 
 

@@ -15,11 +15,25 @@ from typing import Any
 _RUNTIME_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 # A dsjob_runtime that the image has installed takes precedence and may be of another release, so
 # these entry points must keep their names.
-_GUARDS = {
-    "torch.distributed.launcher.api": "nesting:guard_torchrun",
-    "deepspeed.launcher.runner": "nesting:guard_deepspeed",
+_ALWAYS = [
+    ("torch.distributed.launcher.api", "nesting:guard_torchrun"),
+    ("deepspeed.launcher.runner", "nesting:guard_deepspeed"),
+    ("accelerate.state", "frameworks.accelerate:adapt_state"),
+    ("accelerate.commands.launch", "frameworks.accelerate:adapt_launch"),
+    ("deepspeed.comm.torch", "frameworks.deepspeed_ops:skip_optional_op"),
+    ("deepspeed.ops.op_builder.builder", "frameworks.deepspeed_ops:announce_builds"),
+]
+_BY_VARIABLE = {
+    "DSJOB_HOOK": [
+        ("torch", "hook.loops:install"),
+        ("torch._dynamo", "hook.patching:hide_from_compiler"),
+        ("deepspeed", "hook.engines:install"),
+        ("transformers.trainer", "hook.trainer:install"),
+        ("lightning.pytorch", "hook.lightning:install"),
+        ("pytorch_lightning", "hook.lightning:install"),
+    ],
+    "DSJOB_AUTO_RESUME": [("transformers.trainer", "frameworks.auto_resume:install")],
 }
-_HOOKS = {"deepspeed": "hook.engines:install", "transformers.trainer": "hook.trainer:install"}
 
 
 class _RuntimeFinder:
@@ -30,15 +44,16 @@ class _RuntimeFinder:
 
 
 class _PostImportHooks:
-    """Calls a function of the runtime right after a given module has been imported."""
+    """Calls functions of the runtime right after given modules have been imported."""
 
-    def __init__(self, calls: dict[str, str]) -> None:
+    def __init__(self, calls: list[tuple[str, str]]) -> None:
         self._calls = calls
+        self._modules = {module for module, _ in calls}
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         # another finder may call this one back
-        if name not in self._calls or name in self._finding:
+        if name not in self._modules or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -52,25 +67,26 @@ class _PostImportHooks:
 
             def execute_and_call(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == name:
-                    self._call(name, module)
+                for imported, entry_point in self._calls:
+                    if module.__name__ == name == imported:
+                        _call(entry_point, module)
 
             loader.exec_module = execute_and_call
         return spec
 
-    def _call(self, name: str, module: ModuleType) -> None:
-        runtime_module, _, function = self._calls.get(name, "").partition(":")
-        try:
-            if runtime_module:
-                getattr(importlib.import_module(f"dsjob_runtime.{runtime_module}"), function)(
-                    module
-                )
-        except Exception as error:
-            self._calls = {}
-            print(f"dsjob: The script continues without monitoring: {error!r}", file=sys.stderr)
+
+def _call(entry_point: str, module: ModuleType) -> None:
+    runtime_module, _, function = entry_point.partition(":")
+    try:
+        getattr(importlib.import_module(f"dsjob_runtime.{runtime_module}"), function)(module)
+    except Exception as error:
+        if "auto_resume" in runtime_module:  # the job would lose work that it was meant to keep
+            raise RuntimeError("spec.autoResume does not work with this image") from error
+        message = f"dsjob: The script continues without support for {module.__name__}: {error!r}"
+        print(message, file=sys.stderr)
 
 
 def install() -> None:
-    hooks = _HOOKS if os.environ.get("DSJOB_HOOK") == "1" else {}
-    sys.meta_path.insert(0, _PostImportHooks({**_GUARDS, **hooks}))
+    chosen = [calls for name, calls in _BY_VARIABLE.items() if os.environ.get(name) == "1"]
+    sys.meta_path.insert(0, _PostImportHooks(sum(chosen, _ALWAYS)))
     sys.meta_path.append(_RuntimeFinder())

@@ -25,6 +25,7 @@ class Plan:
     grace_seconds: int
     ranks_per_worker: int
     per_worker: bool = False  # the command runs once per worker, and launches the ranks itself
+    auto_resume: bool = False
     sync_seconds: int = 0  # unless 0, the command writes to a folder that is synced to the URL
 
 

@@ -12,7 +12,8 @@
     Output, Updates,
     Noted, GpuFault,
     RankEnded          ─►
-                       ◄─  Append           to one worker: a line of the run log
+                       ◄─  Append           to one worker: a line of the run log or the step log
+                       ◄─  MeanLoss         to the first worker, for its /metrics
                        ◄─  Logged           to one worker, at any time: the launcher's log
                        ◄─  DumpStacks       only after a hang
     Stacks             ─►
@@ -31,6 +32,7 @@ from typing import Any
 from dsjob_runtime.failures import Failure
 from dsjob_runtime.rank.records import Beat, Notice, Result, Step
 from dsjob_runtime.wire.plan import Preflight
+from dsjob_runtime.wire.report import RUN_LOG_FILE
 from dsjob_runtime.wire.sync import Sync, Synced
 
 
@@ -54,6 +56,7 @@ class Prepare:
     attempt: int
     marker: str
     survivors: int = 0  # the workers that took part in the previous attempt
+    is_first: bool = False  # this worker has rank 0
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,8 @@ class Start:
     shared_output: bool
     by_mpi: bool  # True: start each rank when its shim connects. False: start them now.
     update_seconds: float = 0.5  # the least time between two Updates
+    previous_step: int = 0  # the last one of the earlier attempts
+    max_restarts: int = 0
 
 
 @dataclass(frozen=True)
@@ -152,9 +157,25 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Append:
-    """Append a line to the run log."""
+    """Append a line to the run log or the step log."""
 
     line: dict[str, Any]
+    file: str = RUN_LOG_FILE
+
+
+@dataclass(frozen=True)
+class MeanLoss:
+    """The mean of a script's losses over its ranks."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class RankPoints:
+    """The contents of a rank's Points records."""
+
+    rank: int
+    points: list[Any]
 
 
 @dataclass(frozen=True)
@@ -192,6 +213,7 @@ class Updates:
 
     steps: list[Stepped]
     pulses: list[Pulse]
+    points: list[RankPoints] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -232,10 +254,11 @@ class Stacks:
 
 @dataclass(frozen=True)
 class Noted:
-    """A notice or a result, forwarded from a rank."""
+    """A notice, a result or settings, forwarded from a rank."""
 
     notice: Notice | None = None
     result: Result | None = None
+    settings: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -292,6 +315,7 @@ ToAgent = (
     | Start
     | RunDaemon
     | Append
+    | MeanLoss
     | Logged
     | DumpStacks
     | Stop

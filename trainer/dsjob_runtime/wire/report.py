@@ -33,6 +33,7 @@ class Progress:
     first_step: int | None = None
     slow_rank: int | None = None
     slow_ratio: float | None = None
+    unmeasured: list[str] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,74 @@
+"""What the hook makes of the many ways to write a PyTorch training loop."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, SCRIPTS
+
+# Of a pass of the script's model: no gradient is needed of the first layer's input.
+FORWARD, FLOPS = 3 * 2 * (4 * 8 + 8), 3 * (4 * 4 * 8 + 6 * 8)
+# The steps, and the FLOPs of the last one.
+EAGER = {
+    "two optimizers": ([1, 2, 3, 4], FLOPS),
+    "overflow": ([1, 2, 3, 4], FLOPS),
+    "closure": ([1, 2, 3, 4], 3 * FLOPS),
+    "teacher": ([1, 2, 3, 4], FLOPS + FORWARD),
+    "resumed Adam": ([11, 12, 13, 14], FLOPS),
+    "resumed SGD": ([13, 14, 15, 16], FLOPS),  # from the job's last step
+    "recomputed": ([1, 2, 3, 4], FLOPS),
+    "saved whole": ([1, 2, 3, 4], FLOPS),
+}
+
+
+def watch(*cases):
+    site = ROOT / "trainer" / "dsjob_runtime" / "site"
+    variables = {"PYTHONPATH": str(site), "DSJOB_HOOK": "1", "DSJOB_WORLD_SIZE": "1"}
+    command = [sys.executable, SCRIPTS / "plain_loops.py", *cases]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert (done.returncode, "dsjob:" in done.stderr) == (0, False), done.stderr
+    return json.loads(done.stdout.partition("records ")[2])
+
+
+@pytest.fixture(scope="module")
+def seen():
+    return watch(*EAGER, "adversarial", "inference", "own steps")
+
+
+def each(notes, field):
+    return [step[field] for step in notes["steps"]]
+
+
+@pytest.mark.parametrize("case", EAGER)
+def test_a_loop_has_its_steps_losses_and_flops(seen, case):
+    notes, (steps, flops) = seen[case], EAGER[case]
+    assert (each(notes, "step"), each(notes, "flops")[-1]) == (steps, flops)
+    assert each(notes, "loss") == pytest.approx(notes["losses"])
+    assert each(notes, "learning_rate") == [0.1] * 4
+    assert list(each(notes, "unmeasured")[-1]) == ["tokens"]
+    assert notes["beats"] > 0
+
+
+def test_a_gan_takes_a_step_for_each_round_with_its_first_optimizers_loss(seen):
+    notes = seen["adversarial"]
+    assert each(notes, "step") == [1, 2, 3, 4]
+    assert each(notes, "loss") == pytest.approx(notes["losses"])
+
+
+def test_a_script_that_only_runs_a_model_is_not_watched_for_hangs(seen):
+    assert (seen["inference"]["steps"], seen["inference"]["beats"]) == ([], 0)
+
+
+def test_the_steps_that_a_script_reports_replace_the_hooks(seen):
+    assert each(seen["own steps"], "step") == [100, 101, 102]
+
+
+@pytest.mark.slow
+def test_a_compiled_model_compiles_as_without_the_hook_and_its_missing_flops_are_explained():
+    for case, notes in watch("compiled", "compiled whole", "compiled step").items():
+        assert each(notes, "step") == [1, 2, 3, 4], case
+        assert each(notes, "loss") == pytest.approx(notes["losses"]), case
+        assert "torch.compile" in each(notes, "unmeasured")[-1]["flops"], case
