@@ -37,8 +37,9 @@ class Size(NamedTuple):
     pairs: int  # of steps in a round
 
 
-# The cost does not grow with the model, and only in tiny steps does it stand out from the noise.
-SIZES = {"tiny": Size(1, 32, 8, 200), "usual": Size(2, 256, 128, 30)}
+# Only in tiny steps does the cost stand out from the noise. A script's grows with its modules.
+SIZES = {"tiny": Size(1, 32, 8, 200), "deep": Size(32, 16, 8, 30), "usual": Size(2, 256, 128, 30)}
+HOOKED_CALL = torch.nn.Module.__call__
 SOCKET = os.environ.get(records.SOCKET_VARIABLE, "")
 
 
@@ -46,7 +47,7 @@ def trainer_step(comm, size):
     model = {"layers": size.layers, "hidden": size.hidden, "heads": 4}
     data = {"synthetic": {"vocabulary": VOCABULARY}, "sequenceLength": size.length}
     train = {"gpt": {"model": model, "data": data}, "globalBatchSize": ROWS * comm.size}
-    patching._thread = 0  # `train` has no hook
+    set_hook(False)  # `train` has no hook
     run, engine = run_and_engine(train | {"stop": {"steps": 10**6}}, comm)
     steps = run_steps(run, engine)
 
@@ -58,15 +59,41 @@ def trainer_step(comm, size):
     return step
 
 
-def script_step(comm, size):
+def llama(size):
     sizes = {
         "hidden_size": size.hidden,
         "intermediate_size": 3 * size.hidden,
         "num_attention_heads": 4,
     }
-    model = transformers.LlamaForCausalLM(
+    return transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=size.layers, **sizes)
     )
+
+
+def set_hook(is_on):
+    """Turn the hook on or off. Off, modules are called as if it had never been installed."""
+    patching._thread = threading.get_ident() if is_on else 0
+    torch.nn.Module.__call__ = HOOKED_CALL if is_on else HOOKED_CALL.__wrapped__
+
+
+def plain_step(comm, size):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = torch.nn.parallel.DistributedDataParallel(llama(size).to(device))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    tokens = torch.randint(VOCABULARY, (ROWS, size.length), device=device)
+    mask = torch.ones_like(tokens)
+
+    def step(monitored):
+        set_hook(monitored)
+        model(input_ids=tokens, attention_mask=mask, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def script_step(comm, size):
+    model = llama(size)
     zero = {"stage": 2, "reduce_bucket_size": 2e6}
     engine, *_ = deepspeed.initialize(
         model=model,
@@ -77,7 +104,7 @@ def script_step(comm, size):
     mask = torch.ones_like(tokens)
 
     def step(monitored):
-        patching._thread = threading.get_ident() if monitored else 0
+        set_hook(monitored)
         engine.backward(engine(input_ids=tokens, attention_mask=mask, labels=tokens).loss)
         engine.step()
 
@@ -119,7 +146,7 @@ def rank_main():
             sum(p.cpu_times()[:2]) for p in agent.parent().children()
         )
 
-    kinds = {"train": trainer_step, "A script": script_step}
+    kinds = {"train": trainer_step, "A DDP script": plain_step, "A DeepSpeed script": script_step}
     for (kind, make_step), (name, size) in itertools.product(kinds.items(), SIZES.items()):
         step = make_step(comm, size)
         for monitored in (True, True, False):

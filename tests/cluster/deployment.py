@@ -4,6 +4,8 @@ import base64
 import contextlib
 import json
 import secrets
+import shutil
+from pathlib import Path
 
 from tests.cluster import images
 from tests.cluster.clusters import CommandFailed
@@ -144,6 +146,11 @@ class Space:
         patch = json.dumps({"spec": {"schedulingGates": None}})
         self.kubectl("patch", "pod", *pods, "--type=merge", "-p", patch)
 
+    def evict(self, pod):
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        where = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
+        self.kubectl("create", "--raw", where, "-f", "-", stdin=json.dumps(body))
+
     def items(self, *what):
         return self.cluster.get("-n", self.name, *what)["items"]
 
@@ -185,6 +192,11 @@ class Space:
         # `kubectl exec` can lose the end of a short input, so the reader counts the bytes instead.
         code = f'head -c {len(encoded)} | base64 -d >"$1"'
         self.deployment.shell(code, f"{self._folder}/{path}", stdin=encoded.decode())
+
+    def copy(self, folder):
+        """Copy the contents of a local folder to the volume."""
+        self.write("copy.tar.gz", Path(shutil.make_archive(folder, "gztar", folder)).read_bytes())
+        self.deployment.shell('cd "$1" && tar -xzf copy.tar.gz --no-overwrite-dir', self._folder)
 
     def read(self, path):
         return self.deployment.shell('cat "$1" 2>/dev/null || true', f"{self._folder}/{path}")

@@ -1,6 +1,5 @@
 """Every way of going on after a fault, and every way of ending."""
 
-import json
 from datetime import UTC, datetime
 
 import pytest
@@ -26,18 +25,12 @@ def wait_for_attempt(space, job, attempt):
     return space.wait(job, phase="Running")
 
 
-def evict(space, pod):
-    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
-    where = f"/api/v1/namespaces/{space.name}/pods/{pod}/eviction"
-    space.kubectl("create", "--raw", where, "-f", "-", stdin=json.dumps(body))
-
-
 def test_lost_pods_are_replaced_and_spend_no_retry(space):
     space.apply(small_job("j", TICKER, runPolicy={"backoffLimit": 0}))
     wait_for_attempt(space, "j", 1)
     launcher, kept, evicted = space.pod_names("j")
 
-    evict(space, evicted)
+    space.evict(evicted)
     status = wait_for_attempt(space, "j", 2)
     assert status["restarts"] == 1
     assert {"reason": "Evicted", "pod": evicted}.items() <= status["lastFailure"].items()
@@ -60,7 +53,7 @@ def test_an_eviction_that_ends_the_job_frees_every_worker(space):
     rules = [{"action": "Fail", "reasons": ["Evicted"]}]
     space.apply(small_job("j", TICKER, workers=3, runPolicy={"failureRules": rules}))
     space.wait("j", phase="Running")
-    evict(space, space.pod_names("j", "worker")[0])
+    space.evict(space.pod_names("j", "worker")[0])
     space.wait("j", phase="Failed", reason="Evicted")
     eventually(lambda: not space.owned("j"))
 

@@ -51,4 +51,7 @@ def scrape(process):
 
 
 def wait_for_output(process, text):
-    assert any(text in line for line in process.stdout), f"the job ended without printing {text!r}"
+    """Return the next line of the job's output that has `text`."""
+    line = next((line for line in process.stdout if text in line), None)
+    assert line, f"the job ended without printing {text!r}"
+    return line

@@ -24,11 +24,13 @@ EAGER = {
 }
 
 
-def watch(*cases):
+def watch(*cases, under=()):
     site = ROOT / "trainer" / "dsjob_runtime" / "site"
     variables = {"PYTHONPATH": str(site), "DSJOB_HOOK": "1", "DSJOB_WORLD_SIZE": "1"}
-    command = [sys.executable, SCRIPTS / "plain_loops.py", *cases]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    command = [sys.executable, *under, SCRIPTS / "plain_loops.py", *cases]
+    done = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, cwd=ROOT
+    )
     assert (done.returncode, "dsjob:" in done.stderr) == (0, False), done.stderr
     return json.loads(done.stdout.partition("records ")[2])
 
@@ -67,8 +69,18 @@ def test_the_steps_that_a_script_reports_replace_the_hooks(seen):
 
 
 @pytest.mark.slow
+def test_the_hook_does_not_wait_for_the_simulated_gpu():
+    notes = watch("on a GPU", under=["-m", "tests.simulated_gpu"])["on a GPU"]
+    assert (notes["losses"], each(notes, "step")) == ([], [1, 2, 3, 4])
+    last = notes["steps"][-1]
+    assert (last["flops"], last["loss"] > 0, "device_peak" in last["memory"]) == (FLOPS, True, True)
+
+
+@pytest.mark.slow
 def test_a_compiled_model_compiles_as_without_the_hook_and_its_missing_flops_are_explained():
-    for case, notes in watch("compiled", "compiled whole", "compiled step").items():
+    for case, notes in watch(
+        "compiled", "compiled whole", "compiled optimizer", "compiled step"
+    ).items():
         assert each(notes, "step") == [1, 2, 3, 4], case
         assert each(notes, "loss") == pytest.approx(notes["losses"]), case
         assert "torch.compile" in each(notes, "unmeasured")[-1]["flops"], case

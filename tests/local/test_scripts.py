@@ -110,10 +110,8 @@ job.should_stop = should_stop
 
 @pytest.mark.slow
 def test_the_trainer_example_saves_when_it_is_stopped_and_resumes(run):
-    # On a CPU, DeepSpeed would first spend a minute on compiling an op that it can do without.
-    no_op = "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
     source = (ROOT / "examples" / "trainer_script.py").read_text()
-    (run.storage / "trainer_script.py").write_text(no_op + WAIT_FOR_STOP + source)
+    (run.storage / "trainer_script.py").write_text(WAIT_FOR_STOP + source)
     (run.storage / "corpus.txt").write_text(CORPUS[:50_000])
     manifest, folder = example("trainer-script.yaml"), run.storage / "trainer-script"
     manifest["spec"]["args"] += ["--steps", "60"]
@@ -126,7 +124,7 @@ def test_the_trainer_example_saves_when_it_is_stopped_and_resumes(run):
     assert saved == run_log(folder)[-1]["step"] == 11
     assert not (folder / "model").exists()
 
-    (run.storage / "trainer_script.py").write_text(no_op + source)
+    (run.storage / "trainer_script.py").write_text(source)
     earlier = len(run_log(folder))
     assert "60 steps, loss" in run(manifest)
     assert sum(line.get("steps", 0) for line in run_log(folder)[earlier:]) == 60 - saved

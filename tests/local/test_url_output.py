@@ -249,11 +249,9 @@ def test_the_example_is_killed_and_resumes_at_another_size(
 
 
 def test_a_trainer_script_keeps_two_checkpoints_and_resumes_on_new_workers(run, bucket):
-    # On a CPU, DeepSpeed would first spend a minute on compiling an op that it can do without.
-    no_op = "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
     source = (ROOT / "examples" / "trainer_script.py").read_text()
     often = source.replace("save_steps=100", "save_steps=10")
-    (run.storage / "trainer_script.py").write_text(no_op + often)
+    (run.storage / "trainer_script.py").write_text(often)
     (run.storage / "corpus.txt").write_text(CORPUS[:50_000])
     for steps in (20, 40):
         manifest = example("trainer-script.yaml")

@@ -166,6 +166,21 @@ def compiled_whole():
         return train(model, torch.optim.SGD(model.parameters(), 0.1))
 
 
+def compiled_optimizer():
+    model, graphs = mlp(), []
+    optimizer = torch.optim.Adam(model.parameters())
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    step = torch.compile(lambda: optimizer.step(), backend=backend)
+    losses = []
+    for _ in range(4):
+        optimizer.zero_grad()
+        (loss := model(torch.randn(ROWS, 4)).square().mean()).backward()
+        step()
+        losses.append(loss.item())
+    assert len(graphs) == 1, len(graphs)
+    return losses
+
+
 def compiled_step():
     model = mlp()
     step = torch.compile(update, backend="aot_eager")
@@ -173,7 +188,25 @@ def compiled_step():
     return [step(model, optimizer) for _ in range(4)]
 
 
+def on_a_gpu():
+    """Returns where the host waited for the simulated device, after the first step."""
+    from tests.simulated_gpu.counts import counts
+
+    model, x = mlp().cuda(), torch.randn(ROWS, 4).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(4):
+        model(x).square().mean().backward()
+        optimizer.step()
+        if step == 0:
+            counts.take()
+    syncs = counts.take()["syncs"]
+    torch.cuda.synchronize()
+    loops.loop.watcher._flush_at_exit()
+    return syncs
+
+
 CASES = {
+    "on a GPU": on_a_gpu,
     "two optimizers": two_optimizers,
     "adversarial": adversarial,
     "closure": closure,
@@ -187,6 +220,7 @@ CASES = {
     "own steps": own_steps,
     "compiled": compiled,
     "compiled whole": compiled_whole,
+    "compiled optimizer": compiled_optimizer,
     "compiled step": compiled_step,
 }
 os.environ["DSJOB_PREVIOUS_STEP"] = "12"

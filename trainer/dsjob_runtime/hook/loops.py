@@ -238,16 +238,19 @@ def _scaled_update(_: Any, optimizer: Any, *__: Any, **___: Any) -> Observation:
 
 def _begin_update(optimizer: Any, *_: Any) -> None:
     # An optimizer may call its base class's step, or that of another optimizer that it wraps.
-    if (watcher := loop.current()) and not (loop.engine() or loop.is_nested or loop.updating()):
-        loop.updating = weakref.ref(optimizer)
+    if loop.engine() or loop.is_nested or loop.updating():
+        return
+    loop.updating = weakref.ref(optimizer)
+    if watcher := loop.current():  # the first pass may be still to come, in a closure
         watcher.push(records.OPTIMIZER, heartbeat.UPDATING)
 
 
 def _end_update(optimizer: Any, *_: Any) -> None:
-    if loop.updating() is not optimizer or not loop.watcher:
+    if loop.updating() is not optimizer:
         return
     loop.updating = lambda: None
-    loop.watcher.pop()
+    if watcher := loop.current():
+        watcher.pop()
     if not ((watcher := _own_watcher()) and watcher.has_backward):
         return
     # With several optimizers, as in a GAN, the first one counts, until another overtakes it.

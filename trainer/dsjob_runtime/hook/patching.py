@@ -73,11 +73,17 @@ def observed(method: Callable[..., Any], observer: Observer) -> Callable[..., An
 
 
 def guarded(callback: Callable[..., None]) -> Callable[..., None]:
-    """Return a callback for one of PyTorch's hooks, under the same rules as an observer."""
+    """Return a callback for an optimizer's hook. An error in it disables the hook.
+
+    Unlike an observer it also runs under torch.compile, whose graph ends around an update anyway.
+    """
 
     def wrapper(*args: Any) -> None:
-        if not is_compiling() and _thread in (None, threading.get_ident()):
-            _attempt(callback, *args)
+        _attempt(in_own_thread, *args)
+
+    def in_own_thread(*args: Any) -> None:
+        if _thread in (None, threading.get_ident()):
+            callback(*args)
 
     keep_uncompiled(wrapper)
     return wrapper

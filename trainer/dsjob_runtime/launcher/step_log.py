@@ -40,15 +40,26 @@ class StepLog:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`patience` is how many seconds a step waits for a rank that lags behind rank 0."""
-        self.loss: float | None = None  # the mean in the latest step that all have reported
         self._attempt, self._ranks, self._patience = attempt, ranks, patience
         self._write, self._clock = write, clock
         self._waiting: dict[int, _Waiting] = {}
         self._updates: dict[int, collections.deque[Step]] = {}
+        self._closed_loss: float | None = None
         self._newest = 0  # rank 0's step
         self._script_reports_loss = False
         self._reporters = ranks  # of the loss, in the last step that had one
         self._written = {"step": -1, "custom": -1}  # the last step with a line, or with such values
+
+    @property
+    def loss(self) -> float | None:
+        """The mean in the latest step for which all the ranks that report a loss have done so."""
+        for step in sorted(self._waiting, reverse=True):
+            if (
+                step <= self._newest
+                and len(losses := self._losses(self._waiting[step])) >= self._reporters
+            ):
+                return _mean(losses)
+        return self._closed_loss
 
     def add_points(self, rank: int, points: Iterable[Any]) -> None:
         for step, name, value in points:
@@ -60,9 +71,6 @@ class StepLog:
                 self._script_reports_loss = True
             else:
                 waiting.values[name] = value
-            losses = self._losses(waiting)
-            if name in ("loss", MEASURED_LOSS) and len(losses) >= self._reporters:
-                self.loss = _mean(losses)
 
     def add_step(self, rank: int, step: Step) -> None:
         updates = self._updates.setdefault(rank, collections.deque(maxlen=_KEPT_UPDATES))
@@ -110,7 +118,7 @@ class StepLog:
         )
         loss = _mean(losses) if losses and not is_cut_short else None
         if loss is not None:
-            self.loss, self._reporters = loss, len(losses)
+            self._closed_loss, self._reporters = loss, len(losses)
         rate, validation = values.pop("learning_rate", None), values.pop("validation_loss", None)
         if not (self._is_due(step, bool(values)) or last or validation is not None):
             return
