@@ -108,7 +108,10 @@ CONFIG_OF_ANOTHER_CLUSTER = """
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 deepspeed_config:
-  {deepspeed_multinode_launcher: pdsh, zero_stage: 1, gradient_accumulation_steps: 1}
+  deepspeed_multinode_launcher: pdsh
+  gradient_accumulation_steps: 1
+  gradient_clipping: 0.0
+  zero_stage: 1
 machine_rank: 3
 main_process_ip: 127.0.0.1
 main_process_port: 9
@@ -145,8 +148,9 @@ def test_ranks_get_every_variable_that_torchrun_sets(run):
     per_worker = variables(command=python(code), launch="perWorker")
     from_torchrun = variables(command=["torchrun", str(script)], launch="perWorker") - per_worker
     assert "TORCHELASTIC_RUN_ID" in from_torchrun
-    # The agent finds a rank's error in its output.
-    assert from_torchrun - variables(command=python(code)) == {"TORCHELASTIC_ERROR_FILE"}
+    # These two concern only torchrun's own process.
+    missing = from_torchrun - variables(command=python(code))
+    assert missing == {"TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
 
 
 ALONE = """

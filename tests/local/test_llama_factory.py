@@ -54,7 +54,7 @@ if os.environ.get("RANK") == "0" and os.environ.get("PAUSE"):
 def test_the_recipe_shows_its_figures_and_loses_no_step_to_a_stop(run):
     if not (VENV / "bin" / "llamafactory-cli").exists():
         clusters.run(sys.executable, "-m", "venv", VENV)
-        clusters.run(VENV / "bin" / "pip", "install", "torch==2.13.0", "llamafactory==0.9.5")
+        clusters.run(VENV / "bin" / "pip", "install", "llamafactory==0.9.5")
     storage = run.storage
     save_base_model(storage / "base")
     sums = [{"instruction": f"{n} + {n}?", "output": str(2 * n)} for n in range(64)]

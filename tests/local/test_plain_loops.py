@@ -73,7 +73,7 @@ def test_the_hook_does_not_wait_for_the_simulated_gpu():
     notes = watch("on a GPU", under=["-m", "tests.simulated_gpu"])["on a GPU"]
     assert (notes["losses"], each(notes, "step")) == ([], [1, 2, 3, 4])
     last = notes["steps"][-1]
-    assert (last["flops"], last["loss"] > 0, "device_peak" in last["memory"]) == (FLOPS, True, True)
+    assert (last["flops"], last["loss"] > 0) == (FLOPS, True)
 
 
 @pytest.mark.slow

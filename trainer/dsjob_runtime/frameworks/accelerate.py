@@ -23,7 +23,7 @@ def adapt_state(state: ModuleType) -> None:
     state.PartialState._prepare_backend = choose_for_job
 
 
-def adapt_launch(launch: ModuleType) -> None:
+def adapt_launch(launch: Any) -> None:
     """Make `accelerate launch` take the job's size and addresses, whatever its config says."""
     validate = launch._validate_launch_command
 
@@ -60,7 +60,7 @@ def _apply_job(args: Any) -> None:
         args.num_machines, args.main_process_port = 1, 0  # a rank may have opened the job's port
         from torch.distributed import run
 
-        run.run = _become_rank  # type: ignore[assignment]
+        run.run = _become_rank
         return
     args.num_machines, args.machine_rank = int(os.environ["NNODES"]), int(os.environ["NODE_RANK"])
     args.main_process_ip = os.environ["MASTER_ADDR"]

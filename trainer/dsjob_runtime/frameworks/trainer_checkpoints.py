@@ -81,7 +81,7 @@ def _problem(checkpoint: Path, step: int, ranks: int, rank: int) -> str | None:
         if not any(any(checkpoint.glob(pattern)) for pattern in patterns):
             return f"it has no {part}"
     cut = next((file for file in sorted(checkpoint.rglob("*")) if _is_truncated(file)), None)
-    return cut and f"its {cut.relative_to(checkpoint)} is truncated"
+    return f"its {cut.relative_to(checkpoint)} is truncated" if cut else None
 
 
 def _is_truncated(file: Path) -> bool:

@@ -145,7 +145,7 @@ def _observe_module_calls() -> None:
         return observed_call(*args, **kwargs)
 
     patching.keep_uncompiled(call)
-    torch.nn.Module.__call__ = call
+    torch.nn.Module.__call__ = call  # type: ignore[method-assign]
 
 
 def _module_call(model: Any, /, *args: Any, **kwargs: Any) -> Observation:
@@ -153,7 +153,7 @@ def _module_call(model: Any, /, *args: Any, **kwargs: Any) -> Observation:
         return
     with loop.nested():
         weight = next(model.parameters(), None)
-        is_real = weight is not None and not (weight.is_meta or torch.jit.is_tracing())
+        is_real = weight is not None and not (weight.is_meta or torch._C._get_tracing_state())
         if is_real and (watcher := _watcher_for(model, [args, kwargs])):
             with watcher.call(model, args, kwargs, may_validate=loop.framework_step is None):
                 yield
@@ -219,7 +219,7 @@ def _scale(_: Any, outputs: Any) -> Observation:
 
 
 def _zero_grad(optimizer: Any, *_: Any, **__: Any) -> Observation:
-    if optimizer is loop.optimizer() and (watcher := _own_watcher()):
+    if optimizer is (loop.optimizer() or loop.updating()) and (watcher := _own_watcher()):
         watcher.discard_losses()
     yield
 
