@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from tests.helpers import job, python
 from tests.local.runner import Runner
 from tests.local.synchronization import wait_for_output
 from tests.user_scripts import (
@@ -93,6 +94,28 @@ def test_a_killed_script_resumes_and_passes_over_a_half_written_checkpoint(run):
         (step, 1 if step <= 4 else 2) for step in range(1, STEPS + 1)
     ]
     assert [line["loss"] for line in lines] == pytest.approx(unbroken(run, "ddp"), rel=1e-5)
+
+
+TWO_STAGES = """
+import os, torch, transformers
+
+def trainer(steps):
+    args = transformers.TrainingArguments(
+        os.environ["DSJOB_OUTPUT_DIR"], max_steps=steps, save_steps=2, disable_tqdm=True
+    )
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(99, (64, 4))]
+    model = transformers.AutoModelForCausalLM.from_pretrained("base")
+    return transformers.Trainer(model, args, train_dataset=rows)
+
+trainer(4).train(resume_from_checkpoint=True)
+trainer(6).train(resume_from_checkpoint=True)
+"""
+
+
+def test_a_script_may_resume_from_nothing_and_from_its_earlier_stage(run):
+    run(job("stages", workingDir=str(run.storage), command=python(TWO_STAGES), autoResume=True))
+    written = json_lines((run.storage / "stages" / "dsjob-metrics.jsonl").read_text())
+    assert [line["step"] for line in written] == [1, 2, 3, 4, 5, 6]
 
 
 def test_checkpoints_without_an_optimizer_are_refused_before_the_first_step(run):

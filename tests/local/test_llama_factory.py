@@ -10,6 +10,7 @@ import yaml
 
 from tests.cluster import clusters
 from tests.helpers import ONE_THREAD, example
+from tests.local.runner import Runner
 from tests.local.synchronization import wait_for_output
 from tests.user_scripts import json_lines, save_base_model
 
@@ -49,6 +50,13 @@ if os.environ.get("RANK") == "0" and os.environ.get("PAUSE"):
 
     DefaultFlowCallback.on_step_begin = pause
 """
+
+
+@pytest.fixture
+def run(tmp_path):
+    """LLaMA-Factory splits its arguments at spaces, which the usual fixture's path has."""
+    with Runner(tmp_path) as runner:
+        yield runner
 
 
 def test_the_recipe_shows_its_figures_and_loses_no_step_to_a_stop(run):

@@ -15,6 +15,7 @@ FORWARD, FLOPS = 3 * 2 * (4 * 8 + 8), 3 * (4 * 4 * 8 + 6 * 8)
 EAGER = {
     "two optimizers": ([1, 2, 3, 4], FLOPS),
     "overflow": ([1, 2, 3, 4], FLOPS),
+    "sharded scaler": ([1, 2, 3, 4], FLOPS),
     "closure": ([1, 2, 3, 4], 3 * FLOPS),
     "teacher": ([1, 2, 3, 4], FLOPS + FORWARD),
     "resumed Adam": ([11, 12, 13, 14], FLOPS),
@@ -37,7 +38,9 @@ def watch(*cases, under=()):
 
 @pytest.fixture(scope="module")
 def seen():
-    return watch(*EAGER, "adversarial", "inference", "own steps")
+    return watch(
+        *EAGER, "adversarial", "out of memory", "frozen attention", "inference", "own steps"
+    )
 
 
 def each(notes, field):
@@ -58,6 +61,19 @@ def test_a_gan_takes_a_step_for_each_round_with_its_first_optimizers_loss(seen):
     notes = seen["adversarial"]
     assert each(notes, "step") == [1, 2, 3, 4]
     assert each(notes, "loss") == pytest.approx(notes["losses"])
+    assert each(notes, "samples") == [3] * 4
+
+
+def test_an_error_in_an_update_costs_no_later_step(seen):
+    notes = seen["out of memory"]
+    assert each(notes, "step") == [1, 2, 3, 4]
+    assert each(notes, "loss") == pytest.approx(notes["losses"])
+
+
+def test_flops_are_not_counted_where_that_would_change_a_result(seen):
+    notes = seen["frozen attention"]
+    assert len(set(notes["losses"])) == 1
+    assert "MultiheadAttention" in each(notes, "unmeasured")[-1]["flops"]
 
 
 def test_a_script_that_only_runs_a_model_is_not_watched_for_hangs(seen):

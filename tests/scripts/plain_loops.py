@@ -1,5 +1,6 @@
 """Trains in the ways that plain PyTorch scripts do, and prints the hook's records for each."""
 
+import contextlib
 import copy
 import dataclasses
 import io
@@ -45,11 +46,36 @@ def two_optimizers():
 def adversarial():
     generator, critic = nn.Linear(4, 4), mlp()
     first, second = (torch.optim.Adam(part.parameters()) for part in (critic, generator))
-    losses = []
+    first.zero_grad, second.zero_grad, losses = critic.zero_grad, generator.zero_grad, []
     for _ in range(4):
         losses.append(update(lambda x: critic(generator(x).detach()), first))
         update(lambda x: critic(generator(x)), second)
     return losses
+
+
+def out_of_memory():
+    """The first optimizer fails, and the script tries again with another."""
+    model = mlp()
+    failing = torch.optim.SGD(model.parameters(), 0.1)
+    failing.param_groups[0]["lr"] = None
+    with contextlib.suppress(TypeError):
+        update(model, failing)
+    losses = train(model, torch.optim.SGD(model.parameters(), 0.1))
+    assert loops.loop.watcher.phase == records.OTHER
+    return losses
+
+
+def frozen_attention():
+    """Returns a frozen encoder's outputs, which have zeros for padding on its fast path."""
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    encoder, head = nn.TransformerEncoder(layer, 1).eval().requires_grad_(False), nn.Linear(4, 1)
+    optimizer, x, sums = torch.optim.SGD(head.parameters(), 0.1), torch.randn(2, 3, 4), []
+    for _ in range(5):
+        features = encoder(x, src_key_padding_mask=torch.tensor([[0, 0, 0], [0, 1, 1]]).bool())
+        torch.autograd.backward(tensors=head(features).mean())
+        optimizer.step()
+        sums.append(features.abs().sum().item())
+    return sums
 
 
 def closure():
@@ -68,12 +94,21 @@ def closure():
     return losses
 
 
-def overflow():
-    model, scaler, losses = mlp(), torch.amp.GradScaler("cpu"), []
+def sharded_scaler():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    return overflow(ShardedGradScaler)
+
+
+def overflow(kind=torch.amp.GradScaler):
+    model, scaler, losses = mlp(), kind("cpu"), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(4):
         loss = model(torch.randn(ROWS, 4)).square().mean()
-        scaler.scale(loss).backward()
+        (scaler.scale(2 * loss) / 2).backward()
         if step == 1:
             model[0].weight.grad[0] = torch.inf
         scaler.step(optimizer)
@@ -211,6 +246,9 @@ CASES = {
     "adversarial": adversarial,
     "closure": closure,
     "overflow": overflow,
+    "sharded scaler": sharded_scaler,
+    "out of memory": out_of_memory,
+    "frozen attention": frozen_attention,
     "teacher": teacher,
     "resumed Adam": lambda: resumed(torch.optim.Adam),
     "resumed SGD": lambda: resumed(torch.optim.SGD, momentum=0.9),

@@ -18,7 +18,9 @@ class Job:
 
     def report(self, rank, step, values):
         self.log.add_points(rank, [(step, name, value) for name, value in values.items()])
-        self.log.add_step(rank, Step(step, seconds=0.5, samples=step))
+        self.log.add_step(
+            rank, Step(step, seconds=0.5, samples=step, loss=values.get(MEASURED_LOSS))
+        )
         self.log.flush()
 
     def losses(self):
@@ -45,6 +47,15 @@ def test_a_loss_that_the_script_reports_replaces_the_measured_ones_of_all_ranks(
     assert job.log.loss == 3
     assert job.losses() == {1: 1, 2: 2, 3: 3}
     assert (job.lines[0]["validation"], job.lines[0]["custom"]) == ({"loss": 7}, {"reward": 8})
+
+
+def test_values_that_are_ahead_of_the_gpu_are_kept_and_a_second_training_comes_last():
+    job = Job(1)
+    job.log.add_points(0, [(10, "accuracy", 1)])
+    for step in (9, 10, 1):
+        job.report(0, step, {MEASURED_LOSS: step})
+    assert job.losses() == {9: 9, 10: 10, 1: 1}
+    assert [line.get("custom") for line in job.lines] == [None, {"accuracy": 1}, None]
 
 
 def test_a_rank_that_reports_nothing_is_waited_for_only_so_long():

@@ -61,6 +61,12 @@ def test_each_call_of_train_finds_only_its_own_checkpoints_newest_first(tmp_path
     assert found == [[10, 9], [11]]
 
 
+def test_a_checkpoint_from_before_auto_resume_is_complete_for_a_larger_job(tmp_path):
+    save(tmp_path, 8, origin=None)
+    (found,) = find_checkpoints(tmp_path, dataclasses.replace(OWN, ranks=4), rank=3)
+    assert (found.problem, found.origin.ranks) == (None, 2)
+
+
 def test_a_checkpoint_of_a_newer_release_is_refused(tmp_path):
     (save(tmp_path, 8) / ORIGIN_FILE).write_text('{"formatVersion": 2}')
     with pytest.raises(JobError, match="newer release"):

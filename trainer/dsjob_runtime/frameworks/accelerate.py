@@ -29,17 +29,21 @@ def adapt_launch(launch: Any) -> None:
 
     @functools.wraps(validate)
     def validate_for_job(args: Any) -> Any:
-        if args.num_processes not in (None, _ranks()):
-            message = (
-                f"accelerate launch runs the job's {_ranks()} rank(s), from spec.workers and "
-                f"spec.gpusPerWorker, so --num_processes {args.num_processes} has no effect"
-            )
-            records.send(records.Notice("UnusedOptions", message))
+        asked = args.num_processes
+        # A worker's command may keep some GPUs for a server, or run a step before training.
+        if "RANK" not in os.environ and (args.gpu_ids or asked not in (None, _ranks())):
+            return validate(args)
         # These only keep its checks and warnings quiet.
         args.num_processes, args.num_machines = max(_ranks(), 2 * args.multi_gpu), 1
-        args, *others = validate(args)
+        args, config, *others = validate(args)
+        if (asked := asked or getattr(config, "num_processes", None)) not in (None, _ranks()):
+            message = (
+                f"accelerate launch runs the job's {_ranks()} rank(s), from spec.workers and "
+                f"spec.gpusPerWorker, and not the {asked} of its num_processes"
+            )
+            records.send(records.Notice("UnusedOptions", message))
         _apply_job(args)
-        return args, *others
+        return args, config, *others
 
     launch._validate_launch_command = validate_for_job
 

@@ -3,13 +3,15 @@
 import collections
 import contextlib
 import functools
-import importlib
 import os
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
+
+import torch
+from torch import distributed
 
 from dsjob_runtime import failures, job
 from dsjob_runtime.failures import JobError
@@ -22,6 +24,8 @@ from dsjob_runtime.frameworks.trainer_checkpoints import (
 from dsjob_runtime.rank import records
 from dsjob_runtime.wire import exits
 
+_LAST_PRIORITY = 1000
+
 _calls: collections.Counter[Path] = collections.Counter()  # of `train`, by output directory
 
 
@@ -32,6 +36,10 @@ def is_used() -> bool:
 def install(transformers_trainer: ModuleType) -> None:
     """Wrap `Trainer.train`. site/_dsjob_imports.py calls this after its import."""
     plain_train = transformers_trainer.Trainer.train
+    # On CPU ranks, transformers 5.6 loads its optimizer to "cpu:0", which torch.load rejects.
+    torch.serialization.register_package(
+        _LAST_PRIORITY, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None
+    )
 
     class Callback(_SaveWhenStopped, transformers_trainer.TrainerCallback):  # type: ignore[misc,name-defined]
         pass
@@ -44,20 +52,14 @@ def install(transformers_trainer: ModuleType) -> None:
             return plain_train(self, resume_from_checkpoint, trial, *args, **kwargs)
         try:
             origin = _prepare(self)
-            folder = Path(self.args.output_dir).resolve()
-            is_path = isinstance(resume_from_checkpoint, str | os.PathLike)
-            given = Path(resume_from_checkpoint).resolve() if is_path else None
-            resumed = _choose(folder, origin, given)
+            start, resumed = _choose(Path(self.args.output_dir), origin, resume_from_checkpoint)
         except JobError as error:
             records.send(error.failure)
             sys.exit(str(error))
-        # Another run's checkpoint is where this one begins, until it has saved one itself.
-        is_foreign = given and not (given.parent == folder and given.match("checkpoint-[0-9]*"))
-        start = resumed.path if resumed else (given if is_foreign else None)
         with contextlib.ExitStack() as undo:
             self.add_callback(callback := Callback(self, origin, resumed, undo))
             undo.callback(self.remove_callback, callback)
-            return plain_train(self, start and str(start), None, *args, **kwargs)
+            return plain_train(self, start, None, *args, **kwargs)
 
     transformers_trainer.Trainer.train = train
 
@@ -143,10 +145,14 @@ def _prepare(trainer: Any) -> Origin:
     return Origin(type(trainer).__name__, _calls[folder], os.environ["DSJOB_JOB_ID"], _ranks())
 
 
-def _choose(folder: Path, own: Origin, given: Path | None) -> Checkpoint | None:
-    """Return the newest checkpoint that is complete on every rank. `given` is the script's."""
+def _choose(folder: Path, own: Origin, asked: Any) -> tuple[Any, Checkpoint | None]:
+    """Return `resume_from_checkpoint`, and the newest checkpoint that is complete on every rank.
+
+    `asked` is the script's argument. It applies until this call has saved a checkpoint of its own.
+    """
+    given = Path(asked).resolve() if isinstance(asked, str | os.PathLike) else None
     rank = int(os.environ.get("RANK", 0))
-    candidates = list(find_checkpoints(folder, own, rank))
+    candidates = list(find_checkpoints(folder.resolve(), own, rank))
     problems = _gather({found.step: found.problem for found in candidates})
 
     def problem(found: Checkpoint) -> str | None:
@@ -162,7 +168,10 @@ def _choose(folder: Path, own: Origin, given: Path | None) -> Checkpoint | None:
             _set_aside(found, cause)
     _gather(None)
     if not newest:
-        return None
+        passed_over = {found.path for found in candidates}
+        others = set(folder.resolve().glob("checkpoint-[0-9]*")) - passed_over
+        is_usable = given not in passed_over if given else others
+        return asked if is_usable else None, None
     _notify("Resumed", f"Resumed from {newest.path}.")
     if newest.origin.ranks != own.ranks:
         message = (
@@ -170,7 +179,7 @@ def _choose(folder: Path, own: Origin, given: Path | None) -> Checkpoint | None:
             f"{own.ranks}. The Trainer's batch size and its place in the data change with that."
         )
         _notify("ResumedAtAnotherSize", message, warning=True)
-    return newest
+    return str(newest.path), newest
 
 
 def _set_aside(checkpoint: Checkpoint, cause: str) -> None:
@@ -180,20 +189,16 @@ def _set_aside(checkpoint: Checkpoint, cause: str) -> None:
         checkpoint.path.rename(checkpoint.path.with_name(f"incomplete-{checkpoint.path.name}"))
 
 
-def _distributed() -> Any:
-    distributed = importlib.import_module("torch.distributed")
-    return distributed if distributed.is_available() and distributed.is_initialized() else None
-
-
 def _ranks() -> int:
-    return distributed.get_world_size() if (distributed := _distributed()) else 1
+    has_group = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if has_group else 1
 
 
 def _gather(value: Any) -> list[Any]:
     """Return every rank's value, once all ranks have got here."""
     values = [value] * _ranks()
     if len(values) > 1:
-        _distributed().all_gather_object(values, value)
+        distributed.all_gather_object(values, value)
     return values
 
 

@@ -1,7 +1,6 @@
 """Find the complete checkpoints among those that transformers' Trainer has written."""
 
 import contextlib
-import dataclasses
 import json
 import re
 import zipfile
@@ -51,7 +50,7 @@ def find_checkpoints(folder: Path, own: Origin, rank: int) -> Iterator[Checkpoin
     found = (_NAME.fullmatch(path.name) for path in folder.glob("checkpoint-*") if path.is_dir())
     for step, name in sorted(((int(match[1]), match[0]) for match in found if match), reverse=True):
         path = folder / name
-        origin = _read_origin(path) or dataclasses.replace(own, call=1, job_id="")
+        origin = _read_origin(path) or Origin(own.trainer, 1, "", _saved_ranks(path))
         if (origin.trainer, origin.call) == (own.trainer, own.call):
             yield Checkpoint(path, step, origin, _problem(path, step, origin.ranks, rank))
 
@@ -64,6 +63,11 @@ def _read_origin(checkpoint: Path) -> Origin | None:
             raise JobError(OUTPUT_CONFLICT, f"{checkpoint} is from a newer release of dsjob")
         return Origin(stored["trainer"], stored["call"], stored["jobId"], stored["ranks"])
     return None
+
+
+def _saved_ranks(checkpoint: Path) -> int:
+    numbers = (file.stem.rpartition("_")[2] for file in checkpoint.glob("rng_state_*.pth"))
+    return 1 + max(map(int, filter(str.isdigit, numbers)), default=0)
 
 
 def _problem(checkpoint: Path, step: int, ranks: int, rank: int) -> str | None:

@@ -7,6 +7,7 @@ which operands require a gradient, so recomputation is not counted.
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -33,9 +34,8 @@ class FlopCounts:
             self.obstacle = "DataParallel runs its model in other threads"
         self._by_shape: dict[Hashable, float] = {}
         self._passes = 0
-        # Counting would turn off its fused kernel for inference, which rounds differently.
-        self._has_fast_path = any(
-            isinstance(part, torch.nn.MultiheadAttention) for part in model.modules()
+        self._attentions = weakref.WeakSet(
+            part for part in model.modules() if isinstance(part, torch.nn.MultiheadAttention)
         )
 
     def get(self, shapes: Hashable) -> float | None:
@@ -52,7 +52,9 @@ class FlopCounts:
         is_due = self._passes > 1 and (known is None or self._passes % _RECOUNT_EVERY == 4)
         if self._passes > 1 and _has_compiled():
             self.obstacle = _COMPILED
-        if not is_due or self.obstacle or (self._has_fast_path and not torch.is_grad_enabled()):
+        if is_due and any(map(_may_take_fast_path, self._attentions)):
+            self.obstacle = "counting would change the kernel of its frozen MultiheadAttention"
+        if not is_due or self.obstacle:
             yield
             return
         with _Counter() as counter:
@@ -115,6 +117,12 @@ class _Counter(TorchFunctionMode):
             for tensor in _flat(result):
                 if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
                     self._needing_grad[tensor] = True
+
+
+def _may_take_fast_path(attention: torch.nn.Module) -> bool:
+    """Return whether it may use a fused kernel with other results, which a mode disables."""
+    is_trained = any(weight.requires_grad for weight in attention.parameters())
+    return not (attention.training or (is_trained and torch.is_grad_enabled()))
 
 
 def _flat(*values: Any) -> list[Any]:

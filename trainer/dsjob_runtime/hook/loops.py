@@ -8,6 +8,7 @@ import contextlib
 import functools
 import numbers
 import os
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
@@ -22,8 +23,9 @@ from torch.optim.optimizer import (
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from dsjob_runtime.hook import models, patching
-from dsjob_runtime.hook.notices import report_settings
-from dsjob_runtime.hook.passes import Layout, tensors
+from dsjob_runtime.hook.notices import note_summed_losses, report_settings
+from dsjob_runtime.hook.passes import Layout, local_values
+from dsjob_runtime.hook.passes import tensors as find_tensors
 from dsjob_runtime.hook.patching import Observation, Observer, guarded, observe, observed
 from dsjob_runtime.hook.watcher import Watcher
 from dsjob_runtime.rank import heartbeat, records
@@ -43,10 +45,10 @@ class Loop:
         self.is_nested = False  # within a forward or a backward pass
         self.optimizer: Callable[[], Any] = lambda: None  # the one whose updates are the steps
         self.rival: Callable[[], Any] = lambda: None  # another that has updated since
-        self.updating: Callable[[], Any] = lambda: None
+        self.updating: Callable[[], Any] | None = None  # the optimizer that is in its `step`
         self.restored: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers with a loaded state
         self._logged_names: set[str] = set()
-        self.scaled: tuple[Callable[[], Any], Any] = (lambda: None, None)  # a loss, and as it was
+        self.loss_scale: torch.Tensor | None = None  # of the next backward pass
 
     def current(self) -> Watcher | None:
         """Return the watcher, unless the script reports its steps itself."""
@@ -59,6 +61,11 @@ class Loop:
             yield
         finally:
             self.is_nested = outer
+
+    def leave_update(self) -> None:
+        self.updating = None
+        if watcher := self.current():
+            watcher.pop()
 
     def begin_framework(self, step: int) -> None:
         """Let a framework end the steps that follow `step`."""
@@ -151,6 +158,11 @@ def _observe_module_calls() -> None:
 def _module_call(model: Any, /, *args: Any, **kwargs: Any) -> Observation:
     if _is_wrapper(model):
         return
+    # After an exception, an optimizer's last hook is not called. In a closure, it still will be.
+    if loop.updating and not any(f.f_code.co_name == "step" for f, _ in traceback.walk_stack(None)):
+        loop.leave_update()
+        if watcher := _own_watcher():
+            watcher.discard_losses()
     with loop.nested():
         weight = next(model.parameters(), None)
         is_real = weight is not None and not (weight.is_meta or torch._C._get_tracing_state())
@@ -180,7 +192,7 @@ def _watcher_for(model: Any, inputs: Any) -> Watcher | None:
     if is_settled or not (torch.is_grad_enabled() or loop.framework_step is not None):
         return loop.current()
     # The weights of an offloaded model are on the host.
-    devices = [tensor.device for tensor in (next(model.parameters()), *tensors(inputs))]
+    devices = [tensor.device for tensor in (next(model.parameters()), *find_tensors(inputs))]
     device = next((device for device in devices if device.type != "cpu"), devices[0])
     if not watcher or watcher.is_training or watcher.device != device:
         outbox.is_hooked = False
@@ -194,7 +206,7 @@ def _watcher_for(model: Any, inputs: Any) -> Watcher | None:
     return loop.current()
 
 
-def _backward(outputs: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> Observation:
+def _backward(tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> Observation:
     if loop.is_nested or not (watcher := loop.current()):
         return
     if loop.engine():  # a pipeline's own pass, or a script's that bypasses the engine's method
@@ -203,23 +215,29 @@ def _backward(outputs: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> Obs
         return
     watcher.begin_training()
     watcher.is_validating = False
-    scaled, unscaled = loop.scaled
-    loop.scaled = (lambda: None, None)
-    loss = unscaled if scaled() is outputs else outputs
-    is_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1 and grad_tensors is None
+    loss, scale, loop.loss_scale = None, loop.loss_scale, None
+    if isinstance(tensors, torch.Tensor) and tensors.numel() == 1 and grad_tensors is None:
+        loss = tensors
     with loop.nested(), watcher.during(records.BACKWARD, heartbeat.TRAINING):
         yield
-    watcher.end_micro_batch(loss if is_loss else None)
+    if loss is not None and scale is not None:
+        loss = local_values(loss) / scale.to(loss.device, non_blocking=True)
+    watcher.end_micro_batch(loss)
 
 
-def _scale(_: Any, outputs: Any) -> Observation:
-    scaled = yield
-    if isinstance(scaled, torch.Tensor):
-        loop.scaled = weakref.ref(scaled), outputs.detach()
+def install_sharded_scaler(module: ModuleType) -> None:
+    """Wrap FSDP's scaler, which does not call its base class's method."""
+    observe(module.ShardedGradScaler, "scale", _scale)
+
+
+def _scale(scaler: Any, *_: Any, **__: Any) -> Observation:
+    yield
+    loop.loss_scale = scaler._scale if scaler.is_enabled() else None  # get_scale would wait for it
 
 
 def _zero_grad(optimizer: Any, *_: Any, **__: Any) -> Observation:
-    if optimizer is (loop.optimizer() or loop.updating()) and (watcher := _own_watcher()):
+    counting = loop.optimizer() or (loop.updating and loop.updating())
+    if optimizer is counting and (watcher := _own_watcher()):
         watcher.discard_losses()
     yield
 
@@ -238,7 +256,7 @@ def _scaled_update(_: Any, optimizer: Any, *__: Any, **___: Any) -> Observation:
 
 def _begin_update(optimizer: Any, *_: Any) -> None:
     # An optimizer may call its base class's step, or that of another optimizer that it wraps.
-    if loop.engine() or loop.is_nested or loop.updating():
+    if loop.engine() or loop.is_nested or loop.updating:
         return
     loop.updating = weakref.ref(optimizer)
     if watcher := loop.current():  # the first pass may be still to come, in a closure
@@ -246,22 +264,23 @@ def _begin_update(optimizer: Any, *_: Any) -> None:
 
 
 def _end_update(optimizer: Any, *_: Any) -> None:
-    if loop.updating() is not optimizer:
+    if not (loop.updating and loop.updating() is optimizer):
         return
-    loop.updating = lambda: None
-    if watcher := loop.current():
-        watcher.pop()
+    loop.leave_update()
     if not ((watcher := _own_watcher()) and watcher.has_backward):
         return
     # With several optimizers, as in a GAN, the first one counts, until another overtakes it.
     if optimizer is not loop.optimizer():
         if loop.optimizer() and optimizer is not loop.rival():
             loop.rival = weakref.ref(optimizer)
+            watcher.discard_losses()
             return
         loop.optimizer = weakref.ref(optimizer)
         watcher.step = watcher.step or _steps_before(optimizer)
         report_settings("optimizer", {"class": type(optimizer).__name__, **optimizer.defaults})
     loop.rival = lambda: None
+    if watcher.loss_count > 1:
+        note_summed_losses()
     watcher.end_step(watcher.step + 1, learning_rate=optimizer.param_groups[0].get("lr"))
 
 

@@ -1,5 +1,6 @@
 """What the job's owner is told about a script: its settings, and mistakes in how it is run."""
 
+import functools
 import os
 import shlex
 import sys
@@ -36,6 +37,17 @@ def check_first_step() -> None:
         )
         outbox.put(Notice("AutoResumeUnused", message, warning=True))
     report_settings("", {"command": shlex.join(sys.argv)})
+
+
+@functools.cache
+def note_summed_losses() -> None:
+    """Say once how the loss of a step with several backward passes is found."""
+    message = (
+        "The script's loss is the sum of what it calls backward on in a step. If it does not "
+        "divide by the number of those calls, it can pass the mean to job.report."
+    )
+    if "accelerate" not in sys.modules:  # which divides
+        outbox.put(Notice("SummedLoss", message))
 
 
 def report_settings(section: str, values: Mapping[str, Any]) -> None:

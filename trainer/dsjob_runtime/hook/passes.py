@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dsjob_runtime.hook.flop_counter import FlopCounts
-from dsjob_runtime.hook.models import LanguageModel, language_model
+from dsjob_runtime.hook.models import language_model
 
 _MAX_DEPTH = 3  # nesting of lists and dictionaries around an input
 _SHARDED = "its share of a tensor- or sequence-parallel model's work can't be told apart"
@@ -67,13 +67,20 @@ class Pass:
         return Work(len(lengths) if self.has_new_samples else 0, sum(lengths), flops)
 
 
+class _Meter:
+    """The ways to find a model's FLOPs."""
+
+    def __init__(self, model: Any) -> None:
+        self.language = language_model(model)
+        self.counts = {has_backward: FlopCounts(model) for has_backward in (False, True)}
+
+
 class Passes:
     """Describes the forward passes of any model, and computes this rank's share of their work."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._meters: weakref.WeakKeyDictionary[Any, tuple[LanguageModel | None, FlopCounts]]
-        self._meters = weakref.WeakKeyDictionary()
+        self._meters: weakref.WeakKeyDictionary[Any, _Meter] = weakref.WeakKeyDictionary()
 
     def unobserved(self) -> Pass:
         """Return a pass of the configured size, for a script that bypasses the model's call."""
@@ -90,15 +97,16 @@ class Passes:
             yield observed
             return
         if model not in self._meters:
-            self._meters[model] = language_model(model), FlopCounts(model)
-        language, counts = self._meters[model]
+            self._meters[model] = _Meter(model)
+        meter = self._meters[model]
+        language, counts = meter.language, meter.counts[observed.has_backward]
         # A language model may have images or audio to encode, which its formula does not cover.
         has_media = any(tensor.ndim > 1 and tensor.is_floating_point() for tensor in inputs)
         if language and observed.length and not (language.has_towers and has_media):
             observed.formula = language.call(kwargs)
             yield observed
             return
-        shapes = observed.has_backward, *(tensor.shape for tensor in inputs)
+        shapes = tuple(tensor.shape for tensor in inputs)
         with counts.counting(shapes):
             yield observed
         observed.flops, observed.obstacle = counts.get(shapes), counts.obstacle
@@ -139,10 +147,12 @@ def snapshot(value: Any) -> Any:
     """Copy a tensor to the host asynchronously. Read it only after a later CUDA event."""
     if not isinstance(value, torch.Tensor):
         return value
-    value = value.detach()
-    if hasattr(value, "device_mesh"):  # a DTensor, which would run a collective when it is read
-        value = value.to_local()
-    return value.to("cpu", non_blocking=True, copy=True)
+    return local_values(value).to("cpu", non_blocking=True, copy=True)
+
+
+def local_values(tensor: Any) -> Any:
+    """Detach a tensor. Of a DTensor take this rank's part, which needs no collective to read."""
+    return tensor.detach().to_local() if hasattr(tensor, "device_mesh") else tensor.detach()
 
 
 def tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:

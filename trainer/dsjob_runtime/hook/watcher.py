@@ -82,6 +82,10 @@ class Watcher:
         """Whether the current step has had a backward pass."""
         return any(observed.has_backward for observed in self._capture.passes)
 
+    @property
+    def loss_count(self) -> int:
+        return len(self._capture.losses)
+
     def begin_training(self) -> None:
         """Start the heartbeats. A script that only runs a model never gets here."""
         if self.is_training:
@@ -135,7 +139,7 @@ class Watcher:
             self._capture.passes.append(observed)
             return
         # Some scripts validate with gradients enabled, and some train in eval mode.
-        observed.is_certain = model.training
+        observed.is_certain = model.training or not any(w.requires_grad for w in model.parameters())
         if not observed.is_certain and self._micro_batch and not self._micro_batch[-1].is_certain:
             self._micro_batch.pop()
         self._micro_batch.append(observed)
@@ -156,8 +160,10 @@ class Watcher:
         self._micro_batch.clear()
 
     def discard_losses(self) -> None:
-        """Forget the losses whose gradients the script has thrown away."""
+        """Forget the losses so far, whose gradients are not this step's. Their FLOPs count."""
         self._capture.losses.clear()
+        for observed in self._capture.passes:
+            observed.has_new_samples = False
 
     def end_step(self, step: int, **metrics: Any) -> None:
         """End a step. `metrics` are numbers or tensors, by the name of their field in Step."""
@@ -253,9 +259,11 @@ def _explain(work: Work, capture: _StepCapture) -> dict[str, str]:
         causes["samples"] = "it passes no tensor to a module before its backward pass"
     if work.tokens is None:
         causes["tokens"] = "its model's first input is not a matrix of token IDs"
-    obstacles = (observed.obstacle for observed in capture.passes if observed.has_backward)
-    if work.flops is None and (obstacle := next(filter(None, obstacles), None)):
-        causes["flops"] = obstacle
+    for observed in capture.passes:
+        if observed.obstacle and observed.has_backward:
+            causes["flops"] = observed.obstacle
+        elif observed.obstacle and work.flops is not None:
+            causes["the FLOPs of its passes without gradients"] = observed.obstacle
     return causes
 
 

@@ -46,6 +46,7 @@ class StepLog:
         self._updates: dict[int, collections.deque[Step]] = {}
         self._closed_loss: float | None = None
         self._newest = 0  # rank 0's step
+        self._measured_step = 0
         self._script_reports_loss = False
         self._reporters = ranks  # of the loss, in the last step that had one
         self._written = {"step": -1, "custom": -1}  # the last step with a line, or with such values
@@ -63,6 +64,8 @@ class StepLog:
 
     def add_points(self, rank: int, points: Iterable[Any]) -> None:
         for step, name, value in points:
+            if rank == 0 and name == MEASURED_LOSS:
+                self._count(step)
             waiting = self._step(rank, step)
             if name == MEASURED_LOSS:
                 waiting.measured[rank] = value
@@ -76,6 +79,8 @@ class StepLog:
         updates = self._updates.setdefault(rank, collections.deque(maxlen=_KEPT_UPDATES))
         if updates and updates[-1].step > step.step:
             updates.clear()
+            if rank == 0 and step.loss is None:
+                self._begin_training(step.step)
         updates.append(step)
         if rank == 0 and step.step >= self._newest:
             self._step(rank, step.step)
@@ -94,12 +99,22 @@ class StepLog:
                 if waiting.has_rank_zero:
                     self._close(step, waiting, last)
 
+    def _count(self, step: int) -> None:
+        """Follow the hook's steps. On a GPU, the values that a script reports may be ahead."""
+        if step < self._measured_step:
+            self._begin_training(step)
+        self._measured_step = step
+
+    def _begin_training(self, step: int) -> None:
+        """Write the last steps of a script's previous training."""
+        for earlier in sorted(self._waiting):
+            if earlier > step and (waiting := self._waiting.pop(earlier)).has_rank_zero:
+                self._close(earlier, waiting, last=False)
+        self._newest, self._written = step, dict.fromkeys(self._written, -1)
+
     def _step(self, rank: int, step: int) -> _Waiting:
         if rank == 0:
-            if step < self._newest:  # the script has begun another training
-                self.flush(last=True)
-                self._written = dict.fromkeys(self._written, -1)
-            self._newest = step
+            self._newest = max(step, self._newest)
         if not (waiting := self._waiting.get(step)):
             waiting = self._waiting[step] = _Waiting(self._clock())
         if rank == 0 and not waiting.has_rank_zero:

@@ -27,6 +27,7 @@ _BY_VARIABLE = {
     "DSJOB_HOOK": [
         ("torch", "hook.loops:install"),
         ("torch._dynamo", "hook.patching:hide_from_compiler"),
+        ("torch.distributed.fsdp.sharded_grad_scaler", "hook.loops:install_sharded_scaler"),
         ("deepspeed", "hook.engines:install"),
         ("transformers.trainer", "hook.trainer:install"),
         ("lightning.pytorch", "hook.lightning:install"),
