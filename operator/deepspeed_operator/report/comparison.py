@@ -31,25 +31,33 @@ def comparison(runs: dict[str, Run]) -> str:
             *_table("results", runs, [dict(headlines(run)) for run in runs.values()]),
             f'<div class="charts">{"".join(_charts(runs))}</div>',
             *_settings(runs),
+            *_custom_charts(runs),
             *unreadable,
         ],
     )
 
 
-def _charts(runs: dict[str, Run]) -> Iterator[str]:
-    def chart(title: str, each: Iterable[Series | None], from_zero: bool) -> Iterator[str]:
-        lines = {name: series for name, series in zip(runs, each, strict=True) if series}
-        if lines:
-            yield line_chart(title, lines, from_zero=from_zero, names=list(runs))
+def _chart(runs: dict[str, Run], title: str, each: Iterable[Series | None], from_zero: bool) -> str:
+    lines = {name: series for name, series in zip(runs, each, strict=True) if series}
+    return line_chart(title, lines, from_zero=from_zero, names=list(runs)) if lines else ""
 
+
+def _charts(runs: dict[str, Run]) -> Iterator[str]:
     for title, metric in _CHARTS.items():
         each = (run.series.get(metric) for run in runs.values())
-        yield from chart(title, each, from_zero="loss" not in title)
+        yield _chart(runs, title, each, from_zero="loss" not in title)
     for title, kind in (("Peak GPU", "device_peak"), ("Host", "host_resident")):
         each = (next(iter(in_gib(run, [kind]).values()), None) for run in runs.values())
-        yield from chart(f"{title} memory of rank 0, GiB", each, from_zero=True)
-    for name in sorted({name for run in runs.values() for name in run.custom}):
-        yield from chart(name, (run.custom.get(name) for run in runs.values()), from_zero=False)
+        yield _chart(runs, f"{title} memory of rank 0, GiB", each, from_zero=True)
+
+
+def _custom_charts(runs: dict[str, Run]) -> Iterator[str]:
+    if names := sorted({name for run in runs.values() for name in run.custom}):
+        yield '<h2>Custom metrics</h2><div class="charts">'
+        for name in names:
+            each = (run.custom.get(name) for run in runs.values())
+            yield _chart(runs, name, each, from_zero=False)
+        yield "</div>"
 
 
 def _settings(runs: dict[str, Run]) -> Iterator[str]:
