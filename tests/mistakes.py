@@ -35,6 +35,7 @@ MISTAKES = {
     "two-programs": ({"command": ["true"]}, "spec"),
     "no-program": ({"train": None}, "spec"),
     "args-alone": ({"args": ["x"]}, "spec.args"),
+    "auto-resume-of-train": ({"autoResume": True}, "spec.autoResume"),
     "launch-alone": ({"launch": "perWorker"}, "spec.launch"),
     "own-mpirun": (COMMAND | {"command": ["mpirun", "-n", "2", "x"]}, "spec.command"),
     "no-peak": ({"metrics": {"peakTflops": 0}}, "spec.metrics.peakTflops"),

@@ -14,7 +14,7 @@ import pytest
 from deepspeed_operator.cli.formatting import duration
 from deepspeed_operator.cli.top import screen
 from deepspeed_operator.client import Client, ClusterError, Job, advice, code
-from deepspeed_operator.client.diagnosis import RankMetrics, explain
+from deepspeed_operator.client.diagnosis import RankMetrics, explain, unmeasured
 from deepspeed_operator.controller.observed import (
     CREATE_REFUSED,
     QUOTA_EXCEEDED,
@@ -23,6 +23,8 @@ from deepspeed_operator.controller.observed import (
 from deepspeed_operator.errors import BadInput
 from dsjob_runtime import failures
 from dsjob_runtime.host.ports import free_port
+from dsjob_runtime.launcher.progress import combine
+from dsjob_runtime.rank.records import Step
 from tests.helpers import ROOT, job
 
 
@@ -138,6 +140,14 @@ def test_each_cause_is_found_and_has_advice(job, metrics, reasons):
     findings = [finding for finding in explain(job, metrics) if finding.reason != "Running"]
     assert [finding.reason for finding in findings] == reasons
     assert all(f.advice and not re.search("JOB|rank N", f.advice) for f in findings)
+
+
+def test_a_figure_that_cannot_be_measured_is_explained_for_as_long_as_the_job_exists():
+    progress = combine({0: Step(3, 1, unmeasured={"flops": "it uses torch.compile"})}, ranks=1)
+    job = snapshot(phase="Succeeded", progress=STEPPING | {"unmeasured": progress.unmeasured})
+    (finding,) = unmeasured(job)
+    assert finding.what == "The script has no figure for TFLOPS, because it uses torch.compile."
+    assert "job.report" in finding.advice
 
 
 def test_every_reason_has_advice():
