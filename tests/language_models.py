@@ -40,6 +40,10 @@ LINEAR_ATTENTION = {
     "linear_num_value_heads": 4,
 }
 SHARED_EXPERT = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}
+LATENT_ATTENTION = {"num_key_value_heads": 4, "n_group": 2, "topk_group": 1, "v_head_dim": 8}
+LATENT_ATTENTION |= dict.fromkeys(
+    ["q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"], 8
+)
 FAMILIES = {
     "llama": WIDTHS | {"tie_word_embeddings": True},
     "gpt2": {},
@@ -57,6 +61,7 @@ FAMILIES = {
     "qwen2_moe": SHARED_EXPERT,
     "qwen3_moe": EXPERTS | {"num_experts": 12},
     "glm4_moe": EXPERTS | {"n_routed_experts": 4, "head_dim": 8},  # its router has a buffer
+    "deepseek_v3": EXPERTS | LATENT_ATTENTION | {"n_routed_experts": 4, "first_k_dense_replace": 1},
     "gpt_oss": WIDTHS | {"num_local_experts": 4, "head_dim": 8},
     "granitemoe": WIDTHS | {"num_local_experts": 4},
 }

@@ -61,7 +61,7 @@ _GROUPS_DIVIDE = [
         "must divide the job's ranks, which are its workers times the GPUs or ranks of each",
         f"train.parallel.{field}",
     )
-    for field in ("tensor", "sequence", "pipeline", "shardGroupSize")
+    for field in ("tensor", "sequence", "pipeline", "expert", "shardGroupSize")
 ]
 
 

@@ -23,6 +23,10 @@ class Parallel(Model):
     DeepSpeed-Ulysses. Only for gpt and vit."""
     pipeline: int = Field(1, ge=1, le=1024)
     """Number of pipeline stages. Only for gpt and vlm, with ZeRO stage 0 or 1."""
+    expert: int = Field(1, ge=1, le=1024)
+    """Expert parallel size: the number of ranks that a mixture-of-experts model's experts are split
+    across, with DeepSpeed's AutoEP. Each rank keeps its own samples. Only for gpt, with ZeRO stage
+    1 or 2."""
     partition: Literal["cost", "parameters", "uniform"] = "cost"
     """What to balance across pipeline stages: estimated FLOPs (`cost`), parameter count
     (`parameters`) or layer count (`uniform`)."""
@@ -47,7 +51,8 @@ class Parallel(Model):
 
     def divides(self, ranks: int) -> bool:
         """Return whether this many ranks divide evenly into all the parallel groups."""
-        return ranks % self.model_parallel_size == 0 and ranks % (self.shard_group_size or 1) == 0
+        sizes = self.model_parallel_size, self.expert, self.shard_group_size or 1
+        return all(ranks % size == 0 for size in sizes)
 
 
 class Offload(Model):

@@ -30,7 +30,8 @@ def master_itemsize(train: Train) -> int:
 
 def is_stage_automatic(train: Train) -> bool:
     """Return whether the ZeRO stage is automatic, because no setting names or requires one."""
-    is_unconstrained = train.parallel.tensor == 1 and not train.offload.min_zero_stage
+    parallel = train.parallel
+    is_unconstrained = parallel.tensor == parallel.expert == 1 and not train.offload.min_zero_stage
     return train.parallel.zero is None and train.zero_stage == 2 and is_unconstrained
 
 

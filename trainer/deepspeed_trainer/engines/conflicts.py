@@ -22,6 +22,8 @@ def conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
             yield section, f"needs engine: {engine}"
     yield from _sharding_conflicts(train)
     yield from _parallel_conflicts(train, ranks)
+    if train.parallel.expert > 1:
+        yield from _expert_conflicts(train)
     if train.activation_checkpointing_policy == "selective":
         yield from _selective_conflicts(train)
     if train.optimizer_precision == "bf16":
@@ -66,6 +68,19 @@ def _selective_conflicts(train: Train) -> Iterator[Conflict]:
         yield "activationCheckpointingPolicy", f"selective {problem}"
 
 
+def _expert_conflicts(train: Train) -> Iterator[Conflict]:
+    unmet = {
+        "needs a gpt.model.pretrained with experts": not (train.gpt and train.gpt.model.pretrained),
+        "needs ZeRO stage 1 or 2": train.zero_stage not in (1, 2),
+        "can't be used with gpt.lora": bool(train.gpt and train.gpt.lora),
+        "can't be used with another kind of model parallelism": bool(train.parallel.splits),
+        "can't be used with offload": train.offload.min_zero_stage > 0,
+        "can't be used with compile": bool(train.compile),
+    }
+    for problem in filter(unmet.get, unmet):
+        yield "parallel.expert", problem
+
+
 def _bf16_optimizer_conflicts(train: Train) -> Iterator[Conflict]:
     unmet = {
         "needs engine: deepspeed": train.engine != "deepspeed",
@@ -84,6 +99,8 @@ def _parallel_conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
     group_sizes: list[tuple[str, int]] = list(splits.items())
     if group:
         group_sizes.append(("shardGroupSize", group))
+    if train.parallel.expert > 1:
+        group_sizes.append(("expert", train.parallel.expert))
     capable = [spec.name for spec in ENGINES.values() if spec.supports_model_parallelism]
     for name, size in group_sizes:
         if train.engine not in capable:

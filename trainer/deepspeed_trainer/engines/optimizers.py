@@ -72,18 +72,24 @@ def init_state(optimizer: torch.optim.Optimizer, weight: torch.Tensor, updates: 
 
 
 def parameter_groups(
-    model: torch.nn.Module, config: Optimizer, shape_of: ShapeOf = torch.Tensor.size
+    model: torch.nn.Module,
+    config: Optimizer,
+    shape_of: ShapeOf = torch.Tensor.size,
+    rename: Callable[[str], str] = str,
 ) -> list[dict[str, Any]]:
-    """Group the trained parameters by LR scale and weight decay. Vectors get no decay."""
+    """Group the trained parameters by LR scale and weight decay. Vectors get no decay.
+
+    `rename` gives the name that a parameter had before its engine changed the model.
+    """
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for number, rule in enumerate(config.lr_scales):
-        if not fnmatch.filter(trained, rule.match):
+        if not fnmatch.filter(map(rename, trained), rule.match):
             field = f"spec.train.optimizer.lrScales[{number}].match"
             problem = f"no trained weight matches. An example name is {next(iter(trained))}"
             raise JobError(failures.INVALID_SPEC, f"{field}: {problem}")
     groups = defaultdict(list)
     for name, parameter in trained.items():
-        scales = (rule.scale for rule in config.lr_scales if fnmatch.fnmatch(name, rule.match))
+        scales = (r.scale for r in config.lr_scales if fnmatch.fnmatch(rename(name), r.match))
         is_matrix = len(shape_of(parameter)) > 1
         decay = config.weight_decay if is_matrix else 0.0
         groups[next(scales, 1.0), decay].append(parameter)

@@ -45,11 +45,11 @@ def host_memory(
 
 def _loading(model: ModelSize, train: Train, local_ranks: int, gpu: Gpu) -> float:
     parallel, size = train.parallel, model.bytes_per_weight
-    readers = local_ranks if parallel.tensor > 1 or parallel.pipeline > 1 else 1
+    readers = local_ranks if max(parallel.tensor, parallel.pipeline, parallel.expert) > 1 else 1
     one_weight = readers * 2 * 4 * model.largest  # in fp32, and again while it is converted
     if not model.weights_by_name:
         return one_weight + local_ranks * 4 * model.parameters
-    if parallel.tensor > 1:
+    if parallel.tensor > 1 or parallel.expert > 1:
         return one_weight + local_ranks * size * model.parameters
     # Stages 1 and 2 flatten the weights in host memory if the GPU can't hold them twice.
     trained = size * model.trained / parallel.pipeline

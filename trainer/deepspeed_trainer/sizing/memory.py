@@ -36,6 +36,7 @@ class ModelSize:
     tile_activations: float = 0  # of one tile of a tiled MLP, while it is recomputed
     weights_by_name: bool = True
     has_batch_norm: bool = False
+    in_experts: int = 0  # the number of parameters in a mixture-of-experts model's experts
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,9 @@ def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
     trained = model.trained * share
     data_parallel = ranks // model_parallel
     updated = trained / data_parallel if stage else trained  # by this rank
+    # ZeRO shards an expert only over the ranks that have it, so `updated` stays as it is.
+    elsewhere = model.in_experts * (1 - 1 / parallel.expert)
+    parameters, trained = parameters - elsewhere, trained - elsewhere
     master = master_itemsize(train)
     moments = 0 if train.optimizer.name == "adafactor" else 2 * master * updated
     samples = micro_size / parallel.sequence

@@ -76,6 +76,7 @@ def _trace(
         logits=slices * saved.logits,
         tile_activations=slices * saved.largest_tile,
         weights_by_name=workload.weights_by_name,
+        in_experts=sum(p.numel() for name, p in model.named_parameters() if ".experts." in name),
         has_batch_norm=any(isinstance(module, _BatchNorm) for module in model.modules()),
     )
 

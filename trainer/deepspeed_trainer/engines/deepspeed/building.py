@@ -41,8 +41,8 @@ def build_model(
 ) -> tuple[Any, TensorBlocks | None]:
     """Return the model with its initial weights, and its slices under tensor parallelism."""
     config, workload = settings.train, args.workload
-    is_sliced = config.parallel.tensor > 1
-    # DeepSpeed broadcasts rank 0's weights, but only after tensor parallelism has sliced them.
+    is_sliced = config.parallel.tensor > 1 or config.parallel.expert > 1
+    # DeepSpeed broadcasts rank 0's weights, but only after AutoTP or AutoEP has sliced them.
     is_source = args.env.rank == 0 or is_sliced
     if config.zero_stage == 3 and workload.weights_by_name:
         model = _build_partitioned(args, settings)
@@ -50,7 +50,9 @@ def build_model(
         # A model that is yet to be partitioned or sliced may not fit on the device.
         place = torch.device("cpu") if config.zero_stage == 3 or is_sliced else device
         model = build_on_device(args, place, DTYPES[settings.precision], is_source)
-    blocks = TensorBlocks(model, placeholders=args.in_checkpoint) if is_sliced else None
+    blocks = (
+        TensorBlocks(model, placeholders=args.in_checkpoint) if config.parallel.tensor > 1 else None
+    )
     checkpoint_activations(model, config.checkpointing)
     return model, blocks
 

@@ -92,7 +92,8 @@ class DeepSpeedConfig:
         to_owner = {"use_multi_rank_bucket_allreduce": False}
         if torch.cuda.is_available():
             return to_owner | {"overlap_comm": self.ranks > 1}
-        return to_owner if self.ranks <= _FEW_RANKS else {"reduce_scatter": False}
+        needs_scatter = self.train.parallel.expert > 1
+        return to_owner if self.ranks <= _FEW_RANKS or needs_scatter else {"reduce_scatter": False}
 
     def _zero_settings(self, parameters: int | None, largest: int) -> dict[str, Any]:
         offload = self.train.offload

@@ -1,4 +1,4 @@
-"""The `deepspeed` engine: ZeRO 0 to 3, offload, and tensor and sequence parallelism."""
+"""The `deepspeed` engine: ZeRO 0 to 3, offload, and tensor, sequence and expert parallelism."""
 
 import dataclasses
 import hashlib
@@ -26,12 +26,13 @@ from deepspeed_trainer.engines.base import (
 from deepspeed_trainer.engines.compilation import compile_blocks, compiled_modules
 from deepspeed_trainer.engines.deepspeed import building, internals
 from deepspeed_trainer.engines.deepspeed.config import DeepSpeedConfig, validate_config
+from deepspeed_trainer.engines.deepspeed.expert_parallel import ExpertSlices
 from deepspeed_trainer.engines.deepspeed.library import deepspeed
 from deepspeed_trainer.engines.deepspeed.pipeline import PipelineEngine
 from deepspeed_trainer.engines.deepspeed.ulysses import Ulysses
 from deepspeed_trainer.engines.devices import init_device, resolve_precision, writable_folder
 from deepspeed_trainer.engines.fingerprint import Fingerprinter
-from deepspeed_trainer.engines.optimizers import build_optimizer
+from deepspeed_trainer.engines.optimizers import build_optimizer, optimizer_for, parameter_groups
 from deepspeed_trainer.engines.passes import ForwardRunner, cast_floats
 from deepspeed_trainer.engines.replicas import buffer_shards, trained_parameters
 from deepspeed_trainer.engines.timing import StepTimer
@@ -70,6 +71,7 @@ class DeepSpeedEngine(Engine):
         )
 
         model, self._blocks = building.build_model(args, settings, self.device)
+        self._experts = ExpertSlices(model, parallel.expert) if parallel.expert > 1 else None
         sizes = {p: internals.full_shape(p).numel() for p in model.parameters()}
         self.parameter_count = sum(sizes.values())
         self.trained_count = sum(sizes[p] for p in trained_parameters(model).values())
@@ -83,6 +85,8 @@ class DeepSpeedEngine(Engine):
                 casts_buffers=casts_buffers,
             )
         )
+        if self._experts:
+            self.settings["expert_parallel"] = self._experts.settings
         if self._stage == 3 and not workload.weights_by_name:
             building.partition(model, self.settings, DTYPES[self.precision])
         settings.warn_if_imprecise()
@@ -90,8 +94,8 @@ class DeepSpeedEngine(Engine):
         with internals.gathering_together(compiled_modules(model) if config.compile else []):
             self._engine, *_ = deepspeed.initialize(
                 model=model,
-                # A function, because AutoTP replaces parameters.
-                optimizer=lambda _: build_optimizer(model, config.optimizer, internals.full_shape),
+                # A function, because AutoTP and AutoEP replace parameters.
+                optimizer=lambda _: self._build_optimizer(model, config),
                 config=self.settings,
             )
         internals.clear_dummy_step(self._engine)
@@ -101,12 +105,14 @@ class DeepSpeedEngine(Engine):
             internals.copy_swapped_weights(model)
         if self._blocks:
             self._blocks.locate(model, internals.tensor_parallel_group())
+        if self._experts:
+            self._experts.check(model)
         if config.compile:
             compile_blocks(model)
         self._state = internals.training_state(
             self._engine, trained_parameters(model), rank // tensor, ranks // tensor
         )
-        forward_communicates = self._stage == 3 or sequence > 1
+        forward_communicates = self._stage == 3 or sequence > 1 or parallel.expert > 1
         by_layer = forward_communicates and not config.compile  # hooks cause recompiles
         self._timer = StepTimer(self.device, model if by_layer else None)
         self._runner = ForwardRunner(workload, self._forward, self.device, copies)
@@ -161,12 +167,21 @@ class DeepSpeedEngine(Engine):
                 dataclasses.replace(s, values=s.values.float()) if s.kind == WEIGHT else s
                 for s in trained
             )
-        return itertools.chain(buffer_shards(self._engine.module), trained)
+        buffers = buffer_shards(self._engine.module)
+        return itertools.chain(
+            self._experts.globalize(buffers) if self._experts else buffers, trained
+        )
 
     def close(self) -> None:
         self._engine.destroy()
         if self._swap_folder:
             shutil.rmtree(self._swap_folder, ignore_errors=True)
+
+    def _build_optimizer(self, model: torch.nn.Module, config: Train) -> torch.optim.Optimizer:
+        if not self._experts:
+            return build_optimizer(model, config.optimizer, internals.full_shape)
+        groups = parameter_groups(model, config.optimizer, rename=self._experts.source)
+        return optimizer_for(internals.with_expert_groups(groups), config.optimizer)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         """Cast the inputs and call the model. Unlike autocast, DeepSpeed casts only weights."""
@@ -186,7 +201,8 @@ class DeepSpeedEngine(Engine):
         return float(norm) if engine.was_step_applied() and norm >= 0 else math.nan
 
     def _globalize(self, shards: Iterator[TensorShard]) -> Iterator[TensorShard]:
-        return self._blocks.globalize(shards) if self._blocks else shards
+        slices = self._blocks or self._experts
+        return slices.globalize(shards) if slices else shards
 
 
 def _swap_folder(config: Train, workload: Workload) -> Path | None:

@@ -123,6 +123,12 @@ def gathering_together(blocks: list[torch.nn.Module]) -> Iterator[None]:
         yield
 
 
+def with_expert_groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Move the experts' weights to groups that ZeRO shards over the ranks with the same experts."""
+    split = deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer
+    return [part for group in groups for part in split(group | {"name": "dense"}) if part["params"]]
+
+
 def tensor_parallel_group() -> Any:
     return deepspeed.utils.groups.get_tensor_model_parallel_group()
 

@@ -1,0 +1,76 @@
+"""Mixture-of-experts models under `parallel.expert`."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.helpers import ONE_THREAD
+from tests.language_models import load, save_model
+from tests.local.runner import Runner
+from tests.train_jobs import close_to, gpt
+
+pytestmark = pytest.mark.slow
+FAMILIES = ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"]
+
+
+def moe(family="mixtral", **changes):
+    train = gpt(stop={"steps": 6}, **changes)
+    train["gpt"] = train["gpt"] | {"model": {"pretrained": family}}
+    # A low limit, so that every step depends on the norm of all experts' gradients.
+    scales = [{"match": "*.experts.down_proj", "scale": 2}]
+    train["optimizer"] = train["optimizer"] | {"gradientClipping": 0.05, "lrScales": scales}
+    return train
+
+
+def split(family="mixtral", expert=2, zero=2, **changes):
+    return moe(family, parallel={"expert": expert, "zero": zero}, **changes)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    with Runner(tmp_path_factory.mktemp("experts")) as runner:
+        for family in FAMILIES:
+            save_model(runner.storage / family, family)
+        runner.define(
+            {f"{f}-alone": {"train": moe(f, engine="torch")} for f in FAMILIES}, env=ONE_THREAD
+        )
+        two = {f"{family}-2": {"train": split(family)} for family in FAMILIES}
+        two["zero-1"] = {"train": split(zero=1)}
+        two["recomputed"] = {"train": split(activationCheckpointing=True)}
+        two["stopped"] = {"train": split(), "stopAt": 3}
+        two["resumed-on-1"] = {"train": moe(), "copy": "stopped"}
+        two["indivisible"] = {"train": split("three")}
+        runner.define(two, ranksPerWorker=2, env=ONE_THREAD)
+        four = {"resumed-on-4": {"train": split(expert=4), "copy": "stopped"}}
+        runner.define(four | {"2-of-4": {"train": split()}}, ranksPerWorker=4, env=ONE_THREAD)
+        save_model(runner.storage / "three", "mixtral", num_local_experts=3)
+        yield runner
+
+
+def assert_like_one_rank(run, name, family="mixtral"):
+    files, alone = run.files(name), run.files(f"{family}-alone")
+    assert files.each("loss") == close_to(alone.each("loss"), 1e-5)
+    assert files.each("gradientNorm") == pytest.approx(alone.each("gradientNorm"), rel=1e-4)
+    exported, expected = (load(each.folder / "model").state_dict() for each in (files, alone))
+    torch.testing.assert_close(exported, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_losses_norms_and_the_export_match_one_ranks(run, family):
+    assert_like_one_rank(run, f"{family}-2", family)
+    folders = run.files(f"{family}-2").folder / "model", run.storage / family
+    exported, base = (
+        {key for file in f.glob("*.safetensors") for key in load_file(file)} for f in folders
+    )
+    assert exported == base
+
+
+@pytest.mark.parametrize("name", ["zero-1", "recomputed", "2-of-4", "resumed-on-1", "resumed-on-4"])
+def test_other_layouts_and_a_resume_under_another_degree_match_too(run, name):
+    assert_like_one_rank(run, name)
+
+
+def test_a_degree_that_does_not_divide_the_experts_is_refused(run):
+    assert "parallel.expert: must divide the model's 3 experts" in str(
+        run.files("indivisible").seen
+    )

@@ -1,0 +1,101 @@
+"""The load-balancing loss of a mixture-of-experts (MoE) model, and its experts' load.
+
+This is the loss of Switch Transformer, as transformers computes it, but for each sample alone. Over
+a micro-batch it would depend on the number of ranks and the size of the micro-batches.
+"""
+
+from typing import Any
+
+import torch
+
+from deepspeed_trainer.contracts import Tensors
+from deepspeed_trainer.workloads.common.causal_lm.head import decoder_of
+from deepspeed_trainer.workloads.common.losses import NO_TARGET
+
+LOSS = "loadBalancingLoss"
+_TOKENS = "expertTokens"
+
+
+def configured_coefficient(config: Any) -> float | None:
+    """Return the weight that a model's config gives the loss, or None if the model has none."""
+    text = config.get_text_config()
+    if not getattr(text, "num_experts_per_tok", None):
+        return None
+    return getattr(text, "router_aux_loss_coef", None)
+
+
+class LoadBalancing:
+    """Collects the routers' logits of a training pass, and adds their loss to the batch's."""
+
+    def __init__(self, config: Any, coefficient: float) -> None:
+        self._top_k = config.get_text_config().num_experts_per_tok
+        self._coefficient = coefficient
+        self._logits: list[torch.Tensor] = []
+
+    def attach(self, model: Any) -> None:
+        decoder = decoder_of(model)
+        decoder.register_forward_pre_hook(_ask_for_logits, with_kwargs=True)
+        decoder.register_forward_hook(self._keep_logits)
+
+    def add_to(self, sums: Tensors, tensors: Tensors) -> Tensors:
+        """Return the batch's sums with the loss of its last pass. Validation's has none."""
+        layers, self._logits = self._logits, []
+        if not layers:
+            return sums
+        samples, targets, count = _tokens_by_sample(tensors)
+        experts = layers[0].shape[-1]
+
+        def by_sample(values: torch.Tensor) -> torch.Tensor:
+            return values.new_zeros(count + 1, *values.shape[1:]).index_add(0, samples, values)[:-1]
+
+        probabilities = chosen = layers[0].new_zeros((), dtype=torch.float32)
+        loads = []
+        for logits in layers:
+            routing = logits.reshape(-1, experts).float().softmax(-1)
+            top = routing.detach().topk(self._top_k).indices
+            selections = by_sample(torch.zeros_like(routing).scatter(1, top, 1.0))
+            probabilities, chosen = probabilities + by_sample(routing), chosen + selections
+            loads.append(selections.sum(0))
+        rows = len(layers) * by_sample(torch.ones_like(targets)).clamp(min=1)
+        losses = experts * (probabilities * chosen).sum(-1) / rows**2
+        loss = (losses * by_sample(targets)).sum()
+        return sums | {
+            "loss": sums["loss"] + self._coefficient * loss,
+            LOSS: loss,
+            _TOKENS: torch.stack(loads).flatten(),
+        }
+
+    def _keep_logits(self, decoder: Any, _: Any, output: Any) -> None:
+        if decoder.training:
+            self._logits = list(getattr(output, "router_logits", None) or ())
+
+
+def summarize_load(means: dict[str, float]) -> dict[str, float]:
+    """Replace the tokens of each layer's experts by the extremes, relative to an even load."""
+    loads = [value for name, value in means.items() if name.startswith(f"{_TOKENS}/")]
+    others = {name: value for name, value in means.items() if not name.startswith(f"{_TOKENS}/")}
+    if not any(loads):
+        return others
+    even = sum(loads) / len(loads)
+    return others | {"expertLoad/max": max(loads) / even, "expertLoad/min": min(loads) / even}
+
+
+def _ask_for_logits(decoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, kwargs | {"output_router_logits": True} if decoder.training else kwargs
+
+
+def _tokens_by_sample(tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """Return each token's sample, 1 for each token with a target, and the number of samples.
+
+    Padding belongs to one more sample.
+    """
+    inputs = tensors["inputs"]
+    if "chosen" in tensors:
+        samples = (tensors["positions"].flatten() == 0).cumsum(0) - 1
+        targets = samples.new_zeros(len(samples)).index_fill(0, tensors["chosen"], 1)
+        return samples, targets.float(), len(tensors["lengths"])
+    has_target = tensors["targets"] != NO_TARGET
+    is_padding = has_target.flip(1).cumsum(1).flip(1) == 0
+    rows = torch.arange(len(inputs), device=inputs.device)[:, None].expand_as(inputs)
+    samples = rows.masked_fill(is_padding, len(inputs))
+    return samples.flatten(), has_target.flatten().float(), len(inputs)
