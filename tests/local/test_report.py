@@ -51,6 +51,7 @@ def test_a_trained_run_is_drawn(run, browse):
         "Learning rate",
         "Samples per second",
         "Host resident memory of rank 0, GiB",
+        "accuracy",
     ]
     # The curve is the losses, by the chart's own axis.
     chart = page.get_by_role("img", name="Loss")

@@ -112,7 +112,7 @@ class FakeClock:
 
 def run(name, case):
     began = time.monotonic()
-    seen = {"notices": {}, "totalSteps": [], "miscalculated": []}
+    seen = {"notices": {}, "totalSteps": [], "miscalculated": [], "figures": {}}
     seen["snapshots"] = str(env.snapshots_dir)
     folder = storage / name
     url = case["output"] if "://" in case.get("output", "") else None
@@ -136,6 +136,8 @@ def run(name, case):
             clock.observe(record)
         if isinstance(record, records.Notice):
             seen["notices"][record.reason] = record.message
+        if isinstance(record, records.Figures):
+            seen["figures"] |= record.values
         if isinstance(record, records.Miscalculated):
             seen["miscalculated"].append([comm.rank, record.step])
         if isinstance(record, records.Beat) and record.phase == case.get("stopWhile"):

@@ -218,15 +218,24 @@ class Workload(ABC):
         return None
 
     @abstractmethod
-    def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
-        """Return the sum of the batch's `work.weight` loss terms, in fp32."""
+    def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor | Tensors:
+        """Return the sum of the batch's `work.weight` loss terms, in fp32.
+
+        To report other metrics too, return a dict of sums, with the loss as `loss`. Each is divided
+        by the weight. Every batch must give the same names and shapes, and a vector's elements are
+        reported as `name/0`, `name/1` and so on.
+        """
 
     def summed_measures(self, model: Callable[..., Any], tensors: Tensors) -> Tensors:
         """Return summed validation metrics, including `loss`. Each is divided by the weight."""
-        return {"loss": self.summed_loss(model, tensors)}
+        sums = self.summed_loss(model, tensors)
+        return sums if isinstance(sums, dict) else {"loss": sums}
 
     def final_measures(self, means: dict[str, float]) -> dict[str, float]:
-        """Return the validation metrics to report, such as the square root of a mean."""
+        """Return the metrics to report, such as the square root of a mean.
+
+        This gets each validation's means, and each step's if `summed_loss` returns a dict.
+        """
         return means
 
     def exported_name(self, name: str) -> str | None:

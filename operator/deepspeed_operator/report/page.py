@@ -82,8 +82,10 @@ def _charts(run: Run) -> Iterator[str]:
         yield line_chart(f"{kind} of rank 0, GiB", memory)
     if chunks := in_gib(run, ("host", "disk", "gpu")):
         yield line_chart("Chunks of rank 0, GiB", chunks)
-    for name, series in sorted(run.custom.items()):
-        yield line_chart(name, {"": series}, from_zero=False)
+    for name in sorted({*run.custom, *run.validation}):
+        kinds = {"training" if run.validation else "": run.custom, "validation": run.validation}
+        shown = {label: series[name] for label, series in kinds.items() if name in series}
+        yield line_chart(name, shown, from_zero=False)
 
 
 def in_gib(run: Run, metrics: Iterable[str]) -> dict[str, Series]:

@@ -70,6 +70,8 @@ class Run:
     step: int = 0
     series: dict[str, Series] = field(default_factory=lambda: collections.defaultdict(Series))
     custom: dict[str, Series] = field(default_factory=lambda: collections.defaultdict(Series))
+    # The validation metrics besides the loss.
+    validation: dict[str, Series] = field(default_factory=lambda: collections.defaultdict(Series))
     settings: dict[str, str] = field(default_factory=dict)
     phases: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     attempts: list[Attempt] = field(default_factory=list)
@@ -179,6 +181,9 @@ def _add_step(run: Run, line: Line) -> None:
     for name, raw in line.get("custom", {}).items():
         if math.isfinite(value := float(raw)):
             run.custom[name].add(run.step, value)
+    for name, raw in line.get("validation", {}).items():
+        if name != "loss" and math.isfinite(value := float(raw)):
+            run.validation[name].add(run.step, value)
     for phase, seconds in line.get("phases", {}).items():
         if phase in PHASES and _finite(seconds) > 0:
             run.phases[phase] += seconds

@@ -63,6 +63,7 @@ class Update:
     metrics: dict[str, Any] = field(default_factory=dict)  # extra entries for metrics.jsonl
     record_fields: dict[str, Any] = field(default_factory=dict)  # extra fields of `records.Step`
     fingerprint: torch.Tensor | None = None  # from `Fingerprinter.take`
+    means: dict[str, float] = field(default_factory=dict)  # of the workload's other metrics
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -106,6 +106,7 @@ class TorchEngine(Engine):
             phases=phases,
             own_seconds=own_seconds,
             fingerprint=fingerprint,
+            means=self._runner.step_means(weight),
         )
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,22 +25,33 @@ class ForwardRunner:
     model: Callable[..., Any]
     device: torch.device
     copies: int = 1  # ranks that work on the same samples
+    _step_sums: Tensors = field(default_factory=dict)  # of the metrics besides the loss
 
     def summed_loss(self, batch: Batch) -> torch.Tensor:
         """Return a micro-batch's summed loss, or for padding a zero that still has gradients."""
         loss = self.workload.summed_loss(self.model, self._on_device(batch))
+        if isinstance(loss, dict):
+            self._add(
+                self._step_sums, {name: t for name, t in loss.items() if name != "loss"}, batch
+            )
+            loss = loss["loss"]
         return loss if batch.work.weight else loss * 0
+
+    def step_means(self, weight: float) -> dict[str, float]:
+        """Return the global means of what `summed_loss` has reported since the last call."""
+        sums = self._all_reduce_each(self._step_sums)
+        self._step_sums.clear()
+        return {name: total / weight for name, total in sums.items()}
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Return the validation metrics, summed over all ranks' batches."""
-        totals: dict[str, torch.Tensor] = {}
+        totals: Tensors = {}
         for batch in batches:
-            metrics = self.workload.summed_measures(self.model, self._on_device(batch))
-            for name, value in metrics.items():
-                total = totals.setdefault(name, self.new_accumulator())
-                total += value if batch.work.weight else 0
-        return {name: self.all_reduce(total) for name, total in totals.items()}
+            self._add(
+                totals, self.workload.summed_measures(self.model, self._on_device(batch)), batch
+            )
+        return self._all_reduce_each(totals)
 
     def new_accumulator(self) -> torch.Tensor:
         return torch.zeros((), dtype=torch.float64, device=self.device)
@@ -49,6 +60,26 @@ class ForwardRunner:
         """Sum a scalar over the ranks, counting each sample once."""
         torch.distributed.all_reduce(value)
         return value.item() / self.copies
+
+    def _add(self, totals: Tensors, sums: Tensors, batch: Batch) -> None:
+        for name, value in sums.items():
+            value = value.detach() if torch.is_tensor(value) else value
+            if name not in totals:
+                totals[name] = self.new_accumulator().new_zeros(getattr(value, "shape", ()))
+            totals[name] += value if batch.work.weight else 0
+
+    def _all_reduce_each(self, totals: Tensors) -> dict[str, float]:
+        """Sum scalars and vectors over the ranks in one collective, counting each sample once."""
+        if not totals:
+            return {}
+        values = torch.cat([total.flatten() for total in totals.values()])
+        torch.distributed.all_reduce(values)
+        names = (
+            f"{name}/{index}" if total.dim() else name
+            for name, total in totals.items()
+            for index in range(total.numel())
+        )
+        return {name: v / self.copies for name, v in zip(names, values.tolist(), strict=True)}
 
     def _on_device(self, batch: Batch) -> Tensors:
         return {name: t.to(self.device, non_blocking=True) for name, t in batch.tensors.items()}

@@ -124,7 +124,7 @@ def _report_resume(step: int, dropped_steps: int) -> None:
 
 def _scalars(line: Line) -> dict[str, float]:
     sections = {
-        "train": line,
+        "train": line.get("custom", {}) | line,
         "validation": line.get("validation", {}),
         "memory": line.get("memoryBytes", {}),
     }

@@ -203,8 +203,13 @@ class Stepper:
             **update.record_fields,
         )
         records.send(record)
+        line = self._line(record, step)
+        if custom := self._custom_metrics(update):
+            line["custom"] = custom
+            if run.comm.rank == 0:
+                records.send(records.Figures(custom))
         return StepResult(
-            line=self._line(record, step),
+            line=line,
             histograms=step.histograms,
             is_last=run.budget.total.progress(step.expected_end) >= 1,
         )
@@ -259,6 +264,13 @@ class Stepper:
             if shard.kind == WEIGHT:
                 counter.add(shard)
         return update, counter.all_reduce(run.comm)
+
+    def _custom_metrics(self, update: Update) -> dict[str, float]:
+        """Return the workload's own metrics for a step, without those that are not finite."""
+        if not update.means:
+            return {}
+        final = self._run.workload.final_measures({"loss": update.loss, **update.means})
+        return {name: v for name, v in final.items() if name != "loss" and math.isfinite(v)}
 
     def _line(self, record: records.Step, step: TrainedStep) -> Line:
         run, work = self._run, step.global_work

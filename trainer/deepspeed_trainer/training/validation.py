@@ -1,5 +1,6 @@
 """Validation. It counts each sample exactly once, on any number of ranks."""
 
+import math
 import threading
 from collections.abc import Iterator
 
@@ -11,7 +12,7 @@ from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.engines.base import Engine
 from deepspeed_trainer.training import oom_backoff
 from deepspeed_trainer.training.run import Run
-from dsjob_runtime.rank import heartbeat
+from dsjob_runtime.rank import heartbeat, records
 
 
 def is_due(config: Validation, budget: Budget, since: Position, now: Position) -> bool:
@@ -58,4 +59,8 @@ def validate(run: Run, engine: Engine, sigterm: threading.Event) -> dict[str, fl
     if interrupted:
         return None
     means = {name: total / (total_weight or 1) for name, total in sums.items()}
-    return run.workload.final_measures(means)
+    metrics = run.workload.final_measures(means)
+    others = {f"validation/{name}": float(v) for name, v in metrics.items() if name != "loss"}
+    if comm.rank == 0 and (finite := {n: v for n, v in others.items() if math.isfinite(v)}):
+        records.send(records.Figures(finite))
+    return metrics

@@ -126,6 +126,7 @@ class ChunkedEngine(Engine):
             metrics={"chunks": metrics},
             record_fields={"chunks": stats},
             fingerprint=fingerprint,
+            means=self._runner.step_means(weight),
         )
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:

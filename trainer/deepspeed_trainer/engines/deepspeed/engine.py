@@ -148,6 +148,7 @@ class DeepSpeedEngine(Engine):
             phases=phases,
             own_seconds=own_seconds,
             fingerprint=fingerprint,
+            means=self._runner.step_means(weight),
         )
 
     def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
