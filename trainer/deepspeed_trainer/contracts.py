@@ -15,6 +15,10 @@ from dsjob_runtime.rank import records
 
 T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
+Measure = Callable[[Callable[..., Any], Tensors], torch.Tensor]  # takes a model and a batch
+
+# The tensors that the trainer adds to a batch, for a workload's two optional `Measure`s.
+REFERENCE, BATCH_MEAN = "reference", "batchMean"
 
 # Raised when the same settings and files come to mean other tokens or other trained weights.
 RUN_VERSION = 2
@@ -36,6 +40,10 @@ class Batch:
 
     tensors: Tensors
     work: Work
+
+    def with_tensors(self, tensors: Tensors) -> "Batch":
+        """Return a copy with more tensors."""
+        return Batch(self.tensors | tensors, self.work)
 
 
 class Samples(ABC):
@@ -169,6 +177,12 @@ class Workload(ABC):
     # Only then can an engine build the model without holding all of it in host memory.
     weights_by_name = False
     sequence_group: SequenceGroup | None = None  # set by the engine before it builds the model
+    # Returns a row of numbers for each sample of a batch. The trainer computes them once, with the
+    # initial weights, and keeps them with the run. Batches then have their rows as `REFERENCE`.
+    reference_scores: Measure | None = None
+    # Returns a sum over a batch. Before a step or a validation, the trainer adds it up over all the
+    # samples and divides it by their weight, with no gradients. Batches have that as `BATCH_MEAN`.
+    batch_statistic: Measure | None = None
 
     def __init__(self, options: Any, context: Context) -> None:
         self.options = options

@@ -33,6 +33,7 @@ from deepspeed_trainer.storage.mount import is_posix_folder
 from deepspeed_trainer.training import oom_backoff, output, restore
 from deepspeed_trainer.training.init_from import initial_weights
 from deepspeed_trainer.training.loop import Loop
+from deepspeed_trainer.training.reference import with_reference
 from deepspeed_trainer.training.result import export_model, write_result
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.tokens import resume_token_count
@@ -60,6 +61,7 @@ def train(
 def _train(run: Run, engine_overrides: dict[str, Any]) -> bool:
     config, comm = run.config, run.comm
     engine = RebuildableEngine(lambda: start_engine(run, engine_overrides))
+    run = with_reference(run, engine)
     restore.load_newest(run, engine)
     spec = ENGINES[config.engine]
     if engine.device.type == "cpu" and not (spec.manages_memory or spec.uses_disk(config)):

@@ -71,6 +71,7 @@ class RunDirectory:
         self.cache = root.child(".dsjob-cache")
         self.checkpoints = root.child(CHECKPOINTS)
         self.frozen = root.child("frozen")
+        self.reference = root.child("reference")
         self.model = root.child("model")
         self.exports = root.child("exports")
         self.profile = root.child("profile")
@@ -90,7 +91,8 @@ class RunDirectory:
 
     def abort_uploads(self, guard: Guard) -> None:
         """Abort the trainer's unfinished uploads. An older attempt can then commit nothing."""
-        folders = self.cache, self.checkpoints, self.frozen, self.model, self.exports, self.profile
+        folders = [self.cache, self.checkpoints, self.frozen, self.reference]
+        folders += [self.model, self.exports, self.profile]
         names = [IDENTITY, METRICS, RESULT, *TRACKER_FOLDERS, *(folder.name for folder in folders)]
         self.root.abort_uploads(names, guard)
 

@@ -14,6 +14,7 @@ from deepspeed_trainer.config.base import (
     one_of,
 )
 from deepspeed_trainer.config.gpt_data import GptData
+from deepspeed_trainer.config.objective import Objective
 from deepspeed_trainer.config.workload import Parallelism, Pretrained, SizedModel, WorkloadSettings
 
 # Layers, hidden size and heads, named for the parameter count of the blocks. These are the shapes
@@ -124,6 +125,7 @@ class Gpt(WorkloadSettings):
     model: GptModel
     lora: Lora | None = None
     data: GptData
+    objective: Objective = Objective()
     tokenizer: Location | None = None
     """Tokenizer folder or Hugging Face Hub ID. Defaults to the pretrained model's tokenizer, or
     else a byte-level one."""
@@ -136,6 +138,8 @@ class Gpt(WorkloadSettings):
     sample: GptSample | None = None
 
     def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
+        if self.objective.name != "sft":
+            return f"can't be used with the objective {self.objective.name}"
         if split == "pipeline":
             return self.model.pipeline_error(degree)
         if split == "tensor" and self.lora:
@@ -143,3 +147,13 @@ class Gpt(WorkloadSettings):
         if (sizes := self.model.sizes) and sizes[2] % degree:
             return f"must divide the model's {sizes[2]} heads"
         return None
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        conflict = f"can't be used with the objective {self.objective.name}"
+        sources = [self.data, *(self.data.mix or ())]
+        if self.objective.reads_preferences and any(source.text_field for source in sources):
+            raise field_error(conflict, "data.textField")
+        if self.objective.name == "reward" and self.sample:
+            raise field_error(conflict, "sample")
+        return self

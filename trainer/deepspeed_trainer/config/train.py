@@ -202,6 +202,8 @@ class Train(Model):
             raise _HAS_TOKENS.error()
         if self.export.adapter_only and not (self.gpt and self.gpt.lora):
             raise field_error("needs gpt.lora", "export.adapterOnly")
+        if self.export.adapter_only and self.gpt and self.gpt.objective.name == "reward":
+            raise field_error("can't be used with the objective reward", "export.adapterOnly")
         explicit = self.schedule.model_fields_set
         if self.forecast and "name" not in explicit:
             # The name stays marked as unset, so that a DeepSpeed config can still override it.

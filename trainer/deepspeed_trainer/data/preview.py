@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from deepspeed_trainer.contracts import Samples, Segment, Tensors, Workload
+from deepspeed_trainer.contracts import Batch, Samples, Segment, Tensors, Workload
 from deepspeed_trainer.data.text.labels import IGNORED
 
 IMAGE_TOKEN = -1  # placeholder id for a token whose embedding comes from an image
@@ -19,6 +19,24 @@ def inputs_and_targets(tensors: Tensors) -> tuple[list[int], list[int]]:
     if "chosen" in tensors:
         targets = inputs.new_full(inputs.shape, IGNORED).index_put((tensors["chosen"],), targets)
     return inputs.tolist(), targets.tolist()
+
+
+def rows(tensors: Tensors) -> list[tuple[list[int], list[int]]]:
+    """Do as `inputs_and_targets` does for each row of a sample that has several, such as a pair."""
+    lengths = tensors["inputCounts"].tolist()
+    if "chosen" not in tensors:
+        padded = zip(tensors["inputs"].tolist(), tensors["targets"].tolist(), lengths, strict=True)
+        return [(inputs[:length], targets[:length]) for inputs, targets, length in padded]
+    inputs, targets = inputs_and_targets(tensors)
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [(inputs[start:end], targets[start:end]) for start, end in bounds]
+
+
+def token_counts(batch: Batch) -> tuple[int, int]:
+    """Return the tokens of a batch of one sample, and how many of them are trained on."""
+    if (targets := batch.tensors.get("targetCounts")) is None:
+        return int(batch.work.tokens) + 1, int(batch.work.weight)
+    return int(batch.work.tokens) + len(targets), int(targets.sum())
 
 
 def segments(tokenizer: Any, inputs: Sequence[int], targets: Sequence[int]) -> list[Segment]:

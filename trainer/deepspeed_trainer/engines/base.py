@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.contracts import Batch, Workload
+from deepspeed_trainer.contracts import Batch, Tensors, Workload
 from deepspeed_trainer.env import RankEnv
 
 WEIGHT, GRADIENT = "weight", "gradient"
@@ -40,6 +40,7 @@ class TensorShard:
 
 
 ShardCallback = Callable[[TensorShard], None]
+Sums = Callable[[Callable[..., Any], Tensors], Tensors]  # as `Workload.summed_measures`
 # Takes a weight's name and shape. Returns its initial value, or None to keep it as it was built.
 WeightInitializer = Callable[[str, torch.Size], torch.Tensor | None]
 
@@ -104,8 +105,10 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
-        """Return the workload's validation metrics, summed over all ranks' batches."""
+    def evaluate(
+        self, micro_batches: Iterable[Batch], measure: Sums | None = None
+    ) -> dict[str, float]:
+        """Return the workload's validation metrics or `measure`'s, summed over all batches."""
 
     @abstractmethod
     def shards(self, updates: int | None = None) -> Iterator[TensorShard]:

@@ -15,6 +15,7 @@ from deepspeed_trainer.engines.base import (
     EngineArgs,
     Rates,
     ShardCallback,
+    Sums,
     TensorShard,
     Update,
 )
@@ -109,9 +110,11 @@ class TorchEngine(Engine):
             means=self._runner.step_means(weight),
         )
 
-    def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(
+        self, micro_batches: Iterable[Batch], measure: Sums | None = None
+    ) -> dict[str, float]:
         self._ddp.eval()
-        return self._runner.evaluate(micro_batches)
+        return self._runner.evaluate(micro_batches, measure)
 
     def shards(self, updates: int | None = None) -> Iterator[TensorShard]:
         return itertools.chain(buffer_shards(self._model), self._state.shards(updates))

@@ -13,6 +13,7 @@ from deepspeed_trainer import compat
 from deepspeed_trainer.config.train import Checkpointing
 from deepspeed_trainer.contracts import Batch, Tensors, Workload
 from deepspeed_trainer.engines import selective
+from deepspeed_trainer.engines.base import Sums
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
@@ -44,13 +45,12 @@ class ForwardRunner:
         return {name: total / weight for name, total in sums.items()}
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Batch], measure: Sums | None = None) -> dict[str, float]:
         """Return the validation metrics, summed over all ranks' batches."""
+        measure = measure or self.workload.summed_measures
         totals: Tensors = {}
         for batch in batches:
-            self._add(
-                totals, self.workload.summed_measures(self.model, self._on_device(batch)), batch
-            )
+            self._add(totals, measure(self.model, self._on_device(batch)), batch)
         return self._all_reduce_each(totals)
 
     def new_accumulator(self) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.contracts import Batch
-from deepspeed_trainer.engines.base import Engine, ShardCallback, TensorShard, Update
+from deepspeed_trainer.engines.base import Engine, ShardCallback, Sums, TensorShard, Update
 
 
 class RebuildableEngine(Engine):
@@ -34,8 +34,10 @@ class RebuildableEngine(Engine):
     def train_step(self, *args: Any, **kwargs: Any) -> Update:
         return self._engine.train_step(*args, **kwargs)
 
-    def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
-        return self._engine.evaluate(micro_batches)
+    def evaluate(
+        self, micro_batches: Iterable[Batch], measure: Sums | None = None
+    ) -> dict[str, float]:
+        return self._engine.evaluate(micro_batches, measure)
 
     def shards(self, updates: int | None = None) -> Iterator[TensorShard]:
         return self._engine.shards(updates)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from deepspeed_trainer.contracts import Attention, Batch, Samples, Workload
+from deepspeed_trainer.contracts import BATCH_MEAN, REFERENCE, Attention, Batch, Samples, Workload
 from deepspeed_trainer.engines import selective
 from deepspeed_trainer.engines.passes import blocks_of, cast_floats
 from deepspeed_trainer.sizing.memory import ModelSize
@@ -43,6 +43,17 @@ def _trace(
         model = copy.deepcopy(model)
     model.to("meta", dtype).train()
     weights, blocks = list(model.parameters()), blocks_of(model)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = cast_floats((args, kwargs), dtype)
+        return model(*args, **kwargs)
+
+    tensors = {name: tensor.to("meta") for name, tensor in batch.tensors.items()}
+    measures = {REFERENCE: workload.reference_scores, BATCH_MEAN: workload.batch_statistic}
+    for name, measure in measures.items():
+        if measure:
+            with torch.no_grad(), _GpuKernels(keep=lambda _: None):
+                tensors[name] = measure(forward, tensors)
     saved = _SavedTensors(weights)
     for block in blocks:
         block.forward = functools.partial(saved.run_block, block, block.forward)
@@ -51,12 +62,6 @@ def _trace(
         head.register_forward_pre_hook(saved.enter_fused_head)
     for mlp in (module for module in model.modules() if hasattr(module, "tiles")):
         mlp.register_forward_pre_hook(saved.enter_tiled_mlp)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = cast_floats((args, kwargs), dtype)
-        return model(*args, **kwargs)
-
-    tensors = {name: tensor.to("meta") for name, tensor in batch.tensors.items()}
     with _GpuKernels(saved.keep), saved.hooks():
         workload.summed_loss(forward, tensors)
     outside = saved.by_block.pop(None, 0)

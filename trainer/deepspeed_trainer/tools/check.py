@@ -7,7 +7,6 @@ import collections
 import gc
 import json
 import math
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +24,9 @@ from deepspeed_trainer.engines.registry import ENGINE_SECTIONS
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.job import open_run, start_engine
 from deepspeed_trainer.metrics.history import Line
+from deepspeed_trainer.training.reference import with_reference
 from deepspeed_trainer.training.step import run_steps
+from deepspeed_trainer.workloads.common.dropout import disable_dropout
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import heartbeat
@@ -33,7 +34,6 @@ from dsjob_runtime.wire import exits
 
 _NOT_IN_PLAIN_PYTORCH = ("parallel", "offload", "optimizerPrecision", "compile", *ENGINE_SECTIONS)
 _NOT_IN_A_CHECK = ("logging", "profile")
-_DROP_RATE = re.compile(r"drop(out|_?path|_prob|_rate)|(p|layer)drop")
 
 
 class _ObservedEngine:
@@ -80,13 +80,7 @@ class _ObservedEngine:
 
 def without_dropout(model: torch.nn.Module) -> torch.nn.Module:
     """Set every dropout rate to 0, because the masks depend on the layout of the ranks."""
-    for module in model.modules():
-        if "drop" in type(module).__name__.lower() and isinstance(vars(module).get("p"), float):
-            vars(module)["p"] = 0.0
-        for holder in (module, getattr(module, "config", None)):
-            for name, value in list(getattr(holder, "__dict__", {}).items()):
-                if isinstance(value, float) and _DROP_RATE.search(name):
-                    setattr(holder, name, 0.0)
+    disable_dropout(model.modules())
     return model
 
 
@@ -130,7 +124,7 @@ def _run_variant(
     engine = _ObservedEngine(start_engine(run, overrides))
     if comm.rank == 0:
         print(f"Running the {config.engine} engine in {engine.precision}")
-    steps = run_steps(run, cast(Engine, engine))
+    steps = run_steps(with_reference(run, cast(Engine, engine)), cast(Engine, engine))
     lines: list[Line] = [{"loss": None, "gradientNorm": None}] * (config.stop.steps or 0)
     try:
         for number in range(len(lines)):

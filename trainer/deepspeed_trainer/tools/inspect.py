@@ -11,6 +11,7 @@ from deepspeed_trainer.__main__ import report_adjustments
 from deepspeed_trainer.config.deepspeed.translation import translate
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import CacheGroup, Context
+from deepspeed_trainer.data.preview import token_counts
 from deepspeed_trainer.data.splits import split, training_order
 from deepspeed_trainer.job import TOKEN_CACHE
 from deepspeed_trainer.registry import make_workload
@@ -31,7 +32,7 @@ def inspect(train: Train, context: Context, count: int) -> dict[str, Any]:
     for index in [index for step in steps for index in order.share(step)][:count]:
         batch = training.batch([index], 0)
         if segments := workload.show_sample(batch.tensors):
-            sizes = {"tokens": int(batch.work.tokens) + 1, "trainedTokens": int(batch.work.weight)}
+            sizes = dict(zip(("tokens", "trainedTokens"), token_counts(batch), strict=True))
             shown.append({"index": index, **sizes, "segments": [s._asdict() for s in segments]})
     return {
         "trainingSamples": len(training),

@@ -31,7 +31,7 @@ from deepspeed_trainer.engines.devices import CudnnAttention
 from deepspeed_trainer.metrics.histograms import Histogram, HistogramCounter
 from deepspeed_trainer.metrics.history import Line
 from deepspeed_trainer.metrics.profiler import Profiler
-from deepspeed_trainer.training import divergence, oom_backoff
+from deepspeed_trainer.training import divergence, forward_only, oom_backoff
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.schedule import LRSchedule
 from dsjob_runtime.perf.device import device_bytes, device_name, memory_bytes, peak_flops
@@ -221,6 +221,7 @@ class Stepper:
         """
         comm, batches = self._run.comm, self._load_batches(step)
         (weight,) = comm.all_reduce([total_work(batches).weight])
+        batches = forward_only.with_batch_mean(self._run.workload, self._engine, batches)
         update = self._engine.train_step(batches, weight or 1, Rates(lr=0))
         return not comm.all_reduce([divergence.is_not_finite(update, self._engine.precision)])[0]
 
@@ -246,7 +247,7 @@ class Stepper:
             self._cudnn_attention.allowed_for(self._batches),
         ):
             update = engine.train_step(
-                self._batches,
+                forward_only.with_batch_mean(run.workload, engine, self._batches),
                 weight=self._global_work.weight or 1,
                 rates=rates,
                 on_gradient=count_gradient if histograms_due else None,

@@ -10,7 +10,7 @@ from deepspeed_trainer.contracts import Batch
 from deepspeed_trainer.data.loader import given_workers, micro_batches, prefetch
 from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.engines.base import Engine
-from deepspeed_trainer.training import oom_backoff
+from deepspeed_trainer.training import forward_only, oom_backoff
 from deepspeed_trainer.training.run import Run
 from dsjob_runtime.rank import heartbeat, records
 
@@ -44,6 +44,7 @@ def validate(run: Run, engine: Engine, sigterm: threading.Event) -> dict[str, fl
 
     def batches() -> Iterator[Batch]:
         nonlocal total_weight, interrupted
+        total_weight = 0.0
         steps = range(1, order.steps_per_epoch + 1)
         for batch in prefetch(load, steps, given_workers(config.loader)):
             heartbeat.beat(heartbeat.VALIDATING)
@@ -55,7 +56,8 @@ def validate(run: Run, engine: Engine, sigterm: threading.Event) -> dict[str, fl
             yield batch
 
     with oom_backoff.halve_on_oom(run, oom_backoff.VALIDATION, size):
-        sums = engine.evaluate(batches())
+        mean = forward_only.batch_mean(run.workload, engine, batches())
+        sums = engine.evaluate(batch.with_tensors(mean) for batch in batches())
     if interrupted:
         return None
     means = {name: total / (total_weight or 1) for name, total in sums.items()}

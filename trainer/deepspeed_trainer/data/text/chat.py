@@ -74,6 +74,12 @@ class ChatEncoder:
         ids: list[int] = self._tokenizer(prompt, add_special_tokens=False)["input_ids"]
         return ids
 
+    def encode_whole(self, conversation: Conversation) -> list[int]:
+        """Return the tokens of all that the template renders, also after the last answer."""
+        text = self._render(conversation)[0].text
+        ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids
+
     def _render(self, conversation: Conversation) -> tuple[Rendering, list[Finding]]:
         """Render the first form that loses nothing, or else the first that the template accepts."""
         lossy, errors = [], []

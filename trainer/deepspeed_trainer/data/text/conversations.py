@@ -64,7 +64,7 @@ def is_conversation(record: Record) -> bool:
     if any(record.get(key) not in (None, "") for key in TURN_KEYS):
         return True
     return record.get("instruction") is not None or (
-        not record.get("text") and any(map(_is_turns, _prompt_and_completion(record)))
+        not record.get("text") and any(map(is_turns, _prompt_and_completion(record)))
     )
 
 
@@ -140,7 +140,7 @@ def _structured(value: Any, what: str) -> Any:
         raise BadRecord(f"{what} is text, but not JSON: {error}") from error
 
 
-def _list(record: Record, key: str) -> list[Any]:
+def list_of(record: Record, key: str) -> list[Any]:
     value = _structured(record.get(key) or [], f"`{key}`") or []
     if not isinstance(value, list):
         raise BadRecord(f"`{key}` must be a list")
@@ -151,7 +151,7 @@ def _prompt_and_completion(record: Record) -> tuple[Any, Any]:
     return record.get("prompt"), record.get("completion")
 
 
-def _is_turns(value: Any) -> bool:
+def is_turns(value: Any) -> bool:
     if isinstance(value, str) and _LIST_OF_OBJECTS.fullmatch(value):
         keys = set(re.findall(r"""["'](role|content|from|value)["']:""", value))
         return keys >= {"role", "content"} or keys >= {"from", "value"}
@@ -160,17 +160,17 @@ def _is_turns(value: Any) -> bool:
 
 def _turns(record: Record, key: str) -> list[tuple[str, Any]]:
     """Return each turn with its name for messages."""
-    return [(f"{key}[{number}]", turn) for number, turn in enumerate(_list(record, key))]
+    return [(f"{key}[{number}]", turn) for number, turn in enumerate(list_of(record, key))]
 
 
 def _turns_or_text(record: Record, key: str, role: str) -> list[tuple[str, Any]]:
-    if _is_turns(record.get(key)):
+    if is_turns(record.get(key)):
         return _turns(record, key)
     return [(key, _message(role, text_of(record, key)))]
 
 
 def _alpaca_turns(record: Record) -> list[tuple[str, Any]]:
-    history = _list(record, "history")
+    history = list_of(record, "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRecord("`history` must be a list of pairs: a question and its answer")
     question = "\n\n".join(text_of(record, key) for key in _PROMPT_KEYS if record.get(key))
@@ -188,9 +188,9 @@ def _variables(record: Record) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise BadRecord("`chat_template_kwargs` must be an object")
     given = record | {key: value for key, value in arguments.items() if value}
-    functions = [{"type": "function", "function": f} for f in _list(given, "functions")]
-    tools = [_parse_entry(tool, "a tool") for tool in _list(given, "tools") + functions]
-    lists = {"tools": tools or None, "documents": _list(given, "documents") or None}
+    functions = [{"type": "function", "function": f} for f in list_of(given, "functions")]
+    tools = [_parse_entry(tool, "a tool") for tool in list_of(given, "tools") + functions]
+    lists = {"tools": tools or None, "documents": list_of(given, "documents") or None}
     return {name: value for name, value in (arguments | lists).items() if value is not None}
 
 
@@ -246,7 +246,7 @@ def _parse_sharegpt_calls(value: Any, content_key: str) -> Message:
 
 def _parse_calls(message: Message) -> list[Any]:
     """Remove a message's calls in any form, and return them as a list."""
-    calls = _list(message, "tool_calls")
+    calls = list_of(message, "tool_calls")
     message.pop("tool_calls", None)
     if older := message.pop("function_call", None):  # OpenAI's earlier format
         calls = [*calls, {"type": "function", "function": _structured(older, "`function_call`")}]

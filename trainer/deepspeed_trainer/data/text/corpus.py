@@ -5,7 +5,7 @@ A corpus is a folder of flat arrays, joined from chunks that any number of proce
 
 import contextlib
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +27,7 @@ _ARRAYS = {
     "labels": np.int32,  # only examples have them
     "sizes": np.int32,  # of each example
     "lengths": np.int32,  # of each record, before any truncation
+    "values": np.float32,  # of each example, if its objective needs one
 }
 
 
@@ -89,16 +90,22 @@ class Chunk:
     def add_text(self, ids: Any, is_document: bool) -> None:
         self._append(tokens=ids, lengths=[len(ids)] if is_document else [])
 
-    def add_example(self, example: Labelled, length: int) -> None:
-        self._append(lengths=[len(example.ids) - 1])
-        cut = int(np.count_nonzero(example.labels[length + 1 :] != IGNORED))
+    def add_examples(
+        self, examples: Sequence[Labelled], length: int, values: Sequence[float] = ()
+    ) -> None:
+        """Add a record's examples, or none of them if one has no answer within `length`."""
+        self._append(lengths=[max(len(example.ids) for example in examples) - 1])
+        cut = sum(int(np.count_nonzero(e.labels[length + 1 :] != IGNORED)) for e in examples)
         self.summary.tokens_cut += cut
-        if not (kept := example.truncated(length)):
+        kept = [short for example in examples if (short := example.truncated(length))]
+        if len(kept) < len(examples):
             self.summary.dropped += 1
             return
         self.summary.truncated += bool(cut)
-        self.summary.stop_tokens |= example.stops
-        self._append(tokens=kept.ids, labels=kept.labels, sizes=[len(kept.ids)])
+        self._append(values=values)
+        for example in kept:
+            self.summary.stop_tokens |= example.stops
+            self._append(tokens=example.ids, labels=example.labels, sizes=[len(example.ids)])
 
     def save(self, file: Path) -> None:
         arrays: dict[str, Any] = {
@@ -137,6 +144,7 @@ class Corpus:
         self.tokens = self._map("tokens", self.index.dtype)
         self.labels = self._map("labels", np.int32)
         self.bounds = self._map("bounds", np.int64)  # where each example begins, and the last ends
+        self.values = self._map("values", np.float32)
         self.record_lengths = self._map("lengths", np.int32)
         self.has_examples = len(self.bounds) > 1
 
@@ -174,7 +182,8 @@ def join(setting: str, chunks: Iterable[Path], folder: Path, tokenizer: Any, len
     dtype = np.min_scalar_type(len(tokenizer) - 1)
     summary = Summary()
     occurs = np.zeros(len(tokenizer), bool)
-    digests = {name: hashlib.sha256() for name in ("tokens", "labels", "bounds", "lengths")}
+    names = "tokens", "labels", "bounds", "lengths", "values"
+    digests = {name: hashlib.sha256() for name in names}
     count = trained = 0
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
@@ -195,6 +204,8 @@ def join(setting: str, chunks: Iterable[Path], folder: Path, tokenizer: Any, len
     digest = digests["tokens"]  # alone for text, as stored runs have it
     if TEXT not in summary.kinds:
         digest.update(digests["labels"].digest() + digests["bounds"].digest())
+    if (folder / "values").stat().st_size:
+        digest.update(digests["values"].digest())
     index = Index(
         summary=summary,
         dtype=dtype.str,

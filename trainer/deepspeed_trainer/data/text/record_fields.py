@@ -19,7 +19,8 @@ KEYS = (*_PREFERENCE_KEYS, *_LABEL_KEYS, *_MEDIA_KEYS, *_OTHER_KEYS)
 PAIRS = Finding(
     "PartsDropped",
     "are preference pairs, whose `chosen` and `rejected` answers supervised tuning does not read",
-    "Make the chosen answer the last turn, or the `completion`.",
+    "Make the chosen answer the last turn, or the `completion`. To learn from both, set "
+    "gpt.objective.name to dpo.",
     is_loss=True,
 )
 UNDESIRABLE = Finding(

@@ -104,7 +104,7 @@ class Tokenization:
             if isinstance(result, TextBlock):
                 blocks.append(result)
             elif result:
-                chunk.add_example(result, self.length)
+                chunk.add_examples([result], self.length)
         for block, ids in zip(blocks, self._encode_blocks(blocks), strict=True):
             chunk.add_text(ids, is_document=block.first and block.last)
         return chunk
@@ -124,7 +124,7 @@ class Tokenization:
             )
             agent.send(agent.Notice("TableReadAsText", message, warning=True))
             return None
-        keys = (*conversations.KEYS, *record_fields.KEYS, *content)
+        keys = (*conversations.KEYS, *record_fields.KEYS, "margin", *content)
         known = {tables.column_key(key): key for key in keys}
 
         @functools.cache

@@ -15,6 +15,7 @@ from deepspeed_trainer.engines.base import (
     EngineArgs,
     Rates,
     ShardCallback,
+    Sums,
     TensorShard,
     Update,
     WeightInitializer,
@@ -129,7 +130,9 @@ class ChunkedEngine(Engine):
             means=self._runner.step_means(weight),
         )
 
-    def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(
+        self, micro_batches: Iterable[Batch], measure: Sums | None = None
+    ) -> dict[str, float]:
         def traced_batches() -> Iterator[Batch]:
             for batch in micro_batches:
                 with self._store.tracing(learns=False):
@@ -137,7 +140,7 @@ class ChunkedEngine(Engine):
                     self._exchange.finish()
 
         self._model.eval()
-        return self._runner.evaluate(traced_batches())
+        return self._runner.evaluate(traced_batches(), measure)
 
     def shards(self, updates: int | None = None) -> Iterator[TensorShard]:
         return itertools.chain(buffer_shards(self._model), self._adam.tensor_shards(updates))

@@ -20,6 +20,7 @@ from deepspeed_trainer.engines.base import (
     EngineArgs,
     Rates,
     ShardCallback,
+    Sums,
     TensorShard,
     Update,
 )
@@ -151,9 +152,11 @@ class DeepSpeedEngine(Engine):
             means=self._runner.step_means(weight),
         )
 
-    def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(
+        self, micro_batches: Iterable[Batch], measure: Sums | None = None
+    ) -> dict[str, float]:
         self._engine.eval()
-        return self._runner.evaluate(micro_batches)
+        return self._runner.evaluate(micro_batches, measure)
 
     def shards(self, updates: int | None = None) -> Iterator[TensorShard]:
         trained = self._globalize(self._state.shards(updates))

@@ -16,6 +16,7 @@ from deepspeed_trainer.engines.base import (
     EngineArgs,
     Rates,
     ShardCallback,
+    Sums,
     TensorShard,
     Update,
     WeightInitializer,
@@ -120,7 +121,10 @@ class PipelineEngine(Engine):
         fingerprint = self._fingerprinter.take(self._output_norms)
         return Update(loss=mean_loss, gradient_norm=norm, phases=phases, fingerprint=fingerprint)
 
-    def evaluate(self, micro_batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(
+        self, micro_batches: Iterable[Batch], measure: Sums | None = None
+    ) -> dict[str, float]:
+        assert not measure, "a stage has only its layers' loss"
         self._scale = 1.0
         batches = iter(micro_batches)
         total = 0.0

@@ -50,12 +50,13 @@ class LanguageModel:
         options: Gpt | Vlm,
         context: Context,
         adapt_tokenizer: Callable[[Any], Any] = lambda tokenizer: tokenizer,
+        field: str = "gpt.model",
     ) -> None:
         self._options = options
         self._context = context
         self._adapt_tokenizer = adapt_tokenizer
         if isinstance(options, Gpt):
-            self._workload, self._field = "gpt", "gpt.model"
+            self._workload, self._field = "gpt", field
             self._settings = options.model
             self._new_tokens = options.special_tokens or []
             self._is_frozen = bool(options.lora)

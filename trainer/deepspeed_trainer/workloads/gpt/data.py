@@ -1,13 +1,12 @@
 """The data of the `gpt` workload, from its files to its samples."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from deepspeed_trainer.config.gpt_data import DataSource, GptData
-from deepspeed_trainer.contracts import Context, Samples, Segment, Tensors
-from deepspeed_trainer.data import datasets, preview
+from deepspeed_trainer.contracts import Segment, Tensors
+from deepspeed_trainer.data import datasets
 from deepspeed_trainer.data.sampling import draws_per_epoch
 from deepspeed_trainer.data.sources import Source, bad_data, find_sources
 from deepspeed_trainer.data.text import cache, format_1, tokenization
@@ -15,9 +14,8 @@ from deepspeed_trainer.data.text.corpus import CHAT, Corpus
 from deepspeed_trainer.data.text.format_1 import ReleasedTokenization
 from deepspeed_trainer.data.text.tokenization import Tokenization
 from deepspeed_trainer.workloads.common import hub
-from deepspeed_trainer.workloads.common.causal_lm import packing_probe
-from deepspeed_trainer.workloads.common.language_model import LanguageModel
 from deepspeed_trainer.workloads.gpt import samples
+from deepspeed_trainer.workloads.gpt.objectives.base import Objective
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import records
@@ -41,11 +39,12 @@ class _Part:
 class Data:
     """Finds, tokenizes and samples what `gpt.data` names."""
 
-    def __init__(self, config: GptData, context: Context, model: LanguageModel) -> None:
-        self._config = config
-        self._context = context
-        self._model = model
-        self._parts = list(_parts(config))
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self._config = objective.options.data
+        self._context = objective.context
+        self._model = objective.model
+        self._parts = list(_parts(self._config))
         self._files: dict[str, list[Source]] = {}
         self._corpora: dict[str, Corpus] = {}
         self._digests: dict[str, str] = {}
@@ -60,7 +59,7 @@ class Data:
             if self._context.run_version == 1:
                 corpus = self._load_for_released_run(part)
             else:
-                corpus = self._load(part, Tokenization)
+                corpus = self._load(part, self._objective.tokenization)
                 self._digests[part.setting] = corpus.digest
             self._corpora[part.setting] = corpus
             length = self._config.sequence_length
@@ -79,14 +78,6 @@ class Data:
                 )
                 self._warn("SourceRepeated", message)
 
-    @cached_property
-    def can_pack(self) -> bool:
-        """Whether the model can take several samples in one row."""
-        is_new = not self._model.folder  # and so a Llama
-        return is_new or packing_probe.can_pack(
-            self._model.meta_model, self._config.sequence_length
-        )
-
     @property
     def has_conversations(self) -> bool:
         return any(CHAT in corpus.index.summary.kinds for corpus in self._training_corpora())
@@ -103,14 +94,14 @@ class Data:
     def show(self, tensors: Tensors) -> list[Segment]:
         if self._config.synthetic:
             return []
-        return preview.segments(self._model.tokenizer, *preview.inputs_and_targets(tensors))
+        return self._objective.show_sample(tensors)
 
-    def training_samples(self) -> Samples:
+    def training_rows(self) -> samples.TokenSamples:
         if synthetic := self._config.synthetic:
             return samples.RandomTokens(
                 flops=self._model.flops,
                 packs=self._packs_text,
-                count=synthetic.samples,
+                count=synthetic.samples * self._objective.rows_per_sample,
                 length=self._config.sequence_length,
                 vocabulary=self._model.config.get_text_config().vocab_size,
                 seed=self._context.seed,
@@ -121,7 +112,7 @@ class Data:
         packs = any(source.packs for source in sources)
         return samples.Mixture(self._model.flops, packs, sources, [source.weight for source in mix])
 
-    def validation_samples(self) -> Samples | None:
+    def validation_rows(self) -> samples.TokenSamples | None:
         part = next((part for part in self._parts if not part.is_training), None)
         return self._samples(self._corpora[part.setting]) if part else None
 
@@ -146,7 +137,7 @@ class Data:
         ]
         return datasets.select_saved(found, part.split, part.needs_split)
 
-    def _load(self, part: _Part, rules: type[Tokenization]) -> Corpus:
+    def _load(self, part: _Part, rules: Callable[..., Tokenization]) -> Corpus:
         config, tokenizer = self._config, self._model.tokenizer
         tokenizing = rules(
             tokenizer=tokenizer,
@@ -201,7 +192,7 @@ class Data:
 
     def _mix_passes(self) -> dict[str, float]:
         """Return how often an epoch takes each source of a mix."""
-        if not (sources := self._config.mix and self.training_samples().mixture()):
+        if not (sources := self._config.mix and self.training_rows().mixture()):
             return {}
         drawn = zip(self._parts, sources, draws_per_epoch(sources), strict=False)
         return {part.setting: draws / size for part, (size, _), draws in drawn}
@@ -209,14 +200,14 @@ class Data:
     def _samples(self, corpus: Corpus) -> samples.Examples | samples.PackedText:
         flops = self._model.flops
         if corpus.has_examples:
-            return samples.Examples(flops, self.can_pack, corpus)
+            return samples.Examples(flops, self._objective.can_pack, corpus)
         return samples.PackedText(flops, self._packs_text, corpus, self._config.sequence_length)
 
     @property
     def _packs_text(self) -> bool:
         """Text has no padding to save, but only packed attention applies a window with no mask."""
         window = getattr(self._model.config.get_text_config(), "sliding_window", None)
-        return bool(window and window < self._config.sequence_length and self.can_pack)
+        return bool(window and window < self._config.sequence_length and self._objective.can_pack)
 
     def _warn(self, reason: str, message: str) -> None:
         self._context.group.warn([records.Notice(reason, message, warning=True)])

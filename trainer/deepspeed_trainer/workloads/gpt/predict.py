@@ -22,6 +22,11 @@ OPTIONS = ("encoding", "storage", "tokens")
 
 
 def predict(folder: Path, request: Request, device: torch.device) -> Iterator[dict[str, Any]]:
+    config = folder / "config.json"
+    classes = json.loads(config.read_bytes()).get("architectures") if config.exists() else None
+    if any(name.endswith("ForSequenceClassification") for name in classes or ()):
+        remedy = "Load it with transformers' AutoModelForSequenceClassification"
+        raise bad_data("", f"{folder} is a reward model, which generates no text. {remedy}")
     tokenizer, model = load(folder, Path(request.storage) if request.storage else None)
     model.to(device)
     stops = generation.stops(generation.read(folder))

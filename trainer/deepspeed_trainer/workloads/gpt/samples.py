@@ -30,8 +30,14 @@ class TokenSamples(Samples):
     @abstractmethod
     def row(self, index: int) -> Row: ...
 
+    def value(self, index: int) -> float:
+        """Return the number that an objective's data has for a row, such as its label."""
+        return 0
+
     def batch(self, indices: Sequence[int], epoch: int) -> Batch:
-        rows = [self.row(index) for index in indices]
+        return self.collate([self.row(index) for index in indices])
+
+    def collate(self, rows: list[Row]) -> Batch:
         return self._packed(rows) if self.packs else self._padded(rows)
 
     def _padded(self, rows: list[Row]) -> Batch:
@@ -100,6 +106,9 @@ class Examples(TokenSamples):
         span = slice(*self.corpus.bounds[index : index + 2])
         return self.corpus.tokens[span], self.corpus.labels[span]
 
+    def value(self, index: int) -> float:
+        return float(self.corpus.values[index])
+
     def lengths(self) -> NDArray[np.integer]:
         return np.diff(self.corpus.bounds) - 1
 
@@ -115,8 +124,12 @@ class Mixture(TokenSamples):
         return self._starts[-1]
 
     def row(self, index: int) -> Row:
-        source = bisect.bisect_right(self._starts, index) - 1
-        return self.sources[source].row(index - self._starts[source])
+        source, within = self._locate(index)
+        return source.row(within)
+
+    def value(self, index: int) -> float:
+        source, within = self._locate(index)
+        return source.value(within)
 
     def lengths(self) -> NDArray[np.integer] | None:
         if all(isinstance(source, PackedText) for source in self.sources):
@@ -132,6 +145,10 @@ class Mixture(TokenSamples):
 
     def mixture(self) -> list[tuple[int, float]]:
         return list(zip(map(len, self.sources), self.weights, strict=True))
+
+    def _locate(self, index: int) -> tuple[TokenSamples, int]:
+        source = bisect.bisect_right(self._starts, index) - 1
+        return self.sources[source], index - self._starts[source]
 
     @cached_property
     def _starts(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""The `gpt` workload: a causal language model learns the next token of texts or of answers."""
+"""The `gpt` workload: a causal language model learns from texts, answers or preferences."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,18 +12,17 @@ from deepspeed_trainer.contracts import Context, Layer, Samples, Segment, Tensor
 from deepspeed_trainer.data.sources import bad_spec
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.weights import weight_files
-from deepspeed_trainer.workloads.common import lora
 from deepspeed_trainer.workloads.common.causal_lm import (
     attention,
     generation,
     layers,
-    packing,
     tiled_mlp,
 )
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
 from deepspeed_trainer.workloads.gpt import predict, sequence_parallel
 from deepspeed_trainer.workloads.gpt.data import Data
-from deepspeed_trainer.workloads.gpt.exports import Exports
+from deepspeed_trainer.workloads.gpt.objectives.base import model_inputs
+from deepspeed_trainer.workloads.gpt.objectives.registry import OBJECTIVES
 
 
 class GptWorkload(Workload):
@@ -37,8 +36,11 @@ class GptWorkload(Workload):
         super().__init__(options, context)
         transformers.logging.disable_progress_bar()
         self._model = LanguageModel(options, context)
-        self._data = Data(options.data, context, self._model)
-        self._exports = Exports(self._model, options, context)
+        self._objective = OBJECTIVES[options.objective.name](options, context, self._model)
+        self._data = Data(self._objective)
+        self._exports = self._objective.exports(self._model, options, context)
+        self.reference_scores = self._objective.reference_scores
+        self.batch_statistic = self._objective.batch_statistic
 
     def prepare(self) -> None:
         self._data.find()  # first, because a wrong path should fail before a model is downloaded
@@ -52,16 +54,17 @@ class GptWorkload(Workload):
         self._data.open()
 
     def data_fingerprints(self) -> dict[str, str]:
-        return self._data.fingerprints()
+        return self._data.fingerprints() | self._objective.fingerprints()
 
     def model_fingerprints(self) -> dict[str, str]:
         return self._model.fingerprints()
 
     def training_samples(self) -> Samples:
-        return self._data.training_samples()
+        return self._objective.samples(self._data.training_rows())
 
     def validation_samples(self) -> Samples | None:
-        return self._data.validation_samples()
+        rows = self._data.validation_rows()
+        return None if rows is None else self._objective.samples(rows)
 
     def describe_data(self) -> dict[str, dict[str, Any]]:
         return self._data.describe()
@@ -71,8 +74,9 @@ class GptWorkload(Workload):
 
     def build_model(self) -> torch.nn.Module:
         model: torch.nn.Module = self._model.build()
-        if self._data.can_pack:
+        if self._objective.can_pack:
             attention.enable(model)
+        self._objective.adapt(model)
         return model
 
     def layers(self, model: Any) -> list[Layer]:
@@ -80,17 +84,20 @@ class GptWorkload(Workload):
         return [layers.embedding_layer(model), *layers.decoder_layers(model, length)]
 
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:
-        return self._model.initial_weight(name, shape)
+        return self._objective.initial_weight(name, shape)
 
-    def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
+    def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor | Tensors:
         if not (group := self.sequence_group):
-            return _summed_loss(model, tensors)
+            return self._objective.summed_loss(model, tensors)
         share = self.context.sequence
         own = sequence_parallel.local_slice(tensors, share)
-        return group.sum(_summed_loss(model, own, group=group, group_size=share.ranks))
+        return group.sum(model(**model_inputs(own, group=group, group_size=share.ranks)))
+
+    def final_measures(self, means: dict[str, float]) -> dict[str, float]:
+        return self._objective.final_measures(means)
 
     def exported_name(self, name: str) -> str | None:
-        return lora.base_name(name)
+        return self._objective.exported_name(name)
 
     def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
         return self._model.exported_weight(name, weights)
@@ -139,20 +146,10 @@ class GptWorkload(Workload):
 
     def _check(self) -> None:
         self._model.check()
+        self._objective.check()
         model, ranks = self._model.meta_model, self.context.sequence.ranks
-        can_pack = self._data.can_pack  # found now, before an engine changes how models are built
+        can_pack = self._objective.can_pack  # now, before an engine changes how models are built
         if self.options.mlp_tiles > 1 and not tiled_mlp.dense_mlps(model):
             raise bad_spec("gpt.mlpTiles", "the model has no dense `mlp` modules to tile")
         if ranks > 1 and (problem := sequence_parallel.unsupported_reason(model, ranks, can_pack)):
             raise bad_spec("parallel.sequence", problem)
-
-
-def _summed_loss(model: Callable[..., Any], tensors: Tensors, **layout: Any) -> torch.Tensor:
-    loss: torch.Tensor = model(
-        input_ids=tensors["inputs"],
-        targets=tensors["targets"],
-        chosen=tensors.get("chosen"),
-        use_cache=False,
-        **packing.model_kwargs(tensors, **layout),
-    )
-    return loss

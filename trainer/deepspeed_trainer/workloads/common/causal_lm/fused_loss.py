@@ -3,11 +3,14 @@
 Except in fp16, the gradients are computed in the forward pass, while a chunk's logits are at hand,
 so nothing is recomputed. PyTorch's `linear_cross_entropy` has no soft cap, and older versions lack
 it.
+
+Losses per token are weighted only later. That scales each row of the input's gradient, but a
+trained head's gradient is a sum over the rows, so then the backward pass computes the logits again.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -32,6 +35,14 @@ def chunk_tokens(vocabulary: int, on_gpu: bool) -> int:
     return max(tokens // _ALIGNMENT, 1) * _ALIGNMENT
 
 
+class ChunkLoss(Protocol):
+    """A loss on the logits of a chunk of tokens, as `CrossEntropy` is."""
+
+    def forward(
+        self, logits: torch.Tensor, targets: torch.Tensor, d_loss: torch.Tensor | float | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]: ...
+
+
 class CrossEntropy(nn.Module):
     """The loss of `cap * tanh(scale * logits / cap)`, or with no cap, of `scale * logits`."""
 
@@ -45,7 +56,7 @@ class CrossEntropy(nn.Module):
     def forward(
         self, logits: torch.Tensor, targets: torch.Tensor, d_loss: torch.Tensor | float | None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Return the summed loss, and with `d_loss`, the gradient of `d_loss` times that.
+        """Return each token's loss, and with `d_loss`, the gradient of `d_loss` times those.
 
         `logits` is (vocabulary, tokens), and is overwritten.
         """
@@ -60,7 +71,7 @@ class CrossEntropy(nn.Module):
         values.sub_(values.amax(dim=0))
         of_targets = values.gather(0, rows)
         totals = values.exp_().sum(dim=0, keepdim=True)
-        loss = ((totals.log() - of_targets) * has_target).sum()
+        loss = ((totals.log() - of_targets) * has_target)[0]
         if d_loss is None:
             return loss, None
         values.scatter_(0, rows, of_targets.exp() - totals)
@@ -75,15 +86,17 @@ def linear_cross_entropy(
     *,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    cross_entropy: CrossEntropy,
+    cross_entropy: ChunkLoss,
+    per_token: bool = False,
     update: torch.Tensor | None = None,
     updated_tokens: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Return the summed loss of a linear head on `hidden`, which is (tokens, width).
+    """Return a linear head's loss on `hidden`, which is (tokens, width): summed, or per token.
 
     `update` has a row for each of `updated_tokens`, which is added to that row of `weight`.
     """
     dtype = nn.functional.linear(hidden[:0], hidden[:0]).dtype  # as autocast would choose
+    count = len(hidden)
     if hidden.is_cuda and (padding := -len(hidden) % _ALIGNMENT):
         hidden = nn.functional.pad(hidden, (0, 0, 0, padding))
         targets = nn.functional.pad(targets, (0, padding), value=NO_TARGET)
@@ -95,9 +108,10 @@ def linear_cross_entropy(
         targets=targets,
         updated_tokens=updated_tokens,
         cross_entropy=cross_entropy,
+        per_token=per_token,
     )
-    loss: torch.Tensor = _LinearCrossEntropy.apply(run, *inputs)  # type: ignore[no-untyped-call]
-    return loss
+    loss: torch.Tensor = _LinearCrossEntropy.apply(run, per_token, *inputs)  # type: ignore[no-untyped-call]
+    return loss[:count] if per_token else loss
 
 
 class _Inputs(NamedTuple):
@@ -111,25 +125,27 @@ class _Inputs(NamedTuple):
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Callable[..., Any], *tensors: Any) -> Any:
-        inputs = _Inputs(*tensors)
+    def forward(ctx: Any, run: Callable[..., Any], per_token: bool, *tensors: Any) -> Any:
+        inputs, needed = _Inputs(*tensors), ctx.needs_input_grad[2:]
         ctx.run, ctx.dtype = run, inputs.hidden.dtype
-        if ctx.dtype == torch.float16:  # its gradients would underflow without the loss scale
+        # fp16's gradients would underflow without the loss scale.
+        ctx.recomputes = ctx.dtype == torch.float16 or (per_token and any(needed[1:]))
+        if ctx.recomputes:
             ctx.save_for_backward(*inputs)
             return run(inputs, needed=[False] * len(inputs))[0]
-        loss, ctx.gradients = run(inputs, needed=ctx.needs_input_grad[1:])
+        loss, ctx.gradients = run(inputs, needed=needed)
         return loss
 
     @staticmethod
     def backward(ctx: Any, d_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if ctx.dtype == torch.float16:
+        if ctx.recomputes:
             inputs = _Inputs(*ctx.saved_tensors)
-            _, gradients = ctx.run(inputs, needed=ctx.needs_input_grad[1:], d_loss=d_loss)
+            _, gradients = ctx.run(inputs, needed=ctx.needs_input_grad[2:], d_loss=d_loss)
         else:
             # With a dimension, the factor is not first rounded to 16 bits.
-            gradients = [g if g is None else g.mul_(d_loss.reshape(1)) for g in ctx.gradients]
+            gradients = [g if g is None else g.mul_(d_loss[..., None]) for g in ctx.gradients]
             del ctx.gradients  # so that autograd can keep them without a copy
-        return None, *(g if g is None else g.to(ctx.dtype) for g in gradients)
+        return None, None, *(g if g is None else g.to(ctx.dtype) for g in gradients)
 
 
 def _loss_and_gradients(
@@ -137,7 +153,8 @@ def _loss_and_gradients(
     *,
     targets: torch.Tensor,
     updated_tokens: Any,
-    cross_entropy: CrossEntropy,
+    cross_entropy: ChunkLoss,
+    per_token: bool,
     needed: Sequence[bool],
     d_loss: torch.Tensor | float = 1.0,
 ) -> tuple[torch.Tensor, _Inputs]:
@@ -149,7 +166,7 @@ def _loss_and_gradients(
         hidden.new_zeros(tensor.shape, dtype=sum_dtype) if is_needed else None
         for tensor, is_needed in zip(inputs, needed, strict=True)
     )
-    loss = hidden.new_zeros((), dtype=torch.float32)
+    loss = hidden.new_zeros((len(hidden),) if per_token else (), dtype=torch.float32)
     buffer = hidden.new_empty(len(weight) * min(size, len(hidden)))
     for chunk in chunks:
         rows = hidden[chunk]
@@ -159,11 +176,15 @@ def _loss_and_gradients(
             logits += bias[:, None]
         if update is not None:
             logits.index_add_(0, updated_tokens, update @ rows.T)
+        factor = d_loss[chunk] if per_token and isinstance(d_loss, torch.Tensor) else d_loss
         # Not through `__call__`: ZeRO-3 needs every rank to call the same modules as often.
         part, d_logits = cross_entropy.forward(
-            logits, targets[chunk], d_loss if any(needed) else None
+            logits, targets[chunk], factor if any(needed) else None
         )
-        loss += part
+        if per_token:
+            loss[chunk] = part
+        else:
+            loss += part.sum()
         if d_logits is not None:
             d_rows = None if gradients.hidden is None else gradients.hidden[chunk]
             _add_product(d_rows, d_logits.T, weight)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from deepspeed_trainer.workloads.common.causal_lm.fused_loss import (
+    ChunkLoss,
     CrossEntropy,
     linear_cross_entropy,
 )
@@ -42,7 +43,8 @@ def find_cross_entropy(meta_model: Any) -> CrossEntropy | None:
 def fuse(model: Any, cross_entropy: CrossEntropy | None) -> None:
     """Make the model return its summed loss when it is called with `targets`.
 
-    `chosen` then indexes the tokens that have a target, if not all do. Other calls are unchanged.
+    `chosen` then indexes the tokens that have a target, if not all do. With `per_token`, it returns
+    the loss of each entry of `targets` instead. Other calls are unchanged.
     """
     if cross_entropy:
         head = model.get_output_embeddings()
@@ -52,16 +54,33 @@ def fuse(model: Any, cross_entropy: CrossEntropy | None) -> None:
 
 
 def summed_loss(
-    head: nn.Module, hidden: torch.Tensor, targets: torch.Tensor, chosen: torch.Tensor | None
+    head: nn.Module,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    chosen: torch.Tensor | None,
+    per_token: bool = False,
 ) -> torch.Tensor:
     """Return the loss of a head on a decoder's output."""
     rows = hidden.flatten(0, -2)
     if chosen is not None:
         rows = rows.index_select(0, chosen)
     if not _is_fused(head):
-        return summed_cross_entropy(head(rows), targets)
-    loss: torch.Tensor = head(rows, targets=targets.flatten())
+        return _loss_of_logits(head(rows), targets, per_token)
+    loss: torch.Tensor = head(rows, targets=targets.flatten(), per_token=per_token)
     return loss
+
+
+def hidden_states(model: Any, **inputs: Any) -> torch.Tensor:
+    """Return what the model's decoder gives to its head."""
+    hidden: torch.Tensor = _decoder(model)(**inputs)[0]
+    return hidden
+
+
+def _loss_of_logits(logits: torch.Tensor, targets: torch.Tensor, per_token: bool) -> torch.Tensor:
+    if not per_token:
+        return summed_cross_entropy(logits, targets)
+    rows = logits.flatten(0, -2).float()
+    return nn.functional.cross_entropy(rows, targets.flatten(), reduction="none")
 
 
 def _is_fused(head: nn.Module) -> bool:
@@ -79,18 +98,25 @@ def _model_forward(
     *args: Any,
     targets: torch.Tensor | None = None,
     chosen: torch.Tensor | None = None,
+    per_token: bool = False,
     **kwargs: Any,
 ) -> Any:
     if targets is None:
         return type(model).forward(model, *args, **kwargs)
     if _is_fused(head := model.get_output_embeddings()):
-        return summed_loss(head, _decoder(model)(*args, **kwargs)[0], targets, chosen)
+        return summed_loss(head, _decoder(model)(*args, **kwargs)[0], targets, chosen, per_token)
     if chosen is not None:
         kwargs["logits_to_keep"] = chosen
-    return summed_cross_entropy(type(model).forward(model, *args, **kwargs).logits, targets)
+    return _loss_of_logits(type(model).forward(model, *args, **kwargs).logits, targets, per_token)
 
 
-def _head_forward(head: Any, hidden: torch.Tensor, targets: torch.Tensor | None = None) -> Any:
+def _head_forward(
+    head: Any,
+    hidden: torch.Tensor,
+    targets: torch.Tensor | None = None,
+    per_token: bool = False,
+    loss: ChunkLoss | None = None,
+) -> Any:
     """The loss is computed inside the head, because only there has ZeRO-3 gathered its weight."""
     if targets is None:
         return nn.Linear.forward(head, hidden)
@@ -100,7 +126,8 @@ def _head_forward(head: Any, hidden: torch.Tensor, targets: torch.Tensor | None 
         targets,
         weight=head.weight,
         bias=head.bias,
-        cross_entropy=head.cross_entropy,
+        cross_entropy=loss or head.cross_entropy,
+        per_token=per_token,
         update=rows() if rows else None,
         updated_tokens=rows.tokens if rows else None,
     )
