@@ -15,6 +15,10 @@ from dsjob_runtime.rank import records
 
 T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
+Measure = Callable[[Callable[..., Any], Tensors], torch.Tensor]  # takes a model and a batch
+
+# The tensors that the trainer adds to a batch, for a workload's two optional `Measure`s.
+REFERENCE, BATCH_MEAN = "reference", "batchMean"
 
 # Raised when the same settings and files come to mean other tokens or other trained weights.
 RUN_VERSION = 2
@@ -36,6 +40,10 @@ class Batch:
 
     tensors: Tensors
     work: Work
+
+    def with_tensors(self, tensors: Tensors) -> "Batch":
+        """Return a copy with more tensors."""
+        return Batch(self.tensors | tensors, self.work)
 
 
 class Samples(ABC):
@@ -169,6 +177,12 @@ class Workload(ABC):
     # Only then can an engine build the model without holding all of it in host memory.
     weights_by_name = False
     sequence_group: SequenceGroup | None = None  # set by the engine before it builds the model
+    # Returns a row of numbers for each sample of a batch. The trainer computes them once, with the
+    # initial weights, and keeps them with the run. Batches then have their rows as `REFERENCE`.
+    reference_scores: Measure | None = None
+    # Returns a sum over a batch. Before a step or a validation, the trainer adds it up over all the
+    # samples and divides it by their weight, with no gradients. Batches have that as `BATCH_MEAN`.
+    batch_statistic: Measure | None = None
 
     def __init__(self, options: Any, context: Context) -> None:
         self.options = options
@@ -218,15 +232,24 @@ class Workload(ABC):
         return None
 
     @abstractmethod
-    def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
-        """Return the sum of the batch's `work.weight` loss terms, in fp32."""
+    def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor | Tensors:
+        """Return the sum of the batch's `work.weight` loss terms, in fp32.
+
+        To report other metrics too, return a dict of sums, with the loss as `loss`. Each is divided
+        by the weight. Every batch must give the same names and shapes, and a vector's elements are
+        reported as `name/0`, `name/1` and so on.
+        """
 
     def summed_measures(self, model: Callable[..., Any], tensors: Tensors) -> Tensors:
         """Return summed validation metrics, including `loss`. Each is divided by the weight."""
-        return {"loss": self.summed_loss(model, tensors)}
+        sums = self.summed_loss(model, tensors)
+        return sums if isinstance(sums, dict) else {"loss": sums}
 
     def final_measures(self, means: dict[str, float]) -> dict[str, float]:
-        """Return the validation metrics to report, such as the square root of a mean."""
+        """Return the metrics to report, such as the square root of a mean.
+
+        This gets each validation's means, and each step's if `summed_loss` returns a dict.
+        """
         return means
 
     def exported_name(self, name: str) -> str | None:
