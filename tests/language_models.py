@@ -15,9 +15,12 @@ from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
 from deepspeed_trainer.engines.base import WEIGHT, TensorShard
 from deepspeed_trainer.storage.folder import FolderStorage
 from deepspeed_trainer.weights import stored_tensors
+from deepspeed_trainer.workloads.common import nf4
 from dsjob_runtime.rank import records
 from tests.train_jobs import TEXT
 from tests.training import open_gpt
+
+nf4.import_bitsandbytes()  # before peft or transformers does, which would contact the hub
 
 START, END, EOS, SPARE = range(256, 260)  # the tokens that `chat_tokenizer` adds
 TEMPLATE = (

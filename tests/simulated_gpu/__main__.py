@@ -7,8 +7,10 @@ import sys
 import torch._dynamo
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+from deepspeed_trainer.workloads.common import nf4
 from tests.simulated_gpu import attention, collectives, operators, runtime, steps, tensors
 
+nf4.import_bitsandbytes()  # with its CPU kernels
 torch._dynamo.trace_rules.get_torch_obj_rule_map()
 for part in (runtime, tensors, collectives, attention, steps, operators):
     part.install()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import pickle
 import zipfile
 import zlib
@@ -53,6 +54,16 @@ def stored_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Return the parameters and the persistent buffers. A tied weight appears once."""
     return dict(model.named_parameters()) | stored_buffers(model)
+
+
+def is_quantized(weight: torch.Tensor) -> bool:
+    """Return whether a weight holds the bytes of a matrix, whose shape is its `unpacked_shape`."""
+    return hasattr(weight, "unpacked_shape")
+
+
+def value_count(weight: torch.Tensor) -> int:
+    """Return the number of values in a weight, which may be quantized."""
+    return math.prod(getattr(weight, "unpacked_shape", weight.shape))
 
 
 @contextlib.contextmanager

@@ -198,8 +198,8 @@ def test_an_adapter_that_peft_saved_is_trained_further(tmp_path, family, setting
 @pytest.mark.parametrize(
     ("settings", "options", "message"),
     [
-        ({"use_dora": True}, {}, "has use_dora=True, which is not supported"),
-        ({"modules_to_save": ["norm"]}, {}, "has modules_to_save="),
+        ({"lora_bias": True}, {}, "has lora_bias=True, which is not supported"),
+        ({}, {"lora": {"adapter": "adapter", "dora": True}}, "dora: is True, but lora.adapter has"),
         ({"init_lora_weights": "pissa"}, {}, "has init_lora_weights=pissa"),
         ({"target_modules": ["embed_tokens"]}, {}, "has the tensor .*lora_embedding_A"),
         ({"target_modules": ["lm_head"]}, {}, "adapts lm_head"),

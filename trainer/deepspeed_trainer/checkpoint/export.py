@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,7 @@ from deepspeed_trainer.weights import (
     SHARD_BYTES,
     LazyWeights,
     group_by_size,
+    is_quantized,
     save_tensors,
     weight_file_names,
     write_weight_index,
@@ -166,7 +167,10 @@ class Exporter:
         return self._workload.exported_weight(self._names[key], weights)
 
     def _placeholder(self, key: str) -> torch.Tensor:
-        return self._model[self._names[key]].detach().to("meta")
+        weight: Any = self._model[self._names[key]]
+        if is_quantized(weight):
+            return torch.empty(weight.unpacked_shape, device="meta")
+        return torch.empty_like(weight, device="meta")
 
     def _weights(self, saved: ShardReader) -> Mapping[str, torch.Tensor]:
         """Return the trained weights as they were saved, and the frozen ones as they began."""

@@ -1,6 +1,6 @@
 """Settings of the `gpt` workload."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -88,6 +88,14 @@ class GptModel(SizedModel, Pretrained):
         return self
 
 
+class QuantizableModel(GptModel):
+    """A pretrained model, or a randomly initialized Llama-style decoder of a given size."""
+
+    quantization: Literal["nf4"] | None = None
+    """QLoRA: keep the frozen linear layers in 4-bit NormalFloat. Needs `lora`. Set it too for a
+    model that bitsandbytes has already quantized."""
+
+
 class Lora(Model):
     """LoRA: train low-rank adapters, and freeze the base model's weights."""
 
@@ -100,9 +108,15 @@ class Lora(Model):
     targets: list[Text] | None = Field(None, min_length=1, max_length=64)
     """Names of the modules to adapt, such as q_proj. Defaults to all linear layers except the
     output layer."""
+    dora: bool = False
+    """Whether to use DoRA, which also trains the magnitude of each row of an adapted weight. Only
+    for gpt."""
+    modules_to_save: list[Name] | None = Field(None, min_length=1, max_length=64)
+    """Names of modules to train in full and save with the adapter, such as lm_head. Only for
+    gpt."""
     adapter: Location | None = None
-    """Folder or Hugging Face Hub ID of a peft adapter to train further. It sets the rank, alpha and
-    targets."""
+    """Folder or Hugging Face Hub ID of a peft adapter to train further. It sets all the other
+    fields except `dropout`."""
 
 
 class GptSample(Model):
@@ -121,7 +135,7 @@ class Gpt(WorkloadSettings):
 
     changeable_on_resume = ("data.path", "data.validationPath", "mlpTiles", "sample.", "tokenizer")
 
-    model: GptModel
+    model: QuantizableModel
     lora: Lora | None = None
     data: GptData
     tokenizer: Location | None = None

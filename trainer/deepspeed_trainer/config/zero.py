@@ -12,6 +12,7 @@ _SMALLEST_BUCKET = 4_000_000
 # Fractions of a rank's memory for weights, gradients and Adam's state. Activations need the rest.
 _MAX_FRACTION_BELOW_STAGE_2 = 0.25
 _MAX_FRACTION_AT_STAGE_2 = 0.6
+_NF4_BYTES = 1 / 2 + 4 / 64  # a 4-bit code, and its share of a block's fp32 scale
 
 
 def bucket_size(trained: int) -> int:
@@ -26,6 +27,11 @@ def bucket_size(trained: int) -> int:
 def master_itemsize(train: Train) -> int:
     """Return the bytes in a master weight, and in each of its optimizer's moments."""
     return 2 if train.optimizer_precision == "bf16" else 4
+
+
+def stored_size(parameters: int, quantized: int, itemsize: int) -> int:
+    """Return how many weights of `itemsize` bytes take the memory of a partly quantized model."""
+    return parameters - quantized + round(quantized * _NF4_BYTES / itemsize)
 
 
 def is_stage_automatic(train: Train) -> bool:

@@ -11,6 +11,7 @@ from deepspeed_trainer.engines.registry import ENGINE_SECTIONS, ENGINES
 from deepspeed_trainer.engines.spec import Conflict
 
 _MAX_ZERO_STAGE = {"tensor": 2, "sequence": 3, "pipeline": 1}
+_GPT_ONLY_LORA = ("dora", "modules_to_save")
 
 
 def conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
@@ -26,6 +27,10 @@ def conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
         yield from _selective_conflicts(train)
     if train.optimizer_precision == "bf16":
         yield from _bf16_optimizer_conflicts(train)
+    if train.gpt and train.gpt.model.quantization:
+        yield from _quantization_conflicts(train)
+    for field in train.vlm.lora.changed(*_GPT_ONLY_LORA) if train.vlm and train.vlm.lora else ():
+        yield f"vlm.lora.{field}", "is only supported for gpt"
     for field, rate in (("startLr", train.schedule.start_lr), ("minLr", train.schedule.min_lr)):
         if (rate or 0) > train.optimizer.lr:
             yield f"schedule.{field}", f"must not be above optimizer.lr, {train.optimizer.lr}"
@@ -77,6 +82,18 @@ def _bf16_optimizer_conflicts(train: Train) -> Iterator[Conflict]:
     }
     for problem in filter(unmet.get, unmet):
         yield "optimizerPrecision", f"bf16 (DeepSpeed's bf16_master_weights_and_grads) {problem}"
+
+
+def _quantization_conflicts(train: Train) -> Iterator[Conflict]:
+    unmet = {
+        "needs gpt.lora, because quantized weights are frozen": not (train.gpt and train.gpt.lora),
+        "can't be used with initFrom. Set gpt.model.pretrained to the export": train.init_from,
+        # Both keep all weights in buffers of one floating-point type.
+        f"can't be used with the {train.engine} engine": ENGINES[train.engine].manages_memory,
+        "can't be used with offload.parameters": train.offload.parameters != "none",
+    }
+    for problem in filter(unmet.get, unmet):
+        yield "gpt.model.quantization", problem
 
 
 def _parallel_conflicts(train: Train, ranks: int) -> Iterator[Conflict]:

@@ -26,7 +26,7 @@ from deepspeed_trainer.engines.passes import ForwardRunner, checkpoint_activatio
 from deepspeed_trainer.engines.replicas import ReplicatedState, buffer_shards, trained_parameters
 from deepspeed_trainer.engines.timing import StepTimer
 from deepspeed_trainer.engines.weight_loading import build_on_device
-from deepspeed_trainer.weights import DTYPES, stored_buffers
+from deepspeed_trainer.weights import DTYPES, stored_buffers, value_count
 from dsjob_runtime.rank import records
 
 
@@ -48,7 +48,7 @@ class TorchEngine(Engine):
         model.to(self.device)
         checkpoint_activations(model, config.checkpointing)
         self._trained = trained_parameters(model)
-        self.parameter_count = sum(p.numel() for p in model.parameters())
+        self.parameter_count = sum(map(value_count, model.parameters()))
         self.trained_count = sum(p.numel() for p in self._trained.values())
 
         self._fingerprinter = Fingerprinter(model, config)

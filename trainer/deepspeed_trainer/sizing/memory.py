@@ -8,6 +8,7 @@ from deepspeed_trainer.config.zero import (
     MANY_MICRO_BATCHES,
     bucket_size,
     master_itemsize,
+    stored_size,
 )
 
 # DeepSpeed's stage3_max_live_parameters and sub_group_size.
@@ -36,6 +37,8 @@ class ModelSize:
     tile_activations: float = 0  # of one tile of a tiled MLP, while it is recomputed
     weights_by_name: bool = True
     has_batch_norm: bool = False
+    quantized: int = 0  # the number of parameters in 4 bits
+    largest_quantized: int = 0
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
     share = (
         model.in_blocks / model_parallel + outside / min(parallel.pipeline, 2)
     ) / model.parameters
-    parameters = model.parameters * share  # before ZeRO shards them
+    # Before ZeRO shards them, and with quantized ones counted by their bytes.
+    parameters = stored_size(model.parameters, model.quantized, size) * share
     trained = model.trained * share
     data_parallel = ranks // model_parallel
     updated = trained / data_parallel if stage else trained  # by this rank
@@ -76,15 +80,16 @@ def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
     backward = 2 * samples * model.largest_activation  # its gradient, and that of its input
     if stage:
         backward += size * model.largest  # a gradient that is not in its bucket yet
+    backward += size * model.largest_quantized  # while it is dequantized
     if parallel.tensor > 1:  # which replaces a fused head
         backward = max(backward, 2 * samples * model.logits)
     else:
         backward = max(backward, model.head_buffers)
 
     if train.engine == "torch":  # weights stay in fp32, and autocast keeps a copy
-        cast = size * parameters if size < 4 else 0
+        cast = size * (model.parameters - model.quantized) if size < 4 else 0
         return Memory(
-            weights=4 * parameters,
+            weights=4 * stored_size(model.parameters, model.quantized, 4),
             gradients=4 * trained,
             optimizer=moments,
             activations=activations,
@@ -119,6 +124,9 @@ def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
     if parallel.shard_group_size:
         weights += size * parameters / parallel.shard_group_size
     buffers = max(backward, update - activations)
+    if stage == 3 and model.quantized:  # the model is built and partitioned before it is quantized
+        built = size * model.parameters / data_parallel
+        buffers = max(buffers, built - gradients - optimizer - activations)
     return Memory(
         weights=weights,
         gradients=gradients,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from deepspeed_trainer.config.parallel import Offload
 from deepspeed_trainer.config.train import Checkpointing, Train
-from deepspeed_trainer.config.zero import choose_stage, is_stage_automatic
+from deepspeed_trainer.config.zero import choose_stage, is_stage_automatic, stored_size
 from deepspeed_trainer.engines.conflicts import conflicts
 from deepspeed_trainer.sizing.gpus import Device
 from deepspeed_trainer.sizing.memory import ModelSize, memory
@@ -29,7 +29,7 @@ def at_default_stage(
     """Resolve an automatic ZeRO stage as the engine does."""
     if not (is_stage_automatic(train) and model.weights_by_name):
         return train
-    counts = model.parameters, model.trained
+    counts = stored_size(model.parameters, model.quantized, model.bytes_per_weight), model.trained
     stage = choose_stage(
         train, train.precision, ranks, *counts, device.total_bytes, workers=workers
     )

@@ -16,6 +16,7 @@ from deepspeed_trainer.contracts import Attention, Batch, Samples, Workload
 from deepspeed_trainer.engines import selective
 from deepspeed_trainer.engines.passes import blocks_of, cast_floats
 from deepspeed_trainer.sizing.memory import ModelSize
+from deepspeed_trainer.weights import is_quantized, value_count
 from deepspeed_trainer.workloads.common.causal_lm.fused_loss import chunk_tokens
 
 
@@ -60,11 +61,12 @@ def _trace(
     with _GpuKernels(saved.keep), saved.hooks():
         workload.summed_loss(forward, tensors)
     outside = saved.by_block.pop(None, 0)
+    quantized = [value_count(p) for p in weights if is_quantized(p)]
     return ModelSize(
-        parameters=sum(p.numel() for p in weights),
+        parameters=sum(map(value_count, weights)),
         trained=sum(p.numel() for p in weights if p.requires_grad),
-        in_blocks=sum(p.numel() for p in {p for block in blocks for p in block.parameters()}),
-        largest=max(p.numel() for p in weights),
+        in_blocks=sum(map(value_count, {p for block in blocks for p in block.parameters()})),
+        largest=max(map(value_count, weights)),
         bytes_per_weight=dtype.itemsize,
         block_activations=slices * saved.by_block.total(),
         largest_block=slices * max(saved.by_block.values(), default=0),
@@ -75,6 +77,8 @@ def _trace(
         head_buffers=sum(_fused_head_buffers(head, on_gpu) for head in heads),
         logits=slices * saved.logits,
         tile_activations=slices * saved.largest_tile,
+        quantized=sum(quantized),
+        largest_quantized=max(quantized, default=0),
         weights_by_name=workload.weights_by_name,
         has_batch_norm=any(isinstance(module, _BatchNorm) for module in model.modules()),
     )

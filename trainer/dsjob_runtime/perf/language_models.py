@@ -92,7 +92,8 @@ def attention_flops(config: Any, forward_only: int) -> dict[int | None, float]:
 
 
 def _shape(weight: torch.Tensor) -> torch.Size:
-    return getattr(weight, "ds_shape", weight.shape)  # ZeRO-3 empties it
+    shape = getattr(weight, "ds_shape", weight.shape)  # ZeRO-3 empties it
+    return getattr(weight, "unpacked_shape", shape)  # the trainer's 4-bit weights are flat
 
 
 def _experts_per_token(config: Any) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.config.zero import choose_stage, is_stage_automatic
+from deepspeed_trainer.config.zero import choose_stage, is_stage_automatic, stored_size
 from deepspeed_trainer.engines.base import EngineArgs
 from deepspeed_trainer.engines.deepspeed import internals
 from deepspeed_trainer.engines.deepspeed.config import DeepSpeedConfig, validate_config
@@ -15,7 +15,7 @@ from deepspeed_trainer.engines.passes import checkpoint_activations
 from deepspeed_trainer.engines.replicas import init_buffers
 from deepspeed_trainer.engines.weight_loading import build_on_device
 from deepspeed_trainer.memory import rank_memory
-from deepspeed_trainer.weights import DTYPES
+from deepspeed_trainer.weights import DTYPES, is_quantized, value_count
 
 
 def at_fitting_stage(args: EngineArgs, device: torch.device, precision: str) -> Train:
@@ -25,7 +25,8 @@ def at_fitting_stage(args: EngineArgs, device: torch.device, precision: str) -> 
         return config
     with torch.device("meta"):
         weights = list(args.workload.build_model().parameters())
-    parameters = sum(p.numel() for p in weights)
+    quantized = sum(map(value_count, filter(is_quantized, weights)))
+    parameters = stored_size(sum(map(value_count, weights)), quantized, DTYPES[precision].itemsize)
     trained = sum(p.numel() for p in weights if p.requires_grad)
     local_memory = rank_memory(device, args.env.local_world_size)
     memory = torch.tensor(local_memory, device=device)

@@ -133,8 +133,9 @@ def is_partitioned(parameter: torch.Tensor) -> bool:
 
 
 def full_shape(parameter: torch.Tensor) -> torch.Size:
-    """Return a parameter's unsharded shape. Under ZeRO-3 the parameter itself is empty."""
-    return getattr(parameter, "ds_shape", parameter.shape)
+    """Return a parameter's unsharded shape, or that of the matrix in a quantized one."""
+    shape = getattr(parameter, "ds_shape", parameter.shape)  # under ZeRO-3 it is itself empty
+    return getattr(parameter, "unpacked_shape", shape)
 
 
 def clip_gradients(engine: Any, max_norm: float) -> Any:

@@ -30,7 +30,7 @@ from deepspeed_trainer.engines.optimizers import optimizer_for, parameter_groups
 from deepspeed_trainer.engines.passes import checkpoint_activations
 from deepspeed_trainer.engines.replicas import buffer_shards, init_buffers, trained_parameters
 from deepspeed_trainer.engines.timing import StepTimer
-from deepspeed_trainer.weights import DTYPES, meta_parameters
+from deepspeed_trainer.weights import DTYPES, meta_parameters, value_count
 from dsjob_runtime.rank import records
 
 _BATCHES_IN_FLIGHT = 4  # for each stage, in validation
@@ -54,7 +54,7 @@ class PipelineEngine(Engine):
         with meta_parameters():
             self._model = model = workload.build_model()
         checkpoint_activations(model, config.checkpointing)
-        self.parameter_count = sum(p.numel() for p in model.parameters())
+        self.parameter_count = sum(map(value_count, model.parameters()))
         self.trained_count = sum(p.numel() for p in trained_parameters(model).values())
         stage_layers = stages.cut(
             workload.layers(model), self._stage_count, config.parallel.partition
@@ -145,9 +145,8 @@ class PipelineEngine(Engine):
         """Allocate and initialize this stage's parameters. The others stay on the meta device."""
         for name, parameter in self._model.named_parameters():
             if parameter in local:
-                values = torch.zeros_like(
-                    parameter, dtype=DTYPES[self.precision], device=self.device
-                )
+                dtype = DTYPES[self.precision] if parameter.is_floating_point() else parameter.dtype
+                values = torch.zeros_like(parameter, dtype=dtype, device=self.device)
                 if (initial := initial_weights(name, parameter.shape)) is not None:
                     values.copy_(initial)
                 torch.utils.swap_tensors(

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from deepspeed_trainer.config.gpt import Gpt
+from deepspeed_trainer.config.gpt import Gpt, GptModel
 from deepspeed_trainer.config.gpt_data import GptData
 from deepspeed_trainer.config.vlm import Vlm
 from deepspeed_trainer.contracts import Context
@@ -22,8 +22,8 @@ from deepspeed_trainer.data.text.tokenizers import (
     tokenizer_differences,
     vocabulary_digest,
 )
-from deepspeed_trainer.weights import ADAPTER_CONFIG
-from deepspeed_trainer.workloads.common import hub, lora, seeded
+from deepspeed_trainer.weights import ADAPTER_CONFIG, LazyWeights
+from deepspeed_trainer.workloads.common import dora, hub, lora, seeded
 from deepspeed_trainer.workloads.common.causal_lm import (
     architecture,
     generation,
@@ -33,7 +33,12 @@ from deepspeed_trainer.workloads.common.causal_lm import (
 )
 from deepspeed_trainer.workloads.common.causal_lm.flops import Flops, count_flops
 from deepspeed_trainer.workloads.common.causal_lm.fused_loss import CrossEntropy
-from deepspeed_trainer.workloads.common.pretrained import PretrainedWeights, model_digest
+from deepspeed_trainer.workloads.common.pretrained import (
+    PretrainedWeights,
+    model_digest,
+    unquantized_modules,
+)
+from deepspeed_trainer.workloads.common.quantization import Quantization
 from deepspeed_trainer.workloads.common.saved_adapter import LORA_B, SavedAdapter
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.perf.language_models import text_parts
@@ -56,7 +61,7 @@ class LanguageModel:
         self._adapt_tokenizer = adapt_tokenizer
         if isinstance(options, Gpt):
             self._workload, self._field = "gpt", "gpt.model"
-            self._settings = options.model
+            self._settings: GptModel = options.model
             self._new_tokens = options.special_tokens or []
             self._is_frozen = bool(options.lora)
             self._mlp_tiles = options.mlp_tiles
@@ -66,6 +71,7 @@ class LanguageModel:
             self._new_tokens = []
             self._is_frozen = bool(options.lora) or options.is_frozen("language")
             self._mlp_tiles = 1
+        self._is_quantized = bool(getattr(self._settings, "quantization", None))
         self._pretrained_field = f"{self._field}.pretrained"
         self._tokenizer_field = f"{self._workload}.tokenizer"
         self._adapter_field = f"{self._workload}.lora.adapter"
@@ -136,6 +142,16 @@ class LanguageModel:
         field = f"{self._workload}.lora"
         return lora.Adapter(field, settings, self.meta_model, self._saved_adapter)
 
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        """The layers in 4 bits. Of a model that is stored quantized, only those that are."""
+        if not (self._is_quantized and self.adapter):
+            return None
+        skipped = unquantized_modules(self.folder) if self.folder else []
+        skipped += self.adapter.modules_to_save.names
+        stored = self.weights.quantized if self.weights else None
+        return Quantization(self.meta_model, skipped, only=stored or None)
+
     @property
     def trained_tokens(self) -> list[int]:
         """The tokens whose rows of the embedding and the head are trained beside the adapter."""
@@ -163,7 +179,7 @@ class LanguageModel:
             raise bad_data(self._pretrained_field, self._too_many_tokens(f"The data has {name}"))
         self._pin("specialTokens", special)
         self._pin("stopTokens", stop)
-        if self._is_frozen:
+        if self._is_frozen and not self._trains_vocabulary:
             self._train_or_report(self._untrained(special))
             self.__dict__.pop("flops", None)
 
@@ -191,6 +207,11 @@ class LanguageModel:
             self._check_saved_adapter(self._saved_adapter)
         if self._new_tokens:
             self._check_new_tokens()
+        if self.quantization and any(
+            p.ndim == 3 and "experts" in name for name, p in self.meta_model.named_parameters()
+        ):
+            effect = "so they keep the job's precision, and little memory is saved"
+            _warn("ExpertsNotQuantized", f"bitsandbytes can't quantize fused experts, {effect}.")
 
     def fingerprints(self) -> dict[str, str]:
         digests = {self._tokenizer_field: vocabulary_digest(self.tokenizer)}
@@ -208,6 +229,8 @@ class LanguageModel:
         model = architecture.build(copy.deepcopy(self.config))
         if self.adapter:
             self.adapter.add_to(model, self.trained_tokens)
+        if self.quantization:
+            self.quantization.apply_to(model)
         head.fuse(model, self._cross_entropy)
         if self._mlp_tiles > 1:
             tiled_mlp.enable(model, self._mlp_tiles)
@@ -218,12 +241,18 @@ class LanguageModel:
 
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:
         if base_name := lora.base_name(name):
+            if self.quantization and base_name in self.quantization:
+                return self.quantization.packed(base_name, self._base_matrix(base_name))
+            if self.adapter and (weight := self.adapter.saved_weight(base_name)) is not None:
+                return weight
             if self.weights and (weight := self.weights.get(base_name)) is not None:
                 return self.with_new_rows(weight, shape)
             if self.weights and base_name not in dict(self.meta_model.named_parameters()):
                 return None  # a buffer that the model computes
             return seeded.normal_weight(self._context.seed, name, shape)
         assert self.adapter
+        if name.endswith(dora.SUFFIX):
+            return self.adapter.initial_magnitude_change(name, shape, self._adapted_matrix)
         if not name.endswith(token_rows.SUFFIX):
             return self.adapter.initial_weight(name, shape, self._context.seed)
         if not self.adapter.saved_tokens:
@@ -246,7 +275,20 @@ class LanguageModel:
     def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
         if not self.adapter:
             return weights[name]
-        return self.adapter.merged(name, weights, self.trained_tokens)
+        return self.adapter.merged(name, self.dequantized(weights), self.trained_tokens)
+
+    def dequantized(self, weights: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        """Return the model's weights with any quantized ones in fp32."""
+        if not (quantization := self.quantization):
+            return weights
+
+        def read(name: str) -> torch.Tensor:
+            key = lora.base_name(name) or name
+            return (
+                quantization.unpacked(key, weights[name]) if key in quantization else weights[name]
+            )
+
+        return LazyWeights(weights, read)
 
     def save_tokens(self, folder: Path) -> None:
         """Write the tokenizer, and a generation config that stops where the answers end."""
@@ -270,7 +312,8 @@ class LanguageModel:
     @cached_property
     def _base_config(self) -> Any:
         if self.folder:
-            return architecture.pretrained_config(self._pretrained_field, self.folder)
+            field = self._pretrained_field
+            return architecture.pretrained_config(field, self.folder, self._is_quantized)
         data = self._options.data
         sizes = self._settings.sizes
         vocab_size = len(self.tokenizer)
@@ -289,7 +332,13 @@ class LanguageModel:
 
     @cached_property
     def _can_train_rows(self) -> bool:
-        return token_rows.is_supported(self.meta_model)
+        is_saved = self.adapter and self.adapter.modules_to_save.embedding_and_head
+        return token_rows.is_supported(self.meta_model) and not is_saved
+
+    @property
+    def _trains_vocabulary(self) -> bool:
+        """Whether `lora.modulesToSave` has both the embedding and the head."""
+        return bool(self.adapter and len(self.adapter.modules_to_save.embedding_and_head) == 2)
 
     @property
     def _generation_settings(self) -> dict[str, Any]:
@@ -301,15 +350,28 @@ class LanguageModel:
             return None
         field, context = self._adapter_field, self._context
         folder = hub.fetch(field, name, context, weights=context.needs_weights)
-        saved = SavedAdapter(field, folder, self.model_name)
+        saved = SavedAdapter(field, folder, self.model_name, is_plain=self._workload != "gpt")
         if context.needs_weights and not saved.modules(LORA_B):
             raise saved.error("has no adapter_model.safetensors")
         return saved
 
+    def _base_matrix(self, name: str) -> torch.Tensor:
+        """Return a linear layer's weight before any quantization."""
+        if self.weights and (weight := self.weights.get(name)) is not None:
+            return weight
+        shape = self.meta_model.get_parameter(name).shape
+        return seeded.normal_weight(self._context.seed, name, shape)
+
+    def _adapted_matrix(self, name: str) -> torch.Tensor:
+        """Return the values that a linear layer has under its adapter."""
+        weight = self._base_matrix(name)
+        return self.quantization.rounded(name, weight) if self.quantization else weight
+
     def _check_new_tokens(self) -> None:
         model, size = self.meta_model, self.config.get_text_config().vocab_size
-        if self.adapter and not self._can_train_rows:
+        if self.adapter and not (self._can_train_rows or self._trains_vocabulary):
             problem = "can't be trained under LoRA, because of this model's embedding or head"
+            problem += ". List both in lora.modulesToSave"
             raise bad_spec("gpt.specialTokens", problem)
         rows = {
             len(end.weight) for end in (model.get_input_embeddings(), model.get_output_embeddings())
@@ -324,6 +386,9 @@ class LanguageModel:
         if self.adapter.saved_tokens and not can_start:
             problem = "which can't be used with initFrom, or with an unusual embedding or head"
             raise saved.error(f"has trainable_token_indices, {problem}")
+        if self._context.init_from and (saved.is_dora or saved.modules_to_save):
+            remedy = "Set gpt.model.pretrained to its base instead"
+            raise saved.error(f"has DoRA or modules_to_save, so it can't follow initFrom. {remedy}")
         base, storage = self._context.init_from or self._settings.pretrained, self._context.storage
         if saved.base and (storage / saved.base).resolve() != (storage / (base or "")).resolve():
             problem = f"was trained on {saved.base}, and is now put on {base or 'random weights'}"
@@ -361,6 +426,8 @@ class LanguageModel:
             remedy = "A new run would train them" if self.adapter else "Set lora"
         elif not self.adapter:
             remedy = "Set lora, or don't freeze the language model"
+        elif self.adapter.modules_to_save.embedding_and_head:
+            remedy = "List both the embedding and the head in lora.modulesToSave"
         elif not self._can_train_rows:
             remedy = "LoRA can't train them in this model, so train without it"
         else:

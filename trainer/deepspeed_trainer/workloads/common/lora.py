@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from transformers.pytorch_utils import Conv1D
 from deepspeed_trainer.config.gpt import Lora
 from deepspeed_trainer.data.sources import bad_spec
 from deepspeed_trainer.weights import write_tensors
-from deepspeed_trainer.workloads.common import saved_adapter, seeded
+from deepspeed_trainer.workloads.common import dora, nf4, saved_adapter, seeded
 from deepspeed_trainer.workloads.common.causal_lm import token_rows
+from deepspeed_trainer.workloads.common.modules_to_save import ModulesToSave
 from deepspeed_trainer.workloads.common.pretrained import ADAPTER_FILES
-from deepspeed_trainer.workloads.common.saved_adapter import TOKEN_ROWS, SavedAdapter
+from deepspeed_trainer.workloads.common.saved_adapter import MAGNITUDES, TOKEN_ROWS, SavedAdapter
 from dsjob_runtime.perf.language_models import text_parts
 from dsjob_runtime.rank import records
 
@@ -26,7 +27,7 @@ _SAVED_KINDS = {_LORA_A: saved_adapter.LORA_A, _LORA_B: saved_adapter.LORA_B}
 
 def base_name(name: str) -> str | None:
     """Return a weight's name in the model without LoRA, or None for an adapter weight."""
-    is_adapter = name.endswith((_LORA_A, _LORA_B, token_rows.SUFFIX))
+    is_adapter = name.endswith((_LORA_A, _LORA_B, token_rows.SUFFIX, dora.SUFFIX))
     return None if is_adapter else name.replace(".base_layer.", ".")
 
 
@@ -42,7 +43,11 @@ class Adapter:
         """
         import peft
 
+        nf4.import_bitsandbytes()
         self._field, self._saved = field, saved
+        self._is_dora = saved.is_dora if saved else config.dora
+        endings = saved.modules_to_save if saved else config.modules_to_save or ()
+        self.modules_to_save = ModulesToSave(f"{field}.modulesToSave", endings, model)
         names = {module: name for name, module in model.named_modules()}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         self._embedding, self._head = names[embedding], names[head]
@@ -57,6 +62,8 @@ class Adapter:
             modules, sizes = self._saved_modules(saved, layers), saved.sizes
         else:
             modules = self._chosen_modules(config, model, layers, others)
+        if not (modules := [name for name in modules if not self.modules_to_save.covers(name)]):
+            raise bad_spec(f"{field}.modulesToSave", "leaves no layer for LoRA to adapt")
         targets = sorted(set(map(_last_part, modules)))
         if set(modules) != {names[m] for m in in_text if _last_part(names[m]) in targets}:
             targets = modules
@@ -101,6 +108,9 @@ class Adapter:
                     f"{self._field}.targets",
                     f"{name.removesuffix(_LORA_A)} is not a plain linear layer. Choose others",
                 )
+            if self._is_dora:
+                dora.add_to(model.get_submodule(name.removesuffix(_LORA_A)))
+        self.modules_to_save.unfreeze(model)
         if tokens:
             token_rows.add_to(model, tokens)
 
@@ -114,12 +124,28 @@ class Adapter:
             return torch.zeros(shape)
         return seeded.uniform_weight(seed, name, shape, 1 / math.sqrt(shape[1]))
 
+    def initial_magnitude_change(
+        self, name: str, shape: torch.Size, base_weight: Callable[[str], torch.Tensor]
+    ) -> torch.Tensor:
+        """Initialize DoRA's parameter. `base_weight` returns a weight of the model without LoRA."""
+        module = name.removesuffix(dora.SUFFIX)
+        if not self._saved or (magnitudes := self._saved.get(module, MAGNITUDES)) is None:
+            return torch.zeros(shape)
+        return magnitudes.float() - self._norms(module, base_weight(f"{module}.weight"))
+
+    def saved_weight(self, name: str) -> torch.Tensor | None:
+        """Return a weight of the base model that the saved adapter replaces."""
+        return self._saved.weights.get(name) if self._saved else None
+
     def with_saved(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         """Return a weight of the base model with the saved adapter merged in."""
         module = name.removesuffix(".weight")
         if self._saved and module in self._scales:
             a, b = (self.initial_weight(module + s, weight.shape, 0) for s in _SAVED_KINDS)
-            return self._updated(module, weight, a, b)
+            magnitudes = self._saved.get(module, MAGNITUDES) if self._is_dora else None
+            return self._updated(module, weight, a, b, magnitudes)
+        if (replacement := self.saved_weight(name)) is not None:
+            return replacement
         if self._saved and (rows := self._saved.get(module, TOKEN_ROWS)) is not None:
             ids = torch.tensor(self._saved.tokens(module))
             return weight.float().index_copy(0, ids, rows.float())
@@ -131,7 +157,9 @@ class Adapter:
         """Return a weight with its trained update merged in."""
         if name.endswith(_BASE):
             a, b = (weights[name.replace(_BASE, suffix)] for suffix in _SAVED_KINDS)
-            return self._updated(name.removesuffix(_BASE), weights[name], a, b)
+            module, weight = name.removesuffix(_BASE), weights[name]
+            magnitudes = self._magnitudes(module, weight, weights) if self._is_dora else None
+            return self._updated(module, weight, a, b, magnitudes)
         if (rows := name.removesuffix(".weight") + token_rows.SUFFIX) in weights:
             return weights[name].float().index_add(0, torch.tensor(tokens), weights[rows])
         return weights[name]
@@ -152,6 +180,10 @@ class Adapter:
             for name in weights
             if name.endswith((_LORA_A, _LORA_B))
         }
+        tensors |= self.modules_to_save.tensors(weights)
+        for module in self._scales if self._is_dora else ():
+            base_weight = weights[module + _BASE]
+            tensors[module + MAGNITUDES] = self._magnitudes(module, base_weight, weights)
         indices: Any = None
         if tokens:
             modules = [self._embedding] if self._is_tied else [self._embedding, self._head]
@@ -161,6 +193,8 @@ class Adapter:
                 tensors[module + TOKEN_ROWS] = merged[list(tokens)]
         peft.LoraConfig(
             **self._settings,
+            **self.modules_to_save.settings,
+            use_dora=self._is_dora,
             base_model_name_or_path=base,
             revision=revision,
             trainable_token_indices=indices,
@@ -170,10 +204,30 @@ class Adapter:
         write_tensors(prefixed, folder / ADAPTER_FILES[0])
 
     def _updated(
-        self, module: str, weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor
+        self,
+        module: str,
+        weight: torch.Tensor,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        magnitudes: torch.Tensor | None = None,
     ) -> torch.Tensor:
         delta: torch.Tensor = self._scales[module] * (b.float() @ a.float())
-        return weight.float() + (delta.T if module in self._transposed else delta)
+        updated = self._by_output(module, weight.float()) + delta
+        if magnitudes is not None:
+            updated = dora.rescaled(updated, magnitudes)
+        return self._by_output(module, updated)
+
+    def _magnitudes(
+        self, module: str, weight: torch.Tensor, weights: Mapping[str, torch.Tensor]
+    ) -> torch.Tensor:
+        return self._norms(module, weight) + weights[module + dora.SUFFIX]
+
+    def _norms(self, module: str, weight: torch.Tensor) -> torch.Tensor:
+        return dora.norms(self._by_output(module, weight))
+
+    def _by_output(self, module: str, weight: torch.Tensor) -> torch.Tensor:
+        """Convert between a module's weight and a matrix with a row for each output."""
+        return weight.T if module in self._transposed else weight
 
     def _chosen_modules(
         self, config: Lora, model: Any, layers: list[str], others: list[str]
@@ -220,14 +274,22 @@ class Adapter:
             "rank": (config.rank, saved.sizes.get("r")),
             "alpha": (config.alpha, saved.sizes.get("lora_alpha")),
             "targets": (sorted(config.targets or ()), sorted(set(map(_last_part, self._scales)))),
+            "dora": (config.dora, saved.is_dora),
+            "modules_to_save": (
+                sorted(config.modules_to_save or ()),
+                sorted(saved.modules_to_save),
+            ),
         }
-        for setting in config.changed(*values):
-            if (given := values[setting][0]) != (found := values[setting][1]):
+        for name, (given, found) in values.items():
+            for setting in config.changed(name) if given != found else ():
                 problem = f"is {given}, but lora.adapter has {found}. Leave it out"
                 raise bad_spec(f"{self._field}.{setting}", problem)
 
-        for module in self._scales if saved.modules(saved_adapter.LORA_B) else ():
-            for suffix, kind in _SAVED_KINDS.items():
+        kinds = _SAVED_KINDS | ({dora.SUFFIX: MAGNITUDES} if self._is_dora else {})
+        if has_tensors := bool(saved.modules(saved_adapter.LORA_B)):
+            self.modules_to_save.check(saved)
+        for module in self._scales if has_tensors else ():
+            for suffix, kind in kinds.items():
                 tensor, shape = (
                     saved.get(module, kind),
                     adapted.get_parameter(module + suffix).shape,

@@ -15,27 +15,40 @@ from deepspeed_trainer.weights import (
     ADAPTER_CONFIG,
     ENTRY_FILES,
     LazyWeights,
-    WeightFiles,
     stored_tensors,
     weight_files,
 )
 from deepspeed_trainer.workloads.common.conversion import ConvertedWeights
+from deepspeed_trainer.workloads.common.quantized_files import DequantizedFiles, is_nf4
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _CONFIG = "config.json"
 _WEIGHTS_FILE_KEY = "transformers_weights"  # a config's name for a file with an unusual name
 
 
-def read_config(field: str, folder: Path) -> Any:
-    """Load a transformers config, rejecting remote code and quantized models."""
+def read_config(field: str, folder: Path, may_be_nf4: bool = False) -> Any:
+    """Load a transformers config, rejecting remote code and quantized models.
+
+    With `may_be_nf4`, a model in bitsandbytes' NF4 gets the config of its dequantized self.
+    """
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many types
         problem = f"transformers can't read the config in {folder}: {str(error).splitlines()[0]}"
         raise bad_data(field, problem) from error
-    if getattr(config, "quantization_config", None):
-        raise bad_data(field, "its weights are quantized. Use the unquantized model")
+    if settings := vars(config).pop("quantization_config", None):
+        if not is_nf4(settings):
+            raise bad_data(field, "its weights are quantized, and not to NF4. Use the original")
+        if not may_be_nf4:
+            remedy = "Use the unquantized model, or as gpt.model set its `quantization` to nf4"
+            raise bad_data(field, f"its weights are quantized. {remedy}")
     return config
+
+
+def unquantized_modules(folder: Path) -> list[str]:
+    """Return the patterns of the modules that were skipped when a model was quantized."""
+    settings = json.loads((folder / _CONFIG).read_bytes()).get("quantization_config") or {}
+    return list(settings.get("llm_int8_skip_modules") or ())
 
 
 def save_config(
@@ -55,9 +68,10 @@ def save_config(
         config.save_pretrained(folder)
         return
     stored = json.loads((base / _CONFIG).read_bytes())
-    _copy_changes(read_config("", base), config, stored)
+    _copy_changes(read_config("", base, may_be_nf4=True), config, stored)
     for key in (_WEIGHTS_FILE_KEY, "num_labels", "_num_labels"):  # `id2label` has the labels
         stored.pop(key, None)
+    stored.pop("quantization_config", None)  # exports are dequantized
     (folder / _CONFIG).write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n")
 
 
@@ -105,7 +119,7 @@ class PretrainedWeights:
         """
         cannot = f"can't load the weights in {folder}"
         try:
-            files = WeightFiles(folder, entry_files(folder))
+            files = DequantizedFiles(folder, entry_files(folder), model)
         except ValueError as error:
             raise bad_data(field, str(error)) from error
         if not files:
@@ -115,6 +129,7 @@ class PretrainedWeights:
         except (RuntimeError, ValueError) as error:  # such as experts of different shapes
             raise bad_data(field, f"{cannot}: {error}") from error
         self.model_name, self.untied = weights.model_name, weights.untied
+        self.quantized = set(map(weights.model_name, files.quantized))  # in the files
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
         ignored = model._keys_to_ignore_on_load_missing or ()
@@ -129,7 +144,7 @@ class PretrainedWeights:
                 raise bad_data(field, f"{cannot}: {name} has the shape {shapes}")
 
         # The other tensors belong in an export, unless it is a model for another task.
-        config = read_config(field, folder)
+        config = read_config(field, folder, may_be_nf4=True)
         classes = config.architectures or [type(model).__name__]
         self._keeps_unused = type(model).__name__ in classes or type(config) is not type(
             model.config
@@ -158,7 +173,7 @@ def read_export(
 
     Tensors that an export of `model` would lose are there too, so that they can be reported.
     """
-    files = WeightFiles(folder, entry_files(folder))
+    files = DequantizedFiles(folder, entry_files(folder), model)
     weights = ConvertedWeights(files, model)
     lost = [k for k in weights.unused if not (pretrained and pretrained.keeps(k, files[k]))]
     names = [*weights, *weights.untied(), *lost]

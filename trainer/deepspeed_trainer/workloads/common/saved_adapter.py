@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from deepspeed_trainer.data.sources import bad_data, local_source, sampled_digest
-from deepspeed_trainer.weights import ADAPTER_CONFIG, WeightFiles, weight_files
+from deepspeed_trainer.weights import ADAPTER_CONFIG, LazyWeights, WeightFiles, weight_files
 from deepspeed_trainer.workloads.common.pretrained import ADAPTER_FILES
 from dsjob_runtime.failures import JobError
 
 PREFIX = "base_model.model."  # of every key
 LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # the rows themselves, despite the name
+MAGNITUDES = ".lora_magnitude_vector"  # of DoRA
 
 # The settings of peft that determine each layer's rank and scale.
 _SIZES = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
@@ -36,6 +37,7 @@ _UNDERSTOOD = (
     "target_modules",
     "trainable_token_indices",
 )
+_EXTENSIONS = ("modules_to_save", "modules_to_tie", "use_dora")
 _ALLOWED_VALUES = {
     "task_type": ("CAUSAL_LM",),
     # The others, such as PiSSA, also change the base model's weights.
@@ -45,10 +47,15 @@ _MERGE = "Merge it into its base with peft, and use that as `pretrained`"
 
 
 class SavedAdapter:
-    """An adapter's settings and tensors. Raises JobError if it uses more than plain LoRA."""
+    """An adapter's settings and tensors. Raises JobError if it uses an unsupported feature."""
 
-    def __init__(self, field: str, folder: Path, model_name: Callable[[str], str]) -> None:
-        """`folder` may also be an export or a run. `model_name` gives a saved weight's new name."""
+    def __init__(
+        self, field: str, folder: Path, model_name: Callable[[str], str], *, is_plain: bool = True
+    ) -> None:
+        """`folder` may also be an export or a run. `model_name` gives a saved weight's new name.
+
+        Unless `is_plain`, it may have DoRA and modules that were trained in full.
+        """
         self._field = field
         places = (folder / place for place in (".", "adapter", "model", "model/adapter"))
         self.folder = next((p for p in places if (p / ADAPTER_CONFIG).exists()), folder)
@@ -57,16 +64,26 @@ class SavedAdapter:
             self._files = WeightFiles(self.folder, ADAPTER_FILES)
         except (FileNotFoundError, ValueError) as error:
             raise self.error(f"is not a peft adapter: {error}") from error
-        self._check_settings()
+        self._check_settings(_UNDERSTOOD if is_plain else _UNDERSTOOD + _EXTENSIONS)
         self.base: str | None = self.config.get("base_model_name_or_path")
         self.sizes = {key: self.config[key] for key in _SIZES if self.config.get(key)}
 
-        self._keys: dict[str, dict[str, str]] = {LORA_A: {}, LORA_B: {}, TOKEN_ROWS: {}}
+        self.is_dora = bool(self.config.get("use_dora"))
+        self.modules_to_save: list[str] = self.config.get("modules_to_save") or []
+
+        kinds = (LORA_A, LORA_B, TOKEN_ROWS, *([MAGNITUDES] if self.is_dora else []))
+        self._keys: dict[str, dict[str, str]] = {kind: {} for kind in kinds}
+        others = {}
         for key in self._files:
             if not (kind := next((kind for kind in self._keys if key.endswith(kind)), None)):
-                raise self.error(f"has the tensor {key}, which is not supported. {_MERGE}")
+                if not self.modules_to_save:
+                    raise self.unsupported(f"has the tensor {key}")
+                others[model_name(key.removeprefix(PREFIX))] = key
+                continue
             saved_module = key.removeprefix(PREFIX).removesuffix(kind)
             self._keys[kind][model_name(f"{saved_module}.weight").removesuffix(".weight")] = key
+        # Those of `modules_to_save`, by the model's names.
+        self.weights = LazyWeights(others, lambda name: self._files[others[name]])
 
     def modules(self, kind: str) -> list[str]:
         """Return the names of the modules that have a tensor of this kind."""
@@ -90,11 +107,14 @@ class SavedAdapter:
     def error(self, problem: str) -> JobError:
         return bad_data(self._field, f"{self.folder} {problem}")
 
-    def _check_settings(self) -> None:
+    def unsupported(self, feature: str) -> JobError:
+        return self.error(f"{feature}, which is not supported. {_MERGE}")
+
+    def _check_settings(self, understood: tuple[str, ...]) -> None:
         import peft
 
         defaults: dict[str, Any] = peft.LoraConfig().to_dict()
         for key, value in sorted(self.config.items(), key=lambda item: item[0] != "peft_type"):
             allowed = _ALLOWED_VALUES.get(key, [defaults.get(key)])
-            if value and key not in _UNDERSTOOD and value not in allowed:
-                raise self.error(f"has {key}={value}, which is not supported. {_MERGE}")
+            if value and key not in understood and value not in allowed:
+                raise self.unsupported(f"has {key}={value}")

@@ -21,6 +21,7 @@ from deepspeed_trainer.weights import (
 from deepspeed_trainer.workloads.common import hub, lora
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
 from deepspeed_trainer.workloads.common.pretrained import read_export, save_config
+from deepspeed_trainer.workloads.common.quantization import Quantization
 from deepspeed_trainer.workloads.common.saved_adapter import LORA_B, SavedAdapter
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
@@ -54,6 +55,7 @@ class Exports:
         """Write the adapter, naming a base that has exactly the weights that it was trained on."""
         model, context, base = self.model, self.context, self.options.model.pretrained
         assert model.adapter
+        weights = model.dequantized(weights)
         revision = context.pins.get(f"gpt.model.pretrained={base}")
         # peft would tie the rows of a head that the base's config wrongly calls tied.
         is_misread = model.is_untied_by_files and model.trained_tokens
@@ -64,6 +66,8 @@ class Exports:
             self._write_base(folder / "base", LazyWeights(names, lambda key: weights[names[key]]))
             base, revision = self._in_storage(folder / "base"), None
         model.adapter.write(folder, weights, model.trained_tokens, base, revision)
+        if model.quantization:
+            model.quantization.save(folder)
         model.save_tokens(folder)
 
     def read(self, folder: Path) -> Weights:
@@ -102,7 +106,7 @@ class Exports:
 
     def _read_adapter(self, folder: Path) -> Weights:
         """Return the weights of the base that an adapter names, with the adapter merged in."""
-        saved = SavedAdapter("initFrom", folder, self.model.model_name)
+        saved = SavedAdapter("initFrom", folder, self.model.model_name, is_plain=False)
         if not saved.modules(LORA_B):
             raise saved.error("has no adapter_model.safetensors")
         revision = saved.config.get("revision")
@@ -125,7 +129,13 @@ class Exports:
                 raise saved.error(f"{problem}. {remedy}") from error
         base = self._read_model(base_folder)
         adapter = lora.Adapter("initFrom", Lora(), self.model.meta_model, saved)
-        return LazyWeights(base, lambda name: adapter.with_saved(name, base[name]))
+        quantization = Quantization.of_adapter(saved.folder, self.model.meta_model)
+
+        def read(name: str) -> torch.Tensor:
+            weight = quantization.rounded(name, base[name]) if quantization else base[name]
+            return adapter.with_saved(name, weight)
+
+        return LazyWeights(base, read)
 
     def _write_base(self, folder: Path, weights: Weights) -> None:
         tensors = self.saved_tensors(weights, dtype=None)

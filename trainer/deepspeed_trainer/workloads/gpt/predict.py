@@ -12,10 +12,13 @@ from deepspeed_trainer.config.predict import Request
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.fields import read_inputs
 from deepspeed_trainer.data.sources import bad_data
-from deepspeed_trainer.weights import ADAPTER_CONFIG
-from deepspeed_trainer.workloads.common import hub
+from deepspeed_trainer.weights import ADAPTER_CONFIG, WeightFiles
+from deepspeed_trainer.workloads.common import hub, nf4
 from deepspeed_trainer.workloads.common.causal_lm import generation
 from deepspeed_trainer.workloads.common.language_model import DEFAULT_NEW_TOKENS
+from deepspeed_trainer.workloads.common.pretrained import ADAPTER_FILES
+from deepspeed_trainer.workloads.common.quantization import Quantization
+from deepspeed_trainer.workloads.common.saved_adapter import PREFIX
 from dsjob_runtime.wire.urls import is_url
 
 OPTIONS = ("encoding", "storage", "tokens")
@@ -45,8 +48,8 @@ def load(folder: Path, storage: Path | None = None) -> tuple[Any, Any]:
 
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     base = _base_folder(config, folder, storage)
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    if _has_new_rows(config, model):
+    model = _load_base(base, folder)
+    if _has_new_rows(config, model) or _has_larger_embedding(folder, model):
         model.resize_token_embeddings(len(tokenizer))
     model = peft.PeftModel.from_pretrained(model, folder).merge_and_unload()
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
@@ -61,6 +64,25 @@ def prompt_tokens(tokenizer: Any, text: str, is_chat: bool, variables: Any = Non
             question, add_generation_prompt=True, tokenize=False, **(variables or {})
         )
     return tokenizer(text, add_special_tokens=not is_chat, return_tensors="pt")["input_ids"]
+
+
+def _load_base(base: Path, adapter: Path) -> Any:
+    """Load an adapter's base in fp32, with the values that it had in training."""
+    nf4.import_bitsandbytes()
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if getattr(model, "is_quantized", False):  # merging would round the adapter to 4 bits
+        return model.dequantize()
+    if quantization := Quantization.of_adapter(adapter, model):
+        for name, weight in model.named_parameters():
+            weight.data = quantization.rounded(name, weight.data)
+    return model
+
+
+def _has_larger_embedding(adapter: Path, model: Any) -> bool:
+    embedding = model.get_input_embeddings().weight
+    name = next(name for name, weight in model.named_parameters() if weight is embedding)
+    shape = WeightFiles(adapter, ADAPTER_FILES).shapes.get(PREFIX + name)
+    return bool(shape and shape[0] > len(embedding))
 
 
 def _has_new_rows(config: dict[str, Any], model: Any) -> bool:

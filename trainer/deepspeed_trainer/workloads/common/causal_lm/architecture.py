@@ -27,9 +27,9 @@ def llama_config(sizes: tuple[int, int, int], vocab_size: int, length: int, toke
     )
 
 
-def pretrained_config(field: str, folder: Path) -> Any:
+def pretrained_config(field: str, folder: Path, may_be_nf4: bool = False) -> Any:
     """Read the config in `folder`, which must be a causal language model's."""
-    config = read_config(field, folder)
+    config = read_config(field, folder, may_be_nf4)
     # BERT and T5-like families have causal classes too, for weights other than these.
     is_causal = getattr(config, "is_decoder", None) is not False or any(
         name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ()

@@ -6,6 +6,7 @@ import torch
 
 from deepspeed_trainer.contracts import Layer, Tensors
 from deepspeed_trainer.data.sources import bad_spec
+from deepspeed_trainer.weights import value_count
 from deepspeed_trainer.workloads.common.causal_lm import head, packing
 
 # Families made of only an embedding, blocks with rotary positions, a norm and a head.
@@ -41,7 +42,8 @@ def decoder_layers(model: Any, length: int, target_fraction: float = 1) -> list[
     decoder, output = model.get_decoder(), model.get_output_embeddings()
 
     def cost(module: torch.nn.Module) -> int:
-        return length * sum(p.numel() * (6 if p.requires_grad else 4) for p in module.parameters())
+        weights = module.parameters()
+        return length * sum(value_count(p) * (6 if p.requires_grad else 4) for p in weights)
 
     def block_layer(block: torch.nn.Module) -> Layer:
         def forward(hidden: Any, tensors: Tensors) -> Any:
