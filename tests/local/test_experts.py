@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from tests.helpers import ONE_THREAD
 from tests.language_models import load, save_model
 from tests.local.runner import Runner
+from tests.simulated_gpu.budgets import TWO_GPUS
 from tests.train_jobs import close_to, gpt
 
 pytestmark = pytest.mark.slow
@@ -26,6 +27,11 @@ def split(family="mixtral", expert=2, zero=2, **changes):
     return moe(family, parallel={"expert": expert, "zero": zero}, **changes)
 
 
+def with_lora(train):
+    train["optimizer"].pop("lrScales")
+    return train | {"gpt": train["gpt"] | {"lora": {"experts": True}}}
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     with Runner(tmp_path_factory.mktemp("experts")) as runner:
@@ -39,6 +45,12 @@ def run(tmp_path_factory):
         two["recomputed"] = {"train": split(activationCheckpointing=True)}
         two["stopped"] = {"train": split(), "stopAt": 3}
         two["resumed-on-1"] = {"train": moe(), "copy": "stopped"}
+        two["bf16"] = {"train": split("deepseek_v3", precision="bf16")}
+        two["bf16-whole"] = {"train": moe("deepseek_v3", precision="bf16")}
+        two["zero-3"] = {"train": moe(parallel={"zero": 3})}
+        two["lora-zero-3"] = {"train": with_lora(moe(parallel={"zero": 3}))}
+        runner.define({"lora": {"train": with_lora(moe(engine="torch"))}}, env=ONE_THREAD)
+        runner.define({"on-gpus": {"train": split()}}, **TWO_GPUS)
         two["indivisible"] = {"train": split("three")}
         runner.define(two, ranksPerWorker=2, env=ONE_THREAD)
         four = {"resumed-on-4": {"train": split(expert=4), "copy": "stopped"}}
@@ -65,9 +77,29 @@ def test_losses_norms_and_the_export_match_one_ranks(run, family):
     assert exported == base
 
 
-@pytest.mark.parametrize("name", ["zero-1", "recomputed", "2-of-4", "resumed-on-1", "resumed-on-4"])
+@pytest.mark.parametrize(
+    "name", ["zero-1", "zero-3", "recomputed", "on-gpus", "2-of-4", "resumed-on-1", "resumed-on-4"]
+)
 def test_other_layouts_and_a_resume_under_another_degree_match_too(run, name):
     assert_like_one_rank(run, name)
+
+
+def test_the_experts_load_and_their_loss_are_reported_as_on_one_rank(run):
+    split_lines, alone = (run.files(name).each("custom") for name in ("mixtral-2", "mixtral-alone"))
+    assert split_lines == [pytest.approx(line, rel=1e-4) for line in alone]
+    assert alone[0].keys() == {"loadBalancingLoss", "expertLoad/max", "expertLoad/min"}
+    assert alone[0]["expertLoad/min"] < 1 < alone[0]["expertLoad/max"]
+
+
+def test_it_trains_in_bf16(run):
+    assert run.files("bf16").each("loss") == close_to(run.files("bf16-whole").each("loss"), 0.02)
+    assert len(run.files("bf16").lines) == 6
+
+
+def test_lora_on_experts_trains_under_zero_3(run):
+    losses = run.files("lora").each("loss")
+    assert run.files("lora-zero-3").each("loss") == close_to(losses, 1e-5)
+    assert losses[-1] < losses[0]
 
 
 def test_a_degree_that_does_not_divide_the_experts_is_refused(run):

@@ -109,6 +109,8 @@ class Lora(Model):
     targets: list[Text] | None = Field(None, min_length=1, max_length=64)
     """Names of the modules to adapt, such as q_proj. Defaults to all linear layers except the
     output layer."""
+    experts: bool = False
+    """Whether to adapt the experts of a mixture-of-experts model too. Only for gpt."""
     dora: bool = False
     """Whether to use DoRA, which also trains the magnitude of each row of an adapted weight. Only
     for gpt."""
@@ -118,6 +120,12 @@ class Lora(Model):
     adapter: Location | None = None
     """Folder or Hugging Face Hub ID of a peft adapter to train further. It sets all the other
     fields except `dropout`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.experts and (other := next(iter(self.changed("dropout", "dora", "adapter")), None)):
+            raise field_error(f"can't be used with {other}", "experts")
+        return self
 
 
 class GptSample(Model):
@@ -146,6 +154,9 @@ class Gpt(WorkloadSettings):
     special_tokens: list[Name] | None = Field(None, min_length=1, max_length=4096)
     """Special tokens to add to the tokenizer. The embedding grows if it has no spare rows, and the
     tokens are trained under LoRA too."""
+    load_balancing: float | None = Field(None, ge=0)
+    """Weight of a mixture-of-experts model's load-balancing loss. Defaults to the
+    `router_aux_loss_coef` of its config."""
     mlp_tiles: int = Field(1, ge=1, le=1024)
     """Number of tiles that each MLP splits its tokens into. They are computed one at a time, and
     again in the backward pass, which saves memory on long sequences."""
@@ -154,6 +165,8 @@ class Gpt(WorkloadSettings):
     def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
         if self.objective.name != "sft":
             return f"can't be used with the objective {self.objective.name}"
+        if self.load_balancing and split != "tensor":
+            return "can't be used with gpt.loadBalancing"
         if split == "pipeline":
             return self.model.pipeline_error(degree)
         if split == "tensor" and self.lora:

@@ -11,7 +11,7 @@ from deepspeed_trainer.engines.registry import ENGINE_SECTIONS, ENGINES
 from deepspeed_trainer.engines.spec import Conflict
 
 _MAX_ZERO_STAGE = {"tensor": 2, "sequence": 3, "pipeline": 1}
-_GPT_ONLY_LORA = ("dora", "modules_to_save")
+_GPT_ONLY_LORA = ("dora", "experts", "modules_to_save")
 
 
 def conflicts(train: Train, ranks: int) -> Iterator[Conflict]:

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from deepspeed_trainer.config.gpt import Lora
 from deepspeed_trainer.data.sources import bad_spec
 from deepspeed_trainer.weights import write_tensors
-from deepspeed_trainer.workloads.common import dora, nf4, saved_adapter, seeded
+from deepspeed_trainer.workloads.common import dora, expert_lora, nf4, saved_adapter, seeded
 from deepspeed_trainer.workloads.common.causal_lm import token_rows
 from deepspeed_trainer.workloads.common.modules_to_save import ModulesToSave
 from deepspeed_trainer.workloads.common.pretrained import ADAPTER_FILES
@@ -27,7 +27,9 @@ _SAVED_KINDS = {_LORA_A: saved_adapter.LORA_A, _LORA_B: saved_adapter.LORA_B}
 
 def base_name(name: str) -> str | None:
     """Return a weight's name in the model without LoRA, or None for an adapter weight."""
-    is_adapter = name.endswith((_LORA_A, _LORA_B, token_rows.SUFFIX, dora.SUFFIX))
+    is_adapter = name.endswith(
+        (_LORA_A, _LORA_B, token_rows.SUFFIX, dora.SUFFIX, *expert_lora.SUFFIXES)
+    )
     return None if is_adapter else name.replace(".base_layer.", ".")
 
 
@@ -48,6 +50,11 @@ class Adapter:
         self._is_dora = saved.is_dora if saved else config.dora
         endings = saved.modules_to_save if saved else config.modules_to_save or ()
         self.modules_to_save = ModulesToSave(f"{field}.modulesToSave", endings, model)
+        self._experts = None
+        if config.experts:
+            self._experts = expert_lora.ExpertLora(
+                f"{field}.experts", model, config.rank, config.alpha
+            )
         names = {module: name for name, module in model.named_modules()}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         self._embedding, self._head = names[embedding], names[head]
@@ -110,12 +117,16 @@ class Adapter:
                 )
             if self._is_dora:
                 dora.add_to(model.get_submodule(name.removesuffix(_LORA_A)))
+        if self._experts:
+            self._experts.add_to(model)
         self.modules_to_save.unfreeze(model)
         if tokens:
             token_rows.add_to(model, tokens)
 
     def initial_weight(self, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
         """Initialize A or B as it was saved, or as peft does: the update starts at zero."""
+        if name.endswith(expert_lora.SUFFIXES):
+            return expert_lora.initial_weight(name, shape, seed)
         suffix = _LORA_B if name.endswith(_LORA_B) else _LORA_A
         module, kind = name.removesuffix(suffix), _SAVED_KINDS[suffix]
         if self._saved and (saved := self._saved.get(module, kind)) is not None:
@@ -160,6 +171,8 @@ class Adapter:
             module, weight = name.removesuffix(_BASE), weights[name]
             magnitudes = self._magnitudes(module, weight, weights) if self._is_dora else None
             return self._updated(module, weight, a, b, magnitudes)
+        if self._experts and name + expert_lora.A in weights:
+            return self._experts.merged(name, weights)
         if (rows := name.removesuffix(".weight") + token_rows.SUFFIX) in weights:
             return weights[name].float().index_add(0, torch.tensor(tokens), weights[rows])
         return weights[name]
@@ -181,6 +194,7 @@ class Adapter:
             if name.endswith((_LORA_A, _LORA_B))
         }
         tensors |= self.modules_to_save.tensors(weights)
+        tensors |= self._experts.tensors(weights) if self._experts else {}
         for module in self._scales if self._is_dora else ():
             base_weight = weights[module + _BASE]
             tensors[module + MAGNITUDES] = self._magnitudes(module, base_weight, weights)
@@ -194,6 +208,7 @@ class Adapter:
         peft.LoraConfig(
             **self._settings,
             **self.modules_to_save.settings,
+            **(self._experts.settings if self._experts else {}),
             use_dora=self._is_dora,
             base_model_name_or_path=base,
             revision=revision,

@@ -1,6 +1,7 @@
 """The `gpt` workload: a causal language model learns from texts, answers or preferences."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from deepspeed_trainer.workloads.common.causal_lm import (
     attention,
     generation,
     layers,
+    load_balancing,
     tiled_mlp,
 )
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
@@ -77,6 +79,8 @@ class GptWorkload(Workload):
         if self._objective.can_pack:
             attention.enable(model)
         self._objective.adapt(model)
+        if self._load_balancing:
+            self._load_balancing.attach(model)
         return model
 
     def layers(self, model: Any) -> list[Layer]:
@@ -88,13 +92,16 @@ class GptWorkload(Workload):
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> torch.Tensor | Tensors:
         if not (group := self.sequence_group):
-            return self._objective.summed_loss(model, tensors)
+            sums = self._objective.summed_loss(model, tensors)
+            if not self._load_balancing:
+                return sums
+            return self._load_balancing.add_to(sums, tensors, self._objective.rows_per_sample)
         share = self.context.sequence
         own = sequence_parallel.local_slice(tensors, share)
         return group.sum(model(**model_inputs(own, group=group, group_size=share.ranks)))
 
     def final_measures(self, means: dict[str, float]) -> dict[str, float]:
-        return self._objective.final_measures(means)
+        return self._objective.final_measures(load_balancing.summarize_load(means))
 
     def exported_name(self, name: str) -> str | None:
         return self._objective.exported_name(name)
@@ -144,8 +151,17 @@ class GptWorkload(Workload):
         stops = generation.stops(generation.read(model))
         return {"sample": generation.answer(tokenizer, generated, stops)}
 
+    @cached_property
+    def _load_balancing(self) -> load_balancing.LoadBalancing | None:
+        config = self._model.config
+        weight = load_balancing.choose_coefficient(
+            config, self.options.load_balancing, self.context
+        )
+        return None if weight is None else load_balancing.LoadBalancing(config, weight)
+
     def _check(self) -> None:
         self._model.check()
+        _ = self._load_balancing
         self._objective.check()
         model, ranks = self._model.meta_model, self.context.sequence.ranks
         can_pack = self._objective.can_pack  # now, before an engine changes how models are built

@@ -72,7 +72,7 @@ def summed_loss(
 
 def hidden_states(model: Any, **inputs: Any) -> torch.Tensor:
     """Return what the model's decoder gives to its head."""
-    hidden: torch.Tensor = _decoder(model)(**inputs)[0]
+    hidden: torch.Tensor = decoder_of(model)(**inputs)[0]
     return hidden
 
 
@@ -88,8 +88,8 @@ def _is_fused(head: nn.Module) -> bool:
     return hasattr(head, "cross_entropy")
 
 
-def _decoder(model: Any) -> Any:
-    """In Llama 4, `base_model` and `get_decoder` are the causal model itself."""
+def decoder_of(model: Any) -> Any:
+    """Return the decoder. Llama 4's `base_model` and `get_decoder` are the causal model itself."""
     return model.model if model.base_model is model else model.base_model
 
 
@@ -104,7 +104,7 @@ def _model_forward(
     if targets is None:
         return type(model).forward(model, *args, **kwargs)
     if _is_fused(head := model.get_output_embeddings()):
-        return summed_loss(head, _decoder(model)(*args, **kwargs)[0], targets, chosen, per_token)
+        return summed_loss(head, decoder_of(model)(*args, **kwargs)[0], targets, chosen, per_token)
     if chosen is not None:
         kwargs["logits_to_keep"] = chosen
     return _loss_of_logits(type(model).forward(model, *args, **kwargs).logits, targets, per_token)
@@ -147,7 +147,7 @@ def _final_logits(model: Any, logits: torch.Tensor) -> torch.Tensor | None:
     tokens = torch.zeros(logits.shape[:2], dtype=torch.long, device="cpu")
     hidden = torch.linspace(1, 2, 2 * head.in_features, device="cpu").view(1, 2, -1)
     output = _DecoderOutput([hidden])
-    decoder = _decoder(model)
+    decoder = decoder_of(model)
     with (
         mock.patch.object(decoder, "forward", return_value=output) as decode,
         mock.patch.object(getattr(decoder, "decoder", decoder), "forward", decode),  # as in OPT

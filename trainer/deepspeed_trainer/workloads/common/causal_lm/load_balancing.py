@@ -8,20 +8,39 @@ from typing import Any
 
 import torch
 
-from deepspeed_trainer.contracts import Tensors
+from deepspeed_trainer.contracts import Context, Tensors
+from deepspeed_trainer.data.sources import bad_spec
 from deepspeed_trainer.workloads.common.causal_lm.head import decoder_of
 from deepspeed_trainer.workloads.common.losses import NO_TARGET
+from dsjob_runtime.rank import records
 
+_FIELD = "gpt.loadBalancing"
 LOSS = "loadBalancingLoss"
 _TOKENS = "expertTokens"
 
 
-def configured_coefficient(config: Any) -> float | None:
-    """Return the weight that a model's config gives the loss, or None if the model has none."""
+def choose_coefficient(config: Any, given: float | None, context: Context) -> float | None:
+    """Return the weight of the loss, or None if the run has no such loss."""
     text = config.get_text_config()
-    if not getattr(text, "num_experts_per_tok", None):
+    configured = getattr(text, "router_aux_loss_coef", None)
+    if configured is None or not getattr(text, "num_experts_per_tok", None):
+        if given:
+            raise bad_spec(_FIELD, "the model's config has no router_aux_loss_coef")
         return None
-    return getattr(text, "router_aux_loss_coef", None)
+    obstacles = {
+        "parallel.pipeline": context.stage.ranks > 1,
+        "parallel.sequence": context.sequence.ranks > 1,
+        "a run that an earlier release began": context.run_version == 1,
+    }
+    if not (obstacle := next(filter(obstacles.get, obstacles), None)):
+        return configured if given is None else given
+    if configured and given is None:
+        message = (
+            f"The model's load-balancing loss is left out, because it can't be added with "
+            f"{obstacle}. Some experts may fall out of use."
+        )
+        context.group.warn([records.Notice("NoLoadBalancing", message, warning=True)])
+    return None
 
 
 class LoadBalancing:
@@ -37,8 +56,13 @@ class LoadBalancing:
         decoder.register_forward_pre_hook(_ask_for_logits, with_kwargs=True)
         decoder.register_forward_hook(self._keep_logits)
 
-    def add_to(self, sums: Tensors, tensors: Tensors) -> Tensors:
-        """Return the batch's sums with the loss of its last pass. Validation's has none."""
+    def add_to(
+        self, sums: torch.Tensor | Tensors, tensors: Tensors, rows_per_sample: int
+    ) -> torch.Tensor | Tensors:
+        """Return the batch's sums with the loss of its last pass. Validation's has none.
+
+        A row counts as much as it does in the batch's weight: by its targets, or as an answer.
+        """
         layers, self._logits = self._logits, []
         if not layers:
             return sums
@@ -58,7 +82,9 @@ class LoadBalancing:
             loads.append(selections.sum(0))
         rows = len(layers) * by_sample(torch.ones_like(targets)).clamp(min=1)
         losses = experts * (probabilities * chosen).sum(-1) / rows**2
-        loss = (losses * by_sample(targets)).sum()
+        weights = 1 / rows_per_sample if "targetCounts" in tensors else by_sample(targets)
+        loss = (losses * weights).sum()
+        sums = sums if isinstance(sums, dict) else {"loss": sums}
         return sums | {
             "loss": sums["loss"] + self._coefficient * loss,
             LOSS: loss,
@@ -66,7 +92,7 @@ class LoadBalancing:
         }
 
     def _keep_logits(self, decoder: Any, _: Any, output: Any) -> None:
-        if decoder.training:
+        if _is_training(decoder):
             self._logits = list(getattr(output, "router_logits", None) or ())
 
 
@@ -80,8 +106,12 @@ def summarize_load(means: dict[str, float]) -> dict[str, float]:
     return others | {"expertLoad/max": max(loads) / even, "expertLoad/min": min(loads) / even}
 
 
+def _is_training(decoder: Any) -> bool:
+    return bool(decoder.training and torch.is_grad_enabled())
+
+
 def _ask_for_logits(decoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    return args, kwargs | {"output_router_logits": True} if decoder.training else kwargs
+    return args, kwargs | {"output_router_logits": True} if _is_training(decoder) else kwargs
 
 
 def _tokens_by_sample(tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor, int]:
