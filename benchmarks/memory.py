@@ -1,15 +1,20 @@
 """A rank's peak memory as the sequence or the model is split across more ranks."""
 
+import sys
 import tempfile
+from pathlib import Path
 
 import torch
+import transformers
 
 from benchmarks.jobs import result_of
+from deepspeed_trainer.data.text.tokenizers import byte_tokenizer
 from tests.helpers import job
 
 RANK_COUNTS = (1, 2, 4)
 # Makes malloc return freed memory to the OS, so that peak RSS is what was in use at once.
 ENV = [{"name": "MALLOC_MMAP_THRESHOLD_", "value": "65536"}]
+MODELS = tempfile.TemporaryDirectory()
 
 
 def peak_mib(ranks, train):
@@ -43,6 +48,25 @@ def text(hidden, ranks):
     }
 
 
+def experts(width, ranks):
+    """A Mixtral whose parameters are nearly all in its experts."""
+    sizes = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
+    config = transformers.MixtralConfig(
+        vocab_size=256, num_key_value_heads=4, intermediate_size=width, **sizes
+    )
+    folder = Path(MODELS.name, f"mixtral-{width}")
+    if not folder.exists():
+        transformers.MixtralForCausalLM(config).save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
+    data = {"synthetic": {"vocabulary": 256}, "sequenceLength": 32}
+    return {
+        "gpt": {"model": {"pretrained": str(folder)}, "data": data},
+        "globalBatchSize": 4,
+        "microBatchSize": 1,
+        "parallel": {"expert": ranks, "zero": 1},
+    }
+
+
 def show(title, make, large, small):
     """Print the peak memory above a baseline: the same job at a negligible size."""
     baseline = peak_mib(1, make(small, 1))
@@ -54,7 +78,13 @@ def show(title, make, large, small):
     print(f"{title}, above a baseline of {baseline:.0f} MiB.", ", ".join(results))
 
 
+CASES = {
+    "text": ("gpt's activations of 8,192 tokens, by parallel.sequence", long_text, 8192, 8),
+    "volume": ("vit's activations of 8,001 tokens, by parallel.sequence", volume, 40, 2),
+    "pipeline": ("Training 120M parameters, by parallel.pipeline", text, 768, 8),
+    "experts": ("Training 100M parameters of experts, by parallel.expert", experts, 4096, 8),
+}
+
 if __name__ == "__main__":
-    show("gpt's activations of 8,192 tokens, by parallel.sequence", long_text, 8192, 8)
-    show("vit's activations of 8,001 tokens, by parallel.sequence", volume, 40, 2)
-    show("Training 120M parameters, by parallel.pipeline", text, 768, 8)
+    for name in sys.argv[1:] or CASES:
+        show(*CASES[name])

@@ -4,6 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from deepspeed_trainer.config.train import Train
+from deepspeed_trainer.engines.conflicts import conflicts
 from tests.helpers import ONE_THREAD
 from tests.language_models import load, save_model
 from tests.local.runner import Runner
@@ -100,6 +102,20 @@ def test_lora_on_experts_trains_under_zero_3(run):
     losses = run.files("lora").each("loss")
     assert run.files("lora-zero-3").each("loss") == close_to(losses, 1e-5)
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"zero": 3}, "needs ZeRO stage 1 or 2"),
+        ({"expert": 3}, "must divide the job's 4 rank(s)"),
+        ({"offload": {"optimizer": "cpu"}}, "can't be used with offload"),
+        ({"optimizer": {"name": "muon"}}, "needs optimizer.name"),
+    ],
+)
+def test_what_cannot_be_combined_with_it_is_refused_before_any_pod_exists(changes, problem):
+    found = conflicts(Train.model_validate(split(**changes)), ranks=4)
+    assert any(field == "parallel.expert" and problem in text for field, text in found)
 
 
 def test_a_degree_that_does_not_divide_the_experts_is_refused(run):

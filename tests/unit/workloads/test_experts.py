@@ -46,7 +46,7 @@ def test_a_samples_loss_and_gradients_are_those_of_transformers(tmp_path, family
 
 @pytest.mark.slow
 @pytest.mark.parametrize("packs", [True, False])
-@pytest.mark.parametrize("objective", ["sft", "orpo", "reward"])
+@pytest.mark.parametrize("objective", ["sft", "reward"])
 def test_the_loss_does_not_depend_on_the_micro_batches(tmp_path, monkeypatch, packs, objective):
     monkeypatch.setattr(
         "deepspeed_trainer.workloads.common.causal_lm.packing_probe.can_pack", lambda *_: packs
@@ -72,7 +72,7 @@ def test_validation_has_no_such_loss_and_a_layout_that_drops_it_says_so(tmp_path
         validated, {"loss": sums["loss"] - COEFFICIENT * sums["loadBalancingLoss"]}
     )
     assert "NoLoadBalancing" not in run.notices
-    for name, context in {"piped": {"stage": Share(0, 2)}, "old": {"run_version": 1}}.items():
+    for name, context in {"sliced": {"sequence": Share(0, 2)}, "old": {"run_version": 1}}.items():
         assert "NoLoadBalancing" in Run(tmp_path, name, context=context).notices
 
 

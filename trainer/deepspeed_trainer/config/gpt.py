@@ -165,7 +165,7 @@ class Gpt(WorkloadSettings):
     def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
         if self.objective.name != "sft":
             return f"can't be used with the objective {self.objective.name}"
-        if self.load_balancing and split != "tensor":
+        if self.load_balancing and split == "sequence":
             return "can't be used with gpt.loadBalancing"
         if split == "pipeline":
             return self.model.pipeline_error(degree)

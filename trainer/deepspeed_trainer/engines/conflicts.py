@@ -81,6 +81,7 @@ def _expert_conflicts(train: Train) -> Iterator[Conflict]:
         "can't be used with another kind of model parallelism": bool(train.parallel.splits),
         "can't be used with offload": train.offload.min_zero_stage > 0,
         "can't be used with compile": bool(train.compile),
+        "needs optimizer.name: adamw or adam": train.optimizer.name not in ("adamw", "adam"),
     }
     for problem in filter(unmet.get, unmet):
         yield "parallel.expert", problem

@@ -28,7 +28,6 @@ def choose_coefficient(config: Any, given: float | None, context: Context) -> fl
             raise bad_spec(_FIELD, "the model's config has no router_aux_loss_coef")
         return None
     obstacles = {
-        "parallel.pipeline": context.stage.ranks > 1,
         "parallel.sequence": context.sequence.ranks > 1,
         "a run that an earlier release began": context.run_version == 1,
     }
