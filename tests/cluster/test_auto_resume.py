@@ -26,6 +26,7 @@ STEPS = 24
 SCRIPT = trl("sft", max_steps=STEPS, save_strategy="steps", save_steps=5, deepspeed=ZERO_2)
 
 
+@pytest.mark.timeout(1800)
 def test_a_trl_job_loses_no_step_to_an_eviction_and_ends_with_its_unbroken_losses(space, tmp_path):
     # The image has everything that TRL needs, so only TRL itself goes on the volume.
     files = tmp_path / "files"

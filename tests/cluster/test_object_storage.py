@@ -66,6 +66,7 @@ def user(space, server, tmp_path):
         yield made
 
 
+@pytest.mark.timeout(1800)
 def test_a_job_loses_a_node_and_resumes_from_the_bucket_at_another_size(
     space, server, user, tmp_path
 ):

@@ -64,6 +64,7 @@ def test_a_killed_rank_continues_from_the_memory_of_its_pod(space):
     assert after[: len(before)] == before
 
 
+@pytest.mark.timeout(1800)
 def test_a_job_comes_through_every_fault_with_the_losses_of_an_undisturbed_one(space, gpus):
     chaos = Chaos(space, seed=1, steps=300, hang_seconds=20)
     for fault in FAULTS:

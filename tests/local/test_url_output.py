@@ -40,7 +40,7 @@ def script_job(code, **spec):
 def stored(bucket):
     """Return the objects that the script wrote."""
     names = (p.removeprefix(f"{PREFIX}/") for p in bucket.find(PREFIX) if p != PREFIX)
-    own = ("_logs/", ".dsjob-", "dsjob-log.jsonl")
+    own = ("_logs/", ".dsjob-", "dsjob-log.jsonl", "dsjob-metrics.jsonl", "metrics.jsonl")
     return {n: bucket.cat_file(f"{PREFIX}/{n}").decode() for n in names if not n.startswith(own)}
 
 
@@ -84,6 +84,7 @@ def test_a_scripts_folders_reach_the_bucket_and_come_back_at_another_size(run, b
     assert f"Output: {URL}" in output
     first = {"checkpoint/0": "shard 0", "checkpoint/1": "shard 1", "old": ""}
     assert stored(bucket) == first
+    assert b'"step": 1, "loss": 2.5' in bucket.cat_file(f"{PREFIX}/metrics.jsonl")
 
     assert found(run(script_job(SHARDS)), 0) == [str(sorted(first.items()))]
     weights = {"model/weights [1].bin": "w" * 20_000_000}
