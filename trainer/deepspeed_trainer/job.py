@@ -110,7 +110,7 @@ def open_run(config: Train, env: RankEnv, comm: Communicator) -> Run:
             f"is at step {state.position.step}, past train.stop ({budget.last_step} steps)"
         )
     if previous and checkpoints.latest and comm.rank == 0:
-        decays = config.schedule.name in ("linear", "cosine", "oneCycle")
+        decays = config.schedule.name in ("linear", "cosine", "oneCycle", "wsd")
         stop_changed = previous.train["stop"] != identity.train["stop"]
         if stop_changed and decays and not config.schedule.horizon:
             message = "train.stop has changed, and the learning rate schedule is rescaled to match."

@@ -181,6 +181,8 @@ def test_a_schedule_by_time_works_on_a_budget_of_minutes():
         {"name": "exponential", "warmup": {"fraction": 0.2}},
         {"name": "exponential", "warmup": {"steps": 2}, "every": {"fraction": 0.2}},
         {"name": "step", "every": {"fraction": 0.3}},
+        {"name": "wsd", "warmup": {"fraction": 0.2}, "decay": {"fraction": 0.4}},
+        {"name": "wsd", "decay": {"steps": 3}},
     ],
 )
 def test_a_schedule_by_tokens_is_that_of_as_many_steps(schedule):

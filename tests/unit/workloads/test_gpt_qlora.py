@@ -131,6 +131,16 @@ def test_an_adapter_is_trained_further_or_merged(tmp_path, name):
 
 
 @SLOW
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi"])
+def test_a_new_adapter_starts_as_the_model_that_transformers_quantizes(tmp_path, family):
+    run = start(tmp_path, family, "on loading", DORA)
+    theirs = load_quantized(tmp_path / "base").train()
+    logits = [m(input_ids=TOKENS).logits for m in (run.model, theirs, load(tmp_path / "base"))]
+    torch.testing.assert_close(logits[0], logits[1])
+    assert not torch.allclose(logits[0], logits[2], atol=1e-2)
+
+
+@SLOW
 def test_dora_starts_as_the_model_of_init_from(tmp_path):
     first = start(tmp_path, "llama", None, None).train()
     first.export()
@@ -182,6 +192,24 @@ def test_a_stored_quantization_must_be_nf4_and_asked_for(tmp_path):
     start(tmp_path, "llama", {}, {})
     with pytest.raises(JobError, match="set its `quantization` to nf4"):
         Run(tmp_path, lora={})
+    with pytest.raises(JobError, match=r"modulesToSave: .*up_proj\.weight is stored quantized"):
+        Run(tmp_path, model=QUANTIZED, lora={"modulesToSave": ["up_proj"]})
+
+
+@SLOW
+def test_an_adapter_of_a_quantized_base_is_reported_on_the_original(tmp_path):
+    start(tmp_path, *CASES["qlora"]).export()
+    run = Run(tmp_path, "again", lora={"adapter": "run"})
+    assert "on a quantized base" in run.notices["AdapterBaseDiffers"]
+
+
+@SLOW
+def test_a_block_compiles_to_one_graph(tmp_path):
+    mlp = start(tmp_path, *CASES["all"]).train().model.model.layers[0].mlp
+    inputs = torch.randn(3, 64, requires_grad=True)
+    outputs = [f(inputs) for f in (mlp, torch.compile(mlp, backend="aot_eager", fullgraph=True))]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(o.sum(), inputs) for o in outputs))
 
 
 GPT = {"model": QUANTIZED, "lora": {}, "data": {"path": "a"}}

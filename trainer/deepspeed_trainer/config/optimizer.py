@@ -22,8 +22,9 @@ class LrScale(Model):
 class Optimizer(Model):
     """The optimizer and its hyperparameters."""
 
-    name: Literal["adamw", "adam", "lamb", "adafactor"] = "adamw"
-    """Optimizer to use. lamb and adafactor need unsharded weights, and so ZeRO stage 0."""
+    name: Literal["adamw", "adam", "lamb", "adafactor", "muon"] = "adamw"
+    """Optimizer to use. lamb and adafactor need unsharded weights, and so ZeRO stage 0. muon
+    updates the hidden matrices, and leaves embeddings, heads, norms and biases to adamw."""
     lr: float = Field(3e-4, gt=0)
     """Peak learning rate."""
     betas: list[Beta] = Field([0.9, 0.999], min_length=2, max_length=2)
@@ -43,6 +44,8 @@ class Optimizer(Model):
     """Maximum trust ratio. Only for lamb."""
     bias_correction: bool = True
     """Whether to apply bias correction to the moment estimates. Only for lamb."""
+    momentum: Beta = 0.95
+    """Nesterov momentum of the hidden matrices. Only for muon."""
 
     @property
     def needs_unsharded_weights(self) -> bool:
@@ -52,14 +55,19 @@ class Optimizer(Model):
     def _check(self) -> Self:
         if self.min_trust > self.max_trust:
             raise field_error("must not be more than maxTrust", "minTrust")
+        if self.name != "muon" and self.changed("momentum"):
+            raise field_error("is only for muon. Set betas instead", "momentum")
         return self
 
 
 class Schedule(Model):
     """The learning rate schedule. It advances by steps or by time, as its durations are given."""
 
-    name: Literal["constant", "linear", "cosine", "exponential", "step", "oneCycle"] = "constant"
-    """Shape of the schedule after the warm-up."""
+    name: Literal["constant", "linear", "cosine", "exponential", "step", "oneCycle", "wsd"] = (
+        "constant"
+    )
+    """Shape of the schedule after the warm-up. wsd (warm-up, stable, decay) stays at the peak until
+    the last `decay` of `horizon`."""
     warmup: Interval | None = None
     """Length of the warm-up. Defaults to none, or to 20% of `horizon` for oneCycle."""
     warmup_curve: Literal["linear", "quadratic", "logarithmic", "cosine"] | None = None
@@ -70,7 +78,12 @@ class Schedule(Model):
     """Learning rate at the end of the decay. Defaults to 0, or to `startLr` / 10,000 for
     oneCycle."""
     horizon: Span | None = None
-    """When linear, cosine and oneCycle reach `minLr`, where they then stay. Defaults to `stop`."""
+    """When linear, cosine, oneCycle and wsd reach `minLr`, where they then stay. Defaults to
+    `stop`."""
+    decay: Interval | None = None
+    """Length of wsd's decay, as a fraction of `horizon` or in its units. Defaults to 10%."""
+    decay_curve: Literal["linear", "cosine", "sqrt"] | None = None
+    """Shape of wsd's decay. sqrt is 1 minus the square root of its progress. Defaults to linear."""
     rate: float = Field(0.9, gt=0, le=1)
     """Factor by which exponential and step multiply the learning rate per `every`."""
     every: Interval = Interval(epochs=1)

@@ -6,11 +6,13 @@ This is not a pydantic validator, because it also depends on the job's size and 
 from collections.abc import Iterator
 
 from deepspeed_trainer.config.base import nearest_divisors
+from deepspeed_trainer.config.parallel import Parallel
 from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.engines.registry import ENGINE_SECTIONS, ENGINES
 from deepspeed_trainer.engines.spec import Conflict
 
 _MAX_ZERO_STAGE = {"tensor": 2, "sequence": 3, "pipeline": 1}
+_PARALLEL_WITH_MUON = ("zero", "sequence", "partition", "shard_group_size")
 _GPT_ONLY_LORA = ("dora", "modules_to_save")
 
 
@@ -31,6 +33,9 @@ def conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
         yield from _quantization_conflicts(train)
     for field in train.vlm.lora.changed(*_GPT_ONLY_LORA) if train.vlm and train.vlm.lora else ():
         yield f"vlm.lora.{field}", "is only supported for gpt"
+    if train.optimizer.name == "muon":
+        yield from _muon_conflicts(train)
+    yield from _decay_conflicts(train)
     for field, rate in (("startLr", train.schedule.start_lr), ("minLr", train.schedule.min_lr)):
         if (rate or 0) > train.optimizer.lr:
             yield f"schedule.{field}", f"must not be above optimizer.lr, {train.optimizer.lr}"
@@ -94,6 +99,36 @@ def _quantization_conflicts(train: Train) -> Iterator[Conflict]:
     }
     for problem in filter(unmet.get, unmet):
         yield "gpt.model.quantization", problem
+
+
+def _muon_conflicts(train: Train) -> Iterator[Conflict]:
+    splits_weights = (field for field in Parallel.model_fields if field not in _PARALLEL_WITH_MUON)
+    is_used = {
+        f"the {train.engine} engine": ENGINES[train.engine].manages_memory,
+        "offload": train.offload.min_zero_stage > 0,
+        "optimizerPrecision: bf16": train.optimizer_precision == "bf16",
+        "schedule.peakMomentum": train.schedule.peak_momentum is not None,
+        **{f"parallel.{field}": True for field in train.parallel.changed(*splits_weights)},
+    }
+    for setting in filter(is_used.get, is_used):
+        yield "optimizer.name", f"muon can't be used with {setting}"
+
+
+def _decay_conflicts(train: Train) -> Iterator[Conflict]:
+    schedule = train.schedule
+    if schedule.name != "wsd":
+        for field in schedule.changed("decay", "decay_curve"):
+            yield f"schedule.{field}", "is only for wsd"
+    elif schedule.decay and not schedule.decay.fraction:
+        # How many steps fit in a time is unknown, so the decay's start would be too.
+        end, field = (schedule.horizon, "horizon") if schedule.horizon else (train.stop, "stop")
+        wanted, given = (
+            {"time" if unit == "time" else "steps or epochs" for unit in span.as_json()}
+            for span in (end, schedule.decay)
+        )
+        if given != wanted:
+            units = " and also ".join(sorted(wanted))
+            yield "schedule.decay", f"must give a fraction, or {units}, to match {field}"
 
 
 def _parallel_conflicts(train: Train, ranks: int) -> Iterator[Conflict]:

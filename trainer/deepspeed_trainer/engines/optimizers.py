@@ -10,6 +10,7 @@ import torch
 from deepspeed_trainer.config.optimizer import Optimizer
 from deepspeed_trainer.engines.base import Rates
 from deepspeed_trainer.engines.lamb import Lamb
+from deepspeed_trainer.engines.muon import Muon, hidden_matrices
 from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
@@ -27,6 +28,8 @@ def optimizer_for(groups: list[dict[str, Any]], config: Optimizer) -> torch.opti
     """Create the configured optimizer for these parameter groups."""
     if config.name == "lamb":
         return Lamb(groups, config)
+    if config.name == "muon":
+        return Muon(groups, config)
     if config.name == "adafactor":
         # PyTorch's Adafactor always scales the learning rate by each tensor's size.
         from transformers.optimization import Adafactor
@@ -59,6 +62,9 @@ def init_state(optimizer: torch.optim.Optimizer, weight: torch.Tensor, updates: 
     if not updates:
         optimizer.state.pop(weight, None)
         return
+    if isinstance(optimizer, Muon) and optimizer.orthogonalizes(weight):
+        optimizer.state[weight] = {"exp_avg": torch.zeros_like(weight)}
+        return
     shapes = {"exp_avg": weight.shape, "exp_avg_sq": weight.shape}
     step: int | torch.Tensor = updates
     if isinstance(optimizer, torch.optim.Adam):  # the fused kernel keeps its step on the device
@@ -74,20 +80,26 @@ def init_state(optimizer: torch.optim.Optimizer, weight: torch.Tensor, updates: 
 def parameter_groups(
     model: torch.nn.Module, config: Optimizer, shape_of: ShapeOf = torch.Tensor.size
 ) -> list[dict[str, Any]]:
-    """Group the trained parameters by LR scale and weight decay. Vectors get no decay."""
+    """Group the trained parameters by LR scale, weight decay and Muon. Vectors get no decay."""
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for number, rule in enumerate(config.lr_scales):
         if not fnmatch.filter(trained, rule.match):
             field = f"spec.train.optimizer.lrScales[{number}].match"
             problem = f"no trained weight matches. An example name is {next(iter(trained))}"
             raise JobError(failures.INVALID_SPEC, f"{field}: {problem}")
+    hidden = hidden_matrices(model, shape_of) if config.name == "muon" else set()
+    if config.name == "muon" and not hidden:
+        problem = (
+            "muon updates the matrices between the first and the last layer, and none is trained"
+        )
+        raise JobError(failures.INVALID_SPEC, f"spec.train.optimizer.name: {problem}. Use adamw")
     groups = defaultdict(list)
     for name, parameter in trained.items():
         scales = (rule.scale for rule in config.lr_scales if fnmatch.fnmatch(name, rule.match))
         is_matrix = len(shape_of(parameter)) > 1
         decay = config.weight_decay if is_matrix else 0.0
-        groups[next(scales, 1.0), decay].append(parameter)
+        groups[next(scales, 1.0), decay, parameter in hidden].append(parameter)
     return [
-        {"params": parameters, "lr_scale": scale, "weight_decay": decay}
-        for (scale, decay), parameters in groups.items()
+        {"params": parameters, "lr_scale": scale, "weight_decay": decay, "muon": is_hidden}
+        for (scale, decay, is_hidden), parameters in groups.items()
     ]

@@ -32,7 +32,7 @@ def host_memory(
     """Estimate the host memory of a worker that has `local_ranks` of the job's ranks."""
     rank = memory(model, train, ranks)
     is_staged = train.checkpoint.background and not ENGINES[train.engine].uses_disk(train)
-    saved = 4 if train.optimizer.name == "adafactor" else 12  # the weight, and Adam's moments
+    saved = 4 * (1 + model.moments(train))
     exported = (4 if train.export.precision == "fp32" else 2) * model.parameters
     return HostMemory(
         processes=local_ranks * _PROCESS_BYTES,

@@ -15,6 +15,8 @@ from deepspeed_trainer.config.zero import (
 _MAX_LIVE = _SUB_GROUP = 1_000_000_000
 # Of a block's activations, tensor parallelism replicates 10/34 (Korthikanti et al., 2022).
 _REPLICATED = 10 / 34
+# For each weight of the matrix that Muon is orthogonalizing: three fp32 copies and five bf16.
+_MUON_BYTES = 22
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,14 @@ class ModelSize:
     has_batch_norm: bool = False
     quantized: int = 0  # the number of parameters in 4 bits
     largest_quantized: int = 0
+    in_hidden_matrices: int = 0  # the number of trained parameters that Muon would update
+    largest_hidden: int = 0
+
+    def moments(self, train: Train) -> float:
+        """Return the mean number of values in the optimizer's state for a trained parameter."""
+        if train.optimizer.name == "muon":
+            return 2 - self.in_hidden_matrices / self.trained
+        return 0 if train.optimizer.name == "adafactor" else 2
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,8 @@ def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
     data_parallel = ranks // model_parallel
     updated = trained / data_parallel if stage else trained  # by this rank
     master = master_itemsize(train)
-    moments = 0 if train.optimizer.name == "adafactor" else 2 * master * updated
+    moments = model.moments(train) * master * updated
+    muon = _MUON_BYTES * model.largest_hidden if train.optimizer.name == "muon" else 0
     samples = micro_size / parallel.sequence
     activations = samples * _activations(model, train, min(parallel.pipeline, micro_count))
     backward = 2 * samples * model.largest_activation  # its gradient, and that of its input
@@ -93,7 +104,7 @@ def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
             gradients=4 * trained,
             optimizer=moments,
             activations=activations,
-            buffers=backward + cast + 4 * updated,
+            buffers=max(backward + cast, muon - activations) + 4 * updated,
             offloaded=0,
         )
 
@@ -123,7 +134,7 @@ def memory(model: ModelSize, train: Train, ranks: int) -> Memory:
         weights = 0
     if parallel.shard_group_size:
         weights += size * parameters / parallel.shard_group_size
-    buffers = max(backward, update - activations)
+    buffers = max(backward, update + muon - activations)
     if stage == 3 and model.quantized:  # the model is built and partitioned before it is quantized
         built = size * model.parameters / data_parallel
         buffers = max(buffers, built - gradients - optimizer - activations)

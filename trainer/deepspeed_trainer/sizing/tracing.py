@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from deepspeed_trainer.contracts import Attention, Batch, Samples, Workload
 from deepspeed_trainer.engines import selective
+from deepspeed_trainer.engines.muon import hidden_matrices
 from deepspeed_trainer.engines.passes import blocks_of, cast_floats
 from deepspeed_trainer.sizing.memory import ModelSize
 from deepspeed_trainer.weights import is_quantized, value_count
@@ -62,6 +63,7 @@ def _trace(
         workload.summed_loss(forward, tensors)
     outside = saved.by_block.pop(None, 0)
     quantized = [value_count(p) for p in weights if is_quantized(p)]
+    hidden = hidden_matrices(model)
     return ModelSize(
         parameters=sum(map(value_count, weights)),
         trained=sum(p.numel() for p in weights if p.requires_grad),
@@ -79,6 +81,8 @@ def _trace(
         tile_activations=slices * saved.largest_tile,
         quantized=sum(quantized),
         largest_quantized=max(quantized, default=0),
+        in_hidden_matrices=sum(p.numel() for p in hidden),
+        largest_hidden=max((p.numel() for p in hidden), default=0),
         weights_by_name=workload.weights_by_name,
         has_batch_norm=any(isinstance(module, _BatchNorm) for module in model.modules()),
     )

@@ -21,6 +21,12 @@ _WARMUP_CURVES: dict[str, Callable[[float, float], float]] = {
     # DeepSpeed's default.
     "logarithmic": lambda progress, length: math.log(max(1, progress * length), max(2, length)),
 }
+# Each maps the decay's progress to the fraction of the fall to the lowest rate.
+_DECAY_CURVES: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: progress,
+    "cosine": _half_cosine,
+    "sqrt": math.sqrt,
+}
 
 
 class LRSchedule:
@@ -32,6 +38,7 @@ class LRSchedule:
         self._momentum = optimizer.betas[0]
         self._horizon = budget.length(config.horizon) if config.horizon else budget.total
         self._every = budget.length(config.every, self._horizon)
+        self._decay = budget.length(config.decay or Interval(fraction=0.1), self._horizon)
 
         cycle = config.name == "oneCycle"  # its defaults are those of PyTorch's OneCycleLR
         warmup = config.warmup or (Interval(fraction=0.2) if cycle else None)
@@ -71,8 +78,22 @@ class LRSchedule:
         tiny = 1e-9  # for a warm-up that takes the entire horizon
         horizon = self._horizon.in_steps(position)
         rest = Length(max(tiny, horizon.steps - steps), max(tiny, horizon.seconds - seconds))
+        if self._config.name == "wsd":
+            decay = self._decay.in_steps(position)
+            progress = max(
+                _final_progress(since.step, rest.steps, decay.steps),
+                _final_progress(since.seconds, rest.seconds, decay.seconds),
+            )
+            return 1 - _DECAY_CURVES[self._config.decay_curve or "linear"](progress)
         progress = min(1.0, rest.progress(since))
         return 1 - (progress if self._config.name == "linear" else _half_cosine(progress))
+
+
+def _final_progress(done: float, total: float, final: float) -> float:
+    """Return the progress through the last `final` of `total`, or 0 if `total` is unlimited."""
+    if math.isinf(total):
+        return 0
+    return min(1.0, max(0.0, 1 - (total - done) / min(final, total)))
 
 
 def _rewound(position: Position, steps: int, seconds: float) -> Position:

@@ -49,6 +49,8 @@ class DeepSpeedConfig:
             "zero_force_ds_cpu_optimizer": False,
             "timers": {"throughput": {"enabled": False}},  # it waits for the GPU twice a pass
         }
+        if train.optimizer.name == "muon":
+            config["zero_allow_untested_optimizer"] = True
         if train.optimizer_precision == "bf16":
             config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
         data_types = {"buffer_dtype": self.precision} if casts_buffers else {}

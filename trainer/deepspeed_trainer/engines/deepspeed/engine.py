@@ -106,6 +106,7 @@ class DeepSpeedEngine(Engine):
         self._state = internals.training_state(
             self._engine, trained_parameters(model), rank // tensor, ranks // tensor
         )
+        internals.describe_partitions_to_muon(self._engine)
         forward_communicates = self._stage == 3 or sequence > 1
         by_layer = forward_communicates and not config.compile  # hooks cause recompiles
         self._timer = StepTimer(self.device, model if by_layer else None)

@@ -18,6 +18,7 @@ from deepspeed_trainer.engines.base import GRADIENT, WEIGHT, Rates, TensorShard
 from deepspeed_trainer.engines.deepspeed import gloo
 from deepspeed_trainer.engines.deepspeed.library import deepspeed
 from deepspeed_trainer.engines.devices import COLLECTIVE_TIMEOUT, backend
+from deepspeed_trainer.engines.muon import MatrixShard, Muon
 from deepspeed_trainer.engines.optimizers import init_state, set_rates, state_tensors
 from deepspeed_trainer.engines.replicas import ReplicatedState
 
@@ -224,6 +225,39 @@ def training_state(
     )
 
 
+def describe_partitions_to_muon(engine: Any) -> None:
+    """Tell a Muon optimizer where its matrices lie in ZeRO's flat partitions."""
+    zero, stage, muon = engine.optimizer, engine.zero_optimization_stage(), engine.basic_optimizer
+    if not (stage and isinstance(muon, Muon)):
+        return
+
+    def shard_of(parameter: Any) -> MatrixShard:
+        if stage == 3:
+            return MatrixShard(parameter.ds_shape, *_stage3_partition(zero, parameter))
+        if not (fragment := parameter._hp_mapping):
+            return MatrixShard(parameter.shape)
+        address, start = fragment.hp_fragment_address, fragment.lp_fragment_address.start
+        return MatrixShard(parameter.shape, start, address.start, address.numel)
+
+    if stage == 3:
+        flats, members = zero.fp32_partitioned_groups_flat, zero.fp16_groups
+        groups = [muon.param_groups[zero.sub_group_to_group_id[n]] for n in range(len(flats))]
+    else:
+        groups, members = muon.param_groups, zero.bit16_groups
+        flats = [group["params"][0] for group in groups]
+    partitions = zip(flats, members, groups, strict=True)
+    muon.set_partitions(
+        {flat: list(map(shard_of, weights)) for flat, weights, group in partitions if group["muon"]}
+    )
+
+
+def _stage3_partition(zero: Any, parameter: Any) -> tuple[int, int, int]:
+    """Return this rank's start in a parameter, offset in its sub-group, and unpadded size."""
+    _, offset, size = zero.grad_position[zero.get_param_id(parameter)]
+    start = size * zero._get_param_partition_rank(parameter)
+    return start, offset, max(0, min(size, parameter.ds_numel - start))
+
+
 def clear_dummy_step(engine: Any) -> None:
     """Drop the optimizer state of the zero-gradient step that stage 0 takes in 16 bits.
 
@@ -334,9 +368,8 @@ class _Stage3State:
         """Yield (name, parameter, offset in the sub-group, start in the tensor, unpadded size)."""
         names = {parameter: name for name, parameter in self.trained.items()}
         for parameter in self.zero.fp16_groups[sub_group]:
-            _, offset, size = self.zero.grad_position[self.zero.get_param_id(parameter)]
-            start = size * self.zero._get_param_partition_rank(parameter)
-            if (count := min(size, parameter.ds_numel - start)) > 0:
+            start, offset, count = _stage3_partition(self.zero, parameter)
+            if count:
                 yield names[parameter], parameter, offset, start, count
 
     @contextlib.contextmanager

@@ -38,7 +38,7 @@ from deepspeed_trainer.workloads.common.pretrained import (
     model_digest,
     unquantized_modules,
 )
-from deepspeed_trainer.workloads.common.quantization import Quantization
+from deepspeed_trainer.workloads.common.quantization import QUANTIZATION_CONFIG, Quantization
 from deepspeed_trainer.workloads.common.saved_adapter import LORA_B, SavedAdapter
 from dsjob_runtime.failures import JobError
 from dsjob_runtime.perf.language_models import text_parts
@@ -207,11 +207,8 @@ class LanguageModel:
             self._check_saved_adapter(self._saved_adapter)
         if self._new_tokens:
             self._check_new_tokens()
-        if self.quantization and any(
-            p.ndim == 3 and "experts" in name for name, p in self.meta_model.named_parameters()
-        ):
-            effect = "so they keep the job's precision, and little memory is saved"
-            _warn("ExpertsNotQuantized", f"bitsandbytes can't quantize fused experts, {effect}.")
+        if self.quantization:
+            self._check_quantization()
 
     def fingerprints(self) -> dict[str, str]:
         digests = {self._tokenizer_field: vocabulary_digest(self.tokenizer)}
@@ -367,6 +364,16 @@ class LanguageModel:
         weight = self._base_matrix(name)
         return self.quantization.rounded(name, weight) if self.quantization else weight
 
+    def _check_quantization(self) -> None:
+        assert self.adapter
+        stored = self.weights.quantized if self.weights else ()
+        if names := sorted(filter(self.adapter.modules_to_save.covers, stored)):
+            problem = f"{names[0]} is stored quantized, so peft could not load a trained copy"
+            raise bad_spec("gpt.lora.modulesToSave", f"{problem}. Use the unquantized model")
+        if any(p.ndim == 3 and "experts" in n for n, p in self.meta_model.named_parameters()):
+            effect = "so they keep the job's precision, and little memory is saved"
+            _warn("ExpertsNotQuantized", f"bitsandbytes can't quantize fused experts, {effect}.")
+
     def _check_new_tokens(self) -> None:
         model, size = self.meta_model, self.config.get_text_config().vocab_size
         if self.adapter and not (self._can_train_rows or self._trains_vocabulary):
@@ -392,6 +399,9 @@ class LanguageModel:
         base, storage = self._context.init_from or self._settings.pretrained, self._context.storage
         if saved.base and (storage / saved.base).resolve() != (storage / (base or "")).resolve():
             problem = f"was trained on {saved.base}, and is now put on {base or 'random weights'}"
+            _warn("AdapterBaseDiffers", f"{self._adapter_field} {problem}.")
+        elif (saved.folder / QUANTIZATION_CONFIG).exists() and not self._is_quantized:
+            problem = "was trained on a quantized base, and is now put on an unquantized one"
             _warn("AdapterBaseDiffers", f"{self._adapter_field} {problem}.")
         self._compare_tokenizer(self._adapter_field, saved.folder)
 

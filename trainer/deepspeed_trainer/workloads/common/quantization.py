@@ -12,7 +12,8 @@ from transformers.pytorch_utils import Conv1D
 from deepspeed_trainer.workloads.common import nf4
 from dsjob_runtime.perf.language_models import text_parts
 
-CONFIG = "quantization_config.json"  # beside an adapter: the BitsAndBytesConfig of its base
+# Beside an adapter: the BitsAndBytesConfig of its base.
+QUANTIZATION_CONFIG = "quantization_config.json"
 
 
 class Quantization:
@@ -45,9 +46,11 @@ class Quantization:
     @classmethod
     def of_adapter(cls, folder: Path, model: Any) -> Self | None:
         """Return the quantization that the adapter in `folder` was trained on, if it says."""
-        if not (folder / CONFIG).exists():
+        if not (folder / QUANTIZATION_CONFIG).exists():
             return None
-        return cls(model, json.loads((folder / CONFIG).read_bytes())["llm_int8_skip_modules"])
+        return cls(
+            model, json.loads((folder / QUANTIZATION_CONFIG).read_bytes())["llm_int8_skip_modules"]
+        )
 
     def __contains__(self, name: object) -> bool:
         return name in self._layers
@@ -76,4 +79,4 @@ class Quantization:
         settings = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=self._unquantized
         )
-        settings.to_json_file(folder / CONFIG)
+        settings.to_json_file(folder / QUANTIZATION_CONFIG)
