@@ -202,6 +202,12 @@ spec:
                             - 250b
                             - 412b
                             - 454b
+                          quantization:
+                            type: string
+                            description: 'QLoRA: keep the frozen linear layers in 4-bit NormalFloat. Needs
+                              `lora`. Set it too for a model that bitsandbytes has already quantized.'
+                            enum:
+                            - nf4
                         type: object
                         x-kubernetes-validations:
                         - message: give exactly one of pretrained, preset and layers
@@ -243,13 +249,28 @@ spec:
                             type: array
                             description: Names of the modules to adapt, such as q_proj. Defaults to all
                               linear layers except the output layer.
+                          dora:
+                            description: 'Whether to use DoRA, which also trains the magnitude of each
+                              row of an adapted weight. Only for gpt. Default: false.'
+                            type: boolean
+                          modulesToSave:
+                            items:
+                              maxLength: 256
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            description: Names of modules to train in full and save with the adapter,
+                              such as lm_head. Only for gpt.
                           adapter:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
                             description: Folder or Hugging Face Hub ID of a peft adapter to train further.
-                              It sets the rank, alpha and targets.
+                              It sets all the other fields except `dropout`.
                         type: object
                       data:
                         description: 'Training data: text or conversations, as text files, JSON Lines,
@@ -1283,13 +1304,28 @@ spec:
                             type: array
                             description: Names of the modules to adapt, such as q_proj. Defaults to all
                               linear layers except the output layer.
+                          dora:
+                            description: 'Whether to use DoRA, which also trains the magnitude of each
+                              row of an adapted weight. Only for gpt. Default: false.'
+                            type: boolean
+                          modulesToSave:
+                            items:
+                              maxLength: 256
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                            description: Names of modules to train in full and save with the adapter,
+                              such as lm_head. Only for gpt.
                           adapter:
                             maxLength: 1024
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
                             description: Folder or Hugging Face Hub ID of a peft adapter to train further.
-                              It sets the rank, alpha and targets.
+                              It sets all the other fields except `dropout`.
                         type: object
                       data:
                         description: 'Training data: conversations about images and videos, as JSON or
@@ -1457,12 +1493,14 @@ spec:
                     properties:
                       name:
                         description: 'Optimizer to use. lamb and adafactor need unsharded weights, and
-                          so ZeRO stage 0. Default: "adamw".'
+                          so ZeRO stage 0. muon updates the hidden matrices, and leaves embeddings, heads,
+                          norms and biases to adamw. Default: "adamw".'
                         enum:
                         - adamw
                         - adam
                         - lamb
                         - adafactor
+                        - muon
                         type: string
                       lr:
                         description: 'Peak learning rate. Default: 0.0003.'
@@ -1530,13 +1568,21 @@ spec:
                         description: 'Whether to apply bias correction to the moment estimates. Only for
                           lamb. Default: true.'
                         type: boolean
+                      momentum:
+                        description: 'Nesterov momentum of the hidden matrices. Only for muon. Default:
+                          0.95.'
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        maximum: 1
                     type: object
                   schedule:
                     description: The learning rate schedule. It advances by steps or by time, as its durations
                       are given.
                     properties:
                       name:
-                        description: 'Shape of the schedule after the warm-up. Default: "constant".'
+                        description: 'Shape of the schedule after the warm-up. wsd (warm-up, stable, decay)
+                          stays at the peak until the last `decay` of `horizon`. Default: "constant".'
                         enum:
                         - constant
                         - linear
@@ -1544,6 +1590,7 @@ spec:
                         - exponential
                         - step
                         - oneCycle
+                        - wsd
                         type: string
                       warmup:
                         description: Length of the warm-up. Defaults to none, or to 20% of `horizon` for
@@ -1594,8 +1641,8 @@ spec:
                         description: Learning rate at the end of the decay. Defaults to 0, or to `startLr`
                           / 10,000 for oneCycle.
                       horizon:
-                        description: When linear, cosine and oneCycle reach `minLr`, where they then stay.
-                          Defaults to `stop`.
+                        description: When linear, cosine, oneCycle and wsd reach `minLr`, where they then
+                          stay. Defaults to `stop`.
                         properties:
                           steps:
                             minimum: 1
@@ -1617,6 +1664,44 @@ spec:
                         x-kubernetes-validations:
                         - message: give steps, epochs or time
                           rule: has(self.steps) || has(self.epochs) || has(self.time)
+                      decay:
+                        description: Length of wsd's decay, as a fraction of `horizon` or in its units.
+                          Defaults to 10%.
+                        properties:
+                          steps:
+                            minimum: 1
+                            type: integer
+                            description: Number of optimizer steps.
+                          epochs:
+                            exclusiveMinimum: true
+                            type: number
+                            description: Number of passes over the training data, such as 3 or 0.5. Rounded
+                              up to a step.
+                            minimum: 0
+                          time:
+                            maxLength: 32
+                            pattern: ^([0-9]+(\.[0-9]+)?[smhd])+$
+                            type: string
+                            description: Training time, such as 90m or 1h30m. Time between attempts does
+                              not count.
+                          fraction:
+                            exclusiveMinimum: true
+                            maximum: 1
+                            type: number
+                            description: Fraction of the run's total length.
+                            minimum: 0
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give steps, epochs, time or fraction
+                          rule: has(self.steps) || has(self.epochs) || has(self.time) || has(self.fraction)
+                      decayCurve:
+                        enum:
+                        - linear
+                        - cosine
+                        - sqrt
+                        type: string
+                        description: Shape of wsd's decay. sqrt is 1 minus the square root of its progress.
+                          Defaults to linear.
                       rate:
                         description: 'Factor by which exponential and step multiply the learning rate
                           per `every`. Default: 0.9.'

@@ -22,7 +22,7 @@ SLOW = pytest.mark.slow
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 QUANTIZED = {"pretrained": "base", "quantization": "nf4"}
 DORA = {"dora": True}
-# The family, how the base is quantized, and the adapter. Only llama and gpt2 have a tied head.
+# The family, how the base is quantized, and the adapter. llama, gpt2 and gemma3 tie the head.
 CASES = {
     "qlora": ("llama", "on loading", {}),
     "qlora-conv1d": ("gpt2", "on loading", {"targets": ["c_attn"]}),
@@ -39,6 +39,7 @@ CASES = {
     "saved-head": ("phi", None, {"modulesToSave": ["lm_head", "input_layernorm"]}),
     "saved-tied": ("llama", None, {"modulesToSave": ["embed_tokens"]}),
     "saved-tied-conv1d": ("gpt2", None, {"modulesToSave": ["lm_head", "h.1.mlp"]}),
+    "saved-tower": ("gemma3", None, {"modulesToSave": ["q_proj"]}),
     "saved-router": ("mixtral", None, {"modulesToSave": ["gate"]}),
     "all": ("qwen3", "on loading", DORA | {"modulesToSave": ["norm", "down_proj"]}),
 }

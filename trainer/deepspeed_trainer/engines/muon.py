@@ -36,16 +36,13 @@ def hidden_matrices(
     linear = [m for m in model.modules() if isinstance(m, nn.Linear) or _is_conv1d(m)]
     others = [m for m in model.modules() if isinstance(m, nn.MultiheadAttention | nn.RNNBase)]
     in_layers = {p for layer in linear[:-1] + others for p in layer.parameters(recurse=False)}
-    in_layers -= {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+    in_layers -= {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}  # tied
     matrices = [(name, p) for name, p in model.named_parameters() if len(shape_of(p)) > 1]
+    in_layers |= {p for name, p in matrices if len(shape_of(p)) == 3 and "experts" in name}
     return {
         p
         for name, p in matrices[1:]
-        if p.requires_grad
-        and not _EMBEDDING_OR_HEAD.search(name)
-        and (
-            p in in_layers if len(shape_of(p)) == 2 else len(shape_of(p)) == 3 and "experts" in name
-        )
+        if p.requires_grad and p in in_layers and not _EMBEDDING_OR_HEAD.search(name)
     }
 
 
@@ -84,7 +81,7 @@ class Muon(torch.optim.AdamW):
         groups = self.param_groups
         self.param_groups = [group for group in groups if not group["muon"]]
         try:
-            super().step()  # type: ignore[no-untyped-call]
+            super().step()
         finally:
             self.param_groups = groups
         for group in groups:

@@ -280,10 +280,8 @@ class LanguageModel:
             return weights
 
         def read(name: str) -> torch.Tensor:
-            key = lora.base_name(name) or name
-            return (
-                quantization.unpacked(key, weights[name]) if key in quantization else weights[name]
-            )
+            key, weight = lora.base_name(name) or name, weights[name]
+            return quantization.unpacked(key, weight) if key in quantization else weight
 
         return LazyWeights(weights, read)
 
