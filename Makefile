@@ -57,6 +57,7 @@ cluster-down: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.fine_tuning
+	$(BIN)/python -m benchmarks.dpo
 	$(BIN)/python -m benchmarks.utilization
 	$(BIN)/python -m benchmarks.simulated
 	$(BIN)/python -m benchmarks.tokenization

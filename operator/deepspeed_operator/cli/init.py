@@ -72,5 +72,22 @@ def _write_sample_images(folder: Path) -> None:
     (folder / "colours.jsonl").write_text("".join(records))
 
 
-# For the workloads that have no built-in synthetic data.
-_SAMPLE_WRITERS = {"forecast": _write_sample_table, "vlm": _write_sample_images}
+def _write_sample_pairs(folder: Path) -> None:
+    records = []
+    for number in range(2, 22):
+        turns = {
+            "prompt": ("user", f"What is twice {number}?"),
+            "chosen": ("assistant", f"Twice {number} is {2 * number}."),
+            "rejected": ("assistant", "Work it out yourself."),
+        }
+        pair = {key: [{"role": role, "content": text}] for key, (role, text) in turns.items()}
+        records.append(json.dumps(pair) + "\n")
+    (folder / "pairs.jsonl").write_text("".join(records))
+
+
+# For the jobs that don't train on built-in synthetic data.
+_SAMPLE_WRITERS = {
+    "dpo": _write_sample_pairs,
+    "forecast": _write_sample_table,
+    "vlm": _write_sample_images,
+}

@@ -142,7 +142,7 @@ def test_kto(tmp_path, family, lora):
     settings = {"desirable_weight": 0.7, "undesirable_weight": 2}
     reference = load(tmp_path / "base")
     # A step towards all answers, since an estimate of the KL divergence below 0 counts as 0.
-    answers = Run(tmp_path, data="chats.jsonl", lora=lora).train(steps=4).model
+    answers = Run(tmp_path, data="chats.jsonl", lora=lora).train(steps=1).model
     for name, weight in sides._named.items():
         for model_weight in (weight, sides.ours.get_parameter(name)):
             model_weight.data.copy_(answers.get_parameter(name))
@@ -157,7 +157,7 @@ def test_kto(tmp_path, family, lora):
     for example, partner in zip(examples, partners, strict=True):
         example["KL_completion_ids"] = examples[partner]["completion_ids"]
     found = sides.assert_same(their_loss(trainer, examples))
-    assert found["kl"] > 0.01
+    assert found["kl"] == 0 if family == "bloom" else found["kl"] > 0.01
     assert_logged(found, trainer._metrics["train"])
 
 

@@ -1,6 +1,7 @@
 """Read records that judge answers, in the formats of TRL and LLaMA-Factory."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,9 @@ _LABEL_KEYS = ("label", "kto_tag")
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 # What becomes part of an answer's `prompt` or `completion`, or of its value.
 _READ_KEYS = (*_SIDES, *_LABEL_KEYS, *TURN_KEYS, "instruction", "input", "context", "history")
+_START_OF_WORD = re.compile(r" \w{0,24}\Z")  # a prompt that ended in it would split a token
 
+_NO_PROMPT = "there is no prompt: `chosen` and `rejected` must follow one, or begin with the same"
 _SAME = Finding("RecordsSkipped", "are skipped, because their two answers are the same")
 _MARGIN = Finding("FieldsIgnored", "have a field `margin`, which only a reward model reads")
 
@@ -157,6 +160,8 @@ def _pair(record: Record) -> tuple[list[Record], list[Finding]]:
     findings = []
     if _repeats_prompt(record, chosen, rejected):
         shared = min(_shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
+        if not shared:
+            raise BadRecord(_NO_PROMPT)
         turns, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         if not is_turns(record.get("prompt")):
             messages = conversations.parse({"messages": turns}).messages
@@ -172,9 +177,9 @@ def _split_texts(record: Record) -> tuple[str, str, str]:
     chosen, rejected = (text_of(record, side) for side in _SIDES)
     if record.get("prompt"):
         return text_of(record, "prompt"), chosen, rejected
-    prompt = chosen[: _shared_length(chosen, rejected)].removesuffix(" ")
+    prompt = _START_OF_WORD.sub("", chosen[: _shared_length(chosen, rejected)])
     if not prompt:
-        raise BadRecord("there is no `prompt`, and `chosen` and `rejected` don't begin with one")
+        raise BadRecord(_NO_PROMPT)
     return prompt, chosen[len(prompt) :], rejected[len(prompt) :]
 
 

@@ -60,6 +60,8 @@ def probe_workload(train: Train, storage: Path, cache: Path) -> Probe:
     workload = make_workload(train, context)
     workload.prepare()
     workload.open()
+    if workload.reference_scores:
+        notes.append("The time leaves out the reference pass: one forward pass over all samples.")
     samples = workload.training_samples() if substitutes else split(train, workload)[0]
     lengths = samples.lengths()
     batch = longest_sample(samples)

@@ -1,5 +1,6 @@
 """FLOPs of a causal language model by sequence length, with and without recomputation."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from deepspeed_trainer import compat
 from dsjob_runtime.perf.language_models import (
     Formula,
     attention_flops,
+    inference_flops,
     products,
     training_flops,
 )
@@ -39,6 +41,20 @@ class Flops:
         if not self.recomputed:
             return model, 0
         return model, sum(map(self.hardware, lengths)) - (saved if self.skips_logits else 0)
+
+    def plus(self, other: "Flops") -> "Flops":
+        """Return the FLOPs with those of a forward pass on the same tokens, unless unknown."""
+        if not self.model.per_token:
+            return self
+        own, others = self.model.per_pair, other.model.per_pair
+        per_pair = {window: own.get(window, 0) + others.get(window, 0) for window in own | others}
+        model = Formula(self.model.per_token + other.model.per_token, per_pair)
+        return dataclasses.replace(self, model=model, per_logits=self.per_logits + other.per_logits)
+
+
+def forward_flops(model: Any) -> Flops:
+    """Return the formulas of a pass with no gradients."""
+    return Flops(inference_flops(model), _ZERO, 2 * model.get_output_embeddings().weight.numel())
 
 
 def count_flops(model: Any, recomputes: bool, input_requires_grad: bool = False) -> Flops:

@@ -1,5 +1,6 @@
 """Distillation: the model learns a teacher's distribution over each target token."""
 
+import dataclasses
 import types
 from collections.abc import Callable
 from functools import cached_property
@@ -10,15 +11,17 @@ import torch
 
 from deepspeed_trainer.config.gpt import Gpt, GptModel
 from deepspeed_trainer.config.objective import Objective as Settings
-from deepspeed_trainer.contracts import Tensors
+from deepspeed_trainer.contracts import Samples, Tensors
 from deepspeed_trainer.data.sources import bad_data, bad_spec
 from deepspeed_trainer.weights import LazyWeights
 from deepspeed_trainer.workloads.common.causal_lm import attention, head
 from deepspeed_trainer.workloads.common.causal_lm.divergence import Divergence
+from deepspeed_trainer.workloads.common.causal_lm.flops import forward_flops
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
 from deepspeed_trainer.workloads.common.losses import NO_TARGET
 from deepspeed_trainer.workloads.gpt.exports import Exports, Weights
 from deepspeed_trainer.workloads.gpt.objectives.base import Objective, model_inputs
+from deepspeed_trainer.workloads.gpt.samples import TokenSamples
 
 _FIELD = "gpt.objective.teacher"
 _PRETRAINED = f"{_FIELD}.pretrained"
@@ -52,6 +55,10 @@ class Distill(Objective):
 
     def fingerprints(self) -> dict[str, str]:
         return {_PRETRAINED: self._teacher.fingerprints()[_PRETRAINED]}
+
+    def samples(self, rows: TokenSamples) -> Samples:
+        teaching = forward_flops(self._teacher.meta_model)
+        return dataclasses.replace(rows, flops=rows.flops.plus(teaching))
 
     def models(self) -> list[LanguageModel]:
         return [self.model, self._teacher]

@@ -1,5 +1,6 @@
 """Kahneman-Tversky Optimization (Ethayarajh et al., 2024), which needs no pairs."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from deepspeed_trainer.contracts import BATCH_MEAN, REFERENCE, Batch, Samples, Segment, Tensors
 from deepspeed_trainer.data.text.preferences import UnpairedTokenization
 from deepspeed_trainer.data.text.tokenization import Tokenization
+from deepspeed_trainer.workloads.common.causal_lm.flops import Flops, forward_flops
 from deepspeed_trainer.workloads.common.losses import NO_TARGET
 from deepspeed_trainer.workloads.gpt.objectives.preference import Preference, collate, log_probs
 from deepspeed_trainer.workloads.gpt.samples import Row, TokenSamples
@@ -21,8 +23,9 @@ MISMATCHED = "mismatched/"  # the prefix of those rows' tensors
 class _Answers(Samples):
     """Labelled answers. A batch also has each prompt with the answer of another sample."""
 
-    def __init__(self, source: TokenSamples, length: int, seed: int) -> None:
+    def __init__(self, source: TokenSamples, forward: Flops, length: int, seed: int) -> None:
         self._source = source
+        self._forward_only = dataclasses.replace(source, flops=forward)
         self._length = length
         # The other sample is a random one, since a neighbour often has the same prompt.
         cycle = np.random.default_rng(seed).permutation(len(source))
@@ -35,10 +38,15 @@ class _Answers(Samples):
     def batch(self, indices: Sequence[int], epoch: int) -> Batch:
         source, count = self._source, len(indices)
         batch = collate(source, list(map(source.row, indices)), count)
-        mismatched = collate(source, list(map(self._mismatched, indices)), count).tensors
-        tensors = {MISMATCHED + name: tensor for name, tensor in mismatched.items()}
+        mismatched = collate(self._forward_only, list(map(self._mismatched, indices)), count)
+        tensors = {MISMATCHED + name: tensor for name, tensor in mismatched.tensors.items()}
         is_desirable = torch.tensor([source.value(index) > 0 for index in indices])
-        return batch.with_tensors(tensors | {"isDesirable": is_desirable})
+        work, extra = batch.work, mismatched.work
+        work = work._replace(  # 0 means unknown
+            flops=work.flops and work.flops + extra.flops,
+            hardware_flops=work.hardware_flops and work.hardware_flops + extra.hardware_flops,
+        )
+        return Batch(batch.tensors | tensors | {"isDesirable": is_desirable}, work)
 
     def lengths(self) -> NDArray[np.integer] | None:
         return self._source.lengths()
@@ -80,7 +88,9 @@ class Kto(Preference):
         return UnpairedTokenization(**rules)
 
     def samples(self, rows: TokenSamples) -> Samples:
-        return _Answers(rows, self.options.data.sequence_length, self.context.seed)
+        with torch.device("meta"):
+            forward = forward_flops(self.model.build())
+        return _Answers(rows, forward, self.options.data.sequence_length, self.context.seed)
 
     def show_sample(self, tensors: Tensors) -> list[Segment]:
         return self._show_rows(
