@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from deepspeed_operator.controller.children.strategic_merge import merge
+from tests import s3
 from tests.helpers import job
 from tests.language_models import save_model
 from tests.local.test_simulated_gpu import (
@@ -21,6 +22,8 @@ from tests.train_jobs import close_to
 from tests.training import assert_like_one_rank
 
 pytestmark = pytest.mark.slow
+
+s3_server, bucket = s3.s3_server, s3.bucket
 
 OBJECTIVES = ("dpo", "kto", "orpo", "reward", "distill")
 LAYOUTS = {
@@ -70,6 +73,8 @@ def runs(module_runner):
             simulated[f"{objective}-gpu-{name}"] = case(train(objective, **changes))
     other = train("dpo", gpt={"model": {"pretrained": "other"}})
     cases |= {
+        # The second file has one sample, so one rank has none of it.
+        "two-files": case(train("dpo"), referenceFile=13),
         "lost": case(train("dpo"), copy="damaged"),
         "unstarted": case(train("dpo"), crashAt=1),
         "same-model": case(train("dpo"), copy="unstarted"),
@@ -126,6 +131,20 @@ def test_it_trains_on_simulated_gpus_within_the_budgets(runs, objective, precisi
         reference, _, _ = plain_run(train(objective), runs.storage)
         assert files.each("loss") == close_to(reference.losses, 1e-2)
         assert files.each("gradientNorm") == pytest.approx(reference.norms, rel=0.05)
+
+
+def test_the_references_scores_may_take_several_files(runs):
+    files = runs.files("two-files")
+    assert len(list(files.folder.glob("reference/training-*.npy"))) == 2
+    assert_like_plain_pytorch(files, train("dpo"), runs.storage)
+
+
+def test_a_run_in_a_bucket_resumes_with_its_references_scores(bucket, run):
+    write_inputs(run.storage)
+    in_bucket = case(train("dpo"), output=f"s3://{s3.BUCKET}/dpo")
+    run.many({"half": in_bucket | {"stopAt": 3}, "resumed": in_bucket}, ranksPerWorker=2)
+    assert "Resumed" in run.files("resumed").seen["notices"]
+    assert_like_plain_pytorch(run.files("resumed"), train("dpo"), run.storage)
 
 
 def test_a_resume_without_the_references_scores_is_refused(runs):

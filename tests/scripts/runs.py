@@ -11,6 +11,7 @@ A case has `train`, and may have:
   jobId             the job's ID, if it is to be another job
   freeMemory        the bytes that the snapshots find free
   exportFileBytes   the size of an export's files
+  referenceFile     the samples in each file of the reference's scores
   stopAt            the step in which the last rank gets SIGTERM
   stopWhile         the phase in which all ranks get SIGTERM
   fillAt            the step after which the disk is almost full
@@ -44,6 +45,8 @@ from deepspeed_trainer.engines.deepspeed import gloo
 from deepspeed_trainer.env import RankEnv
 from deepspeed_trainer.job import train
 from deepspeed_trainer.memory import free_memory
+from deepspeed_trainer.training import reference
+from deepspeed_trainer.training.reference import SAMPLES_PER_FILE
 from deepspeed_trainer.weights import SHARD_BYTES
 from dsjob_runtime.failures import PROGRAM_ERROR, JobError
 from dsjob_runtime.rank import heartbeat, records
@@ -129,6 +132,7 @@ def run(name, case):
         job_id=case.get("jobId", env.job_id),
     )
     export.SHARD_BYTES = case.get("exportFileBytes", SHARD_BYTES)
+    reference.SAMPLES_PER_FILE = case.get("referenceFile", SAMPLES_PER_FILE)
     snapshots.free_memory = lambda: case.get("freeMemory") or free_memory()
 
     def on_record(record):

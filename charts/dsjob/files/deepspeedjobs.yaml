@@ -438,6 +438,87 @@ spec:
                         - fieldPath: .validationSplit
                           message: can't be used with validationPath
                           rule: '!has(self.validationSplit) || !has(self.validationPath)'
+                      objective:
+                        description: What the model learns from the data.
+                        properties:
+                          name:
+                            description: '`sft` predicts the data''s tokens. `dpo` and `orpo` learn from
+                              pairs of a chosen and a rejected answer, and `kto` from single answers that
+                              are labelled good or bad. `reward` trains a reward model on pairs. `distill`
+                              learns a teacher''s predictions. Default: "sft".'
+                            enum:
+                            - sft
+                            - dpo
+                            - kto
+                            - orpo
+                            - reward
+                            - distill
+                            type: string
+                          beta:
+                            description: 'dpo and kto: higher values keep the model closer to its initial
+                              weights. orpo: the weight of the odds-ratio loss. Default: 0.1.'
+                            exclusiveMinimum: true
+                            type: number
+                            minimum: 0
+                          loss:
+                            description: 'dpo: the original loss, IPO, or Robust DPO. Default: "sigmoid".'
+                            enum:
+                            - sigmoid
+                            - ipo
+                            - robust
+                            type: string
+                          labelSmoothing:
+                            description: 'dpo: the probability that a pair is labelled the wrong way round.
+                              Not for `ipo`. Default: 0.0.'
+                            exclusiveMaximum: true
+                            minimum: 0
+                            type: number
+                            maximum: 0.5
+                          desirableWeight:
+                            description: 'kto: the weight of the good answers'' loss. Default: 1.0.'
+                            minimum: 0
+                            type: number
+                          undesirableWeight:
+                            description: 'kto: the weight of the bad answers'' loss. Default: 1.0.'
+                            minimum: 0
+                            type: number
+                          centerRewards:
+                            description: 'reward: the weight of a penalty that keeps the mean reward near
+                              zero, such as 0.01. Default: 0.0.'
+                            minimum: 0
+                            type: number
+                          teacher:
+                            description: 'distill: the model to imitate. It must have the same tokenizer.'
+                            properties:
+                              pretrained:
+                                maxLength: 1024
+                                minLength: 1
+                                pattern: ^[^\x00]*$
+                                type: string
+                                description: Model folder, its URL, or a Hugging Face Hub ID. Set HF_TOKEN
+                                  for private or gated models.
+                              revision:
+                                maxLength: 256
+                                minLength: 1
+                                pattern: ^[^\x00]*$
+                                type: string
+                                description: Branch, tag or commit on the Hub. A run stays pinned to the
+                                  commit that it started with.
+                            type: object
+                          temperature:
+                            description: 'distill: both models'' logits are divided by this. Default:
+                              1.0.'
+                            exclusiveMinimum: true
+                            type: number
+                            minimum: 0
+                          interpolation:
+                            description: 'distill: 0 is the forward KL divergence, 1 the reverse one,
+                              and a value between them the generalized Jensen-Shannon divergence. Default:
+                              0.0.'
+                            maximum: 1
+                            minimum: 0
+                            type: number
+                        type: object
                       tokenizer:
                         maxLength: 1024
                         minLength: 1

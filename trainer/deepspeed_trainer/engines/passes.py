@@ -32,9 +32,8 @@ class ForwardRunner:
         """Return a micro-batch's summed loss, or for padding a zero that still has gradients."""
         loss = self.workload.summed_loss(self.model, self._on_device(batch))
         if isinstance(loss, dict):
-            self._add(
-                self._step_sums, {name: t for name, t in loss.items() if name != "loss"}, batch
-            )
+            others = {name: value for name, value in loss.items() if name != "loss"}
+            self._add(self._step_sums, others, batch)
             loss = loss["loss"]
         return loss if batch.work.weight else loss * 0
 
