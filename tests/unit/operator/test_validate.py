@@ -103,7 +103,7 @@ def test_every_example_and_template_is_valid_and_fits_the_schema():
 
 
 def test_every_built_in_workload_has_a_template():
-    assert {path.stem for path in TEMPLATES.glob("*.yaml")} == set(BUILT_IN)
+    assert {path.stem for path in TEMPLATES.glob("*.yaml")} == {*BUILT_IN, "dpo"}
 
 
 @pytest.mark.parametrize("name", PAGES)
