@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from deepspeed_trainer.config.gpt import Gpt, GptModel
+from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.config.objective import Objective as Settings
 from deepspeed_trainer.contracts import Samples, Tensors
 from deepspeed_trainer.data.sources import bad_data, bad_spec
@@ -87,8 +87,8 @@ class Distill(Objective):
     @cached_property
     def _teacher(self) -> LanguageModel:
         assert self.settings.teacher
-        options = Gpt(model=GptModel(**self.settings.teacher.as_given()), data=self.options.data)
-        return LanguageModel(options, self.context, field=_FIELD)
+        given = {"model": self.settings.teacher.as_given(), "data": self.options.data}
+        return LanguageModel(Gpt.model_validate(given), self.context, field=_FIELD)
 
 
 def _stay_in_eval_mode(teacher: Any, mode: bool = True) -> Any:
