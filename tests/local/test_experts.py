@@ -1,5 +1,8 @@
 """Mixture-of-experts models under `parallel.expert`."""
 
+import json
+import math
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -34,6 +37,12 @@ def with_lora(train):
     return train | {"gpt": train["gpt"] | {"lora": {"experts": True}}}
 
 
+def preferring(train):
+    data = {"path": "pairs.jsonl", "sequenceLength": 64}
+    gpt_settings = train["gpt"] | {"data": data, "objective": {"name": "dpo"}}
+    return train | {"gpt": gpt_settings, "globalBatchSize": 4, "microBatchSize": 1}
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     with Runner(tmp_path_factory.mktemp("experts")) as runner:
@@ -52,6 +61,12 @@ def run(tmp_path_factory):
         two["zero-3"] = {"train": moe(parallel={"zero": 3})}
         two["lora-zero-3"] = {"train": with_lora(moe(parallel={"zero": 3}))}
         runner.define({"lora": {"train": with_lora(moe(engine="torch"))}}, env=ONE_THREAD)
+        runner.define({"dpo-alone": {"train": preferring(moe(engine="torch"))}}, env=ONE_THREAD)
+        two["dpo"] = {"train": preferring(split())}
+        pairs = (
+            {"prompt": "Tide?", "chosen": "Low" * n, "rejected": "Up" * n} for n in range(1, 9)
+        )
+        (runner.storage / "pairs.jsonl").write_text("".join(f"{json.dumps(p)}\n" for p in pairs))
         runner.define({"on-gpus": {"train": split()}}, **TWO_GPUS)
         two["indivisible"] = {"train": split("three")}
         runner.define(two, ranksPerWorker=2, env=ONE_THREAD)
@@ -91,6 +106,13 @@ def test_the_experts_load_and_their_loss_are_reported_as_on_one_rank(run):
     assert split_lines == [pytest.approx(line, rel=1e-4) for line in alone]
     assert alone[0].keys() == {"loadBalancingLoss", "expertLoad/max", "expertLoad/min"}
     assert alone[0]["expertLoad/min"] < 1 < alone[0]["expertLoad/max"]
+
+
+def test_dpo_matches_one_rank_and_has_the_load_balancing_loss(run):
+    files = run.files("dpo")
+    assert files.each("loss") == close_to(run.files("dpo-alone").each("loss"), 1e-5)
+    balancing = files.lines[0]["custom"]["loadBalancingLoss"]
+    assert files.lines[0]["loss"] == close_to(math.log(2) + 0.001 * balancing, 1e-5)
 
 
 def test_it_trains_in_bf16(run):

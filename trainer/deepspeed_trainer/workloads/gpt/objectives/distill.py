@@ -1,5 +1,6 @@
 """Distillation: the model learns a teacher's distribution over each target token."""
 
+import dataclasses
 import types
 from collections.abc import Callable
 from functools import cached_property
@@ -8,17 +9,19 @@ from typing import Any
 
 import torch
 
-from deepspeed_trainer.config.gpt import Gpt, GptModel
+from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.config.objective import Objective as Settings
-from deepspeed_trainer.contracts import Tensors
+from deepspeed_trainer.contracts import Samples, Tensors
 from deepspeed_trainer.data.sources import bad_data, bad_spec
 from deepspeed_trainer.weights import LazyWeights
 from deepspeed_trainer.workloads.common.causal_lm import attention, head
 from deepspeed_trainer.workloads.common.causal_lm.divergence import Divergence
+from deepspeed_trainer.workloads.common.causal_lm.flops import forward_flops
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
 from deepspeed_trainer.workloads.common.losses import NO_TARGET
 from deepspeed_trainer.workloads.gpt.exports import Exports, Weights
 from deepspeed_trainer.workloads.gpt.objectives.base import Objective, model_inputs
+from deepspeed_trainer.workloads.gpt.samples import TokenSamples
 
 _FIELD = "gpt.objective.teacher"
 _PRETRAINED = f"{_FIELD}.pretrained"
@@ -53,6 +56,10 @@ class Distill(Objective):
     def fingerprints(self) -> dict[str, str]:
         return {_PRETRAINED: self._teacher.fingerprints()[_PRETRAINED]}
 
+    def samples(self, rows: TokenSamples) -> Samples:
+        teaching = forward_flops(self._teacher.meta_model)
+        return dataclasses.replace(rows, flops=rows.flops.plus(teaching))
+
     def models(self) -> list[LanguageModel]:
         return [self.model, self._teacher]
 
@@ -80,8 +87,8 @@ class Distill(Objective):
     @cached_property
     def _teacher(self) -> LanguageModel:
         assert self.settings.teacher
-        options = Gpt(model=GptModel(**self.settings.teacher.as_given()), data=self.options.data)
-        return LanguageModel(options, self.context, field=_FIELD)
+        given = {"model": self.settings.teacher.as_given(), "data": self.options.data}
+        return LanguageModel(Gpt.model_validate(given), self.context, field=_FIELD)
 
 
 def _stay_in_eval_mode(teacher: Any, mode: bool = True) -> Any:
