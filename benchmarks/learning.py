@@ -89,8 +89,21 @@ def vit(storage):
     ]
 
 
-def vlm(storage):
+def write_digits(storage):
     subprocess.run([sys.executable, ROOT / "examples/digits.py", storage / "digits"], check=True)
+
+
+def pretrained(storage):
+    """Compare a fine-tuned ViT-base with the small ViT that learns from scratch."""
+    write_digits(storage)
+    return {
+        name: result_of(example(f"{name}.yaml"), storage)["validation"]
+        for name in ("vit", "vit-pretrained")
+    }
+
+
+def vlm(storage):
+    write_digits(storage)
     correct = {}
     for name in ("vlm-connector", "vlm-tune"):
         result_of(example(f"{name}.yaml"), storage)
@@ -110,7 +123,7 @@ def vlm(storage):
 
 
 if __name__ == "__main__":
-    for run in (forecast, vit, budget, bert, vlm):
+    for run in (forecast, vit, pretrained, budget, bert, vlm):
         if run.__name__ in (sys.argv[1:] or [run.__name__]):
             with tempfile.TemporaryDirectory() as folder:
                 print(

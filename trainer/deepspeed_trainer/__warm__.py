@@ -19,6 +19,10 @@ def _modules(train: dict[str, Any]) -> Iterator[str]:
     yield from engine.warm_imports
     for workload in train.keys() & set(BUILT_IN):
         yield f"deepspeed_trainer.workloads.{workload}.workload"
+        if workload in ("vit", "vlm") and "pretrained" in (
+            train[workload].get("model") or train[workload]
+        ):
+            yield f"deepspeed_trainer.workloads.{workload}.pretrained.workload"
         if workload in ("gpt", "vlm"):
             yield "transformers.models.llama.modeling_llama"
         if "lora" in train[workload]:

@@ -16,7 +16,8 @@ def make_workload(config: Train, context: Context) -> Workload:
     if config.custom:
         return _custom_class(config.custom, context)(config.custom.options, context)
     name = config.workload_name
-    module = importlib.import_module(f"deepspeed_trainer.workloads.{name}.workload")
+    package = f"{name}.pretrained" if config.workload.is_whole_model else name
+    module = importlib.import_module(f"deepspeed_trainer.workloads.{package}.workload")
     workload: Workload = getattr(module, f"{name.capitalize()}Workload")(config.workload, context)
     return workload
 

@@ -4,10 +4,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from deepspeed_trainer.config.base import FilePath, Model, field_error, nearest_divisors, one_of
+from deepspeed_trainer.config.base import (
+    FilePath,
+    Model,
+    Name,
+    field_error,
+    nearest_divisors,
+    one_of,
+)
 from deepspeed_trainer.config.workload import (
     HEADS_DIVIDE,
     Parallelism,
+    Pretrained,
     SizedModel,
     WorkloadSettings,
 )
@@ -34,13 +42,14 @@ PRESETS = {
 Augmentation = Literal["crop", "flip", "color", "autoAugment"]
 Side = Annotated[int, Field(ge=1, le=1 << 16)]
 
-_ONE_MODEL = one_of("preset", "layers", "mit")
+_ONE_MODEL = one_of("preset", "layers", "mit", "pretrained")
 _ONE_SOURCE = one_of("path", "synthetic")
 _MIT_MIN_SIDE = 32  # the stride of its last stage
 
 
-class VitModel(SizedModel):
-    """The model: a ViT from a preset or explicit sizes, or a Mix Transformer."""
+class VitModel(SizedModel, Pretrained):
+    """The model: a ViT from a preset or explicit sizes, a Mix Transformer, or any pretrained image
+    classifier of transformers."""
 
     cel = (_ONE_MODEL, *SizedModel.cel, HEADS_DIVIDE)
 
@@ -59,6 +68,11 @@ class VitModel(SizedModel):
     """Type of position embeddings."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout probability for hidden states."""
+    image_size: Side | None = None
+    """Side length of a pretrained model's inputs. Defaults to that of its image processor."""
+    freeze: list[Name] | None = Field(None, max_length=256)
+    """Modules of a pretrained model that are not trained, such as vit.embeddings. Names can have
+    the wildcards of a shell."""
 
     @property
     def sizes(self) -> tuple[int, int, int] | None:
@@ -73,11 +87,16 @@ class VitModel(SizedModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.require_one(_ONE_MODEL, self.preset, self.layers, self.mit)
+        self.require_one(_ONE_MODEL, self.preset, self.layers, self.mit, self.pretrained)
         if self.preset is not None and self.preset not in PRESETS:
             raise field_error(f"must be one of {', '.join(PRESETS)}", "preset")
-        if self.mit and (fields := self.changed("feed_forward", "patch", "pooling", "positions")):
+        of_vit = ("feed_forward", "patch", "pooling", "positions")
+        if self.mit and (fields := self.changed(*of_vit)):
             raise field_error("can't be used with mit", fields[0])
+        if self.pretrained and (fields := self.changed(*of_vit, "dropout")):
+            raise field_error("can't be used with pretrained, whose config sets it", fields[0])
+        if not self.pretrained and (fields := self.changed("revision", "image_size", "freeze")):
+            raise field_error("needs pretrained", fields[0])
         return self
 
 
@@ -140,11 +159,15 @@ class Vit(WorkloadSettings):
     model: VitModel
     data: VitData
 
+    @property
+    def is_whole_model(self) -> bool:
+        return bool(self.model.pretrained)
+
     def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
         if split != "sequence":
             return super().parallelism_error(split, degree)
         if not self.model.sizes:
-            return "can't be used with vit.model.mit"
+            return f"can't be used with vit.model.{'mit' if self.model.mit else 'pretrained'}"
         _, _, heads = self.model.sizes
         if heads % degree:
             return f"must divide the model's {heads} heads, as {nearest_divisors(heads, degree)}"
@@ -154,4 +177,11 @@ class Vit(WorkloadSettings):
     def _check(self) -> Self:
         if self.model.mit and (len(self.data.size) > 2 or min(self.data.size) < _MIT_MIN_SIDE):
             raise field_error(f"for mit, must be two sides of {_MIT_MIN_SIDE} or more", "data.size")
+        if self.model.pretrained:
+            if fields := self.data.changed("size", "channels"):
+                problem = "can't be used with model.pretrained. To resize, set model.imageSize"
+                raise field_error(problem, f"data.{fields[0]}")
+            if fields := self.data.changed("labels", "validation_labels"):
+                problem = "is for arrays, and model.pretrained needs image files"
+                raise field_error(problem, f"data.{fields[0]}")
         return self

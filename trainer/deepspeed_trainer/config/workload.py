@@ -27,6 +27,11 @@ class WorkloadSettings(Model):
     # instead, and settings that do not affect training.
     changeable_on_resume: ClassVar[tuple[str, ...]] = ()
 
+    @property
+    def is_whole_model(self) -> bool:
+        """Whether the job fine-tunes a transformers model in place of the workload's own."""
+        return False
+
     def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
         """Return an error message if the settings rule out this kind and size of parallelism."""
         return "can't be used with this workload"

@@ -68,13 +68,22 @@ def read_augmented(
     return np.atleast_3d(np.asarray(image))
 
 
+def read_for_processor(
+    path: Path, channels: int, size: Size, augmentations: Container[str], seed: list[int]
+) -> Image.Image:
+    """Return an augmented image, which keeps its own size unless it is cropped to `size`."""
+    image = read_image(path, channels)
+    size = size if "crop" in augmentations else image.size
+    return _augment(image, size, augmentations, np.random.default_rng(seed))
+
+
 def _augment(
     image: Image.Image, size: Size, augmentations: Container[str], rng: np.random.Generator
 ) -> Image.Image:
     """Resize the image to `size`, applying the named augmentations."""
     if "crop" in augmentations:
         image = random_crop(image, size, _MIN_CROP_AREA, rng)
-    else:
+    elif image.size != size:
         image = centre_crop(image, size)
     if "flip" in augmentations and rng.random() < 0.5:
         image = ImageOps.mirror(image)

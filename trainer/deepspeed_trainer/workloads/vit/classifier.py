@@ -17,7 +17,7 @@ from deepspeed_trainer.data.loader import map_samples
 from deepspeed_trainer.workloads.vit import transformer
 from deepspeed_trainer.workloads.vit.patches import Patches
 
-_CONFIG_FILE = "vit.json"
+CONFIG_FILE = "vit.json"
 # ImageNet's mean and standard deviation for values in [0, 1], by the number of channels.
 _IMAGENET = {3: ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]), 1: ([0.449], [0.226])}
 _MAX_VALUES = 1 << 18  # read from each sample to estimate the mean and standard deviation
@@ -83,11 +83,11 @@ class Classifier:
         data = {"size": self.options.data.size, "channels": self.options.data.channel_count}
         settings = {"model": self.options.model.as_json(), "data": data}
         fitted = {"classes": self.classes, "mean": self.mean, "deviation": self.deviation}
-        (folder / _CONFIG_FILE).write_text(json.dumps(settings | fitted, indent=2))
+        (folder / CONFIG_FILE).write_text(json.dumps(settings | fitted, indent=2))
 
     @staticmethod
     def read(folder: Path) -> "Classifier":
-        saved = json.loads((folder / _CONFIG_FILE).read_bytes())
+        saved = json.loads((folder / CONFIG_FILE).read_bytes())
         settings = {"model": saved.pop("model"), "data": saved.pop("data") | {"path": "-"}}
         return Classifier(Vit.model_validate(settings), **saved)
 

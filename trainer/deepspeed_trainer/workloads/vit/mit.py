@@ -40,7 +40,7 @@ def training_flops(options: Vit, classes: list[str], recomputes: bool) -> tuple[
 
     def count() -> float:
         pixels = torch.empty(1, options.data.channel_count, *options.data.size, device="meta")
-        with FlopCounterMode(display=False, custom_mapping=_CONVOLUTIONS) as counter:
+        with FlopCounterMode(display=False, custom_mapping=CONVOLUTIONS) as counter:
             model(pixels).logits.sum().backward()
         return float(counter.get_total_flops())
 
@@ -62,4 +62,4 @@ def _convolution_backward(gradient: Any, _: Any, weight: Any, *others: Any, **__
     return int(2 * gradient.numel() * weight[1:].numel() * sum(output_mask[:2]))
 
 
-_CONVOLUTIONS = {torch.ops.aten.convolution_backward: _convolution_backward}
+CONVOLUTIONS = {torch.ops.aten.convolution_backward: _convolution_backward}

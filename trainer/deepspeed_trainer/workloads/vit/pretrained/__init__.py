@@ -1,0 +1,1 @@
+"""`vit.model.pretrained`: fine-tuning an image classifier of transformers."""
