@@ -14,6 +14,7 @@ from deepspeed_trainer.config.train import Train
 from deepspeed_trainer.contracts import Context
 from deepspeed_trainer.data.sampling import SampleOrder
 from deepspeed_trainer.engines.passes import checkpoint_activations
+from deepspeed_trainer.engines.replicas import init_buffers
 from deepspeed_trainer.registry import make_workload
 from deepspeed_trainer.storage.folder import FolderStorage
 from deepspeed_trainer.tools.predict import predict
@@ -62,6 +63,7 @@ def initial_model(workload):
     model = workload.build_model()
     for name, parameter in model.named_parameters():
         parameter.data.copy_(workload.initial_weight(name, parameter.shape))
+    init_buffers(model, workload.initial_weight)
     return model
 
 

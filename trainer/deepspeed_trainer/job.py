@@ -33,7 +33,7 @@ from deepspeed_trainer.storage.mount import is_posix_folder
 from deepspeed_trainer.training import oom_backoff, output, restore
 from deepspeed_trainer.training.init_from import initial_weights
 from deepspeed_trainer.training.loop import Loop
-from deepspeed_trainer.training.result import export_model, write_result
+from deepspeed_trainer.training.result import check_push, export_model, write_result
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.tokens import resume_token_count
 from dsjob_runtime import failures
@@ -59,6 +59,7 @@ def train(
 
 def _train(run: Run, engine_overrides: dict[str, Any]) -> bool:
     config, comm = run.config, run.comm
+    comm.run_on_rank_zero(lambda: check_push(run))
     engine = RebuildableEngine(lambda: start_engine(run, engine_overrides))
     restore.load_newest(run, engine)
     spec = ENGINES[config.engine]

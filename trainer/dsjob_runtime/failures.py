@@ -93,6 +93,13 @@ DOWNLOAD_FAILED = _register(
     advice="Check that the pods can reach the Hub or the URL, or put the files on the volume and "
     "give their path.",
 )
+UPLOAD_FAILED = _register(
+    "UploadFailed",
+    action="Retry",
+    cause="The Hugging Face Hub could not be reached for `export.hub`.",
+    advice="Check that the pods can reach the Hub. A finished model is still in the run directory, "
+    "and the same job pushes it without training again.",
+)
 POD_FAILED = _register(
     "PodFailed",
     action="Retry",
@@ -139,7 +146,8 @@ ACCESS_DENIED = _register(
     "AccessDenied",
     action="Fail",
     cause="The Hugging Face Hub rejected the token.",
-    advice="Set `HF_TOKEN` in `env`, from a Secret, and accept the model's terms.",
+    advice="Set `HF_TOKEN` in `env`, from a Secret, and accept the model's terms. For "
+    "`export.hub`, the token needs write access.",
 )
 COMMAND_NOT_FOUND = _register(
     "CommandNotFound",

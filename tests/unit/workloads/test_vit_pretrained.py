@@ -9,7 +9,6 @@ import transformers
 from pydantic import ValidationError
 
 from deepspeed_trainer.config.train import Train
-from deepspeed_trainer.engines.replicas import init_buffers
 from deepspeed_trainer.sizing.tracing import trace
 from deepspeed_trainer.tools.estimate.samples import probe_workload
 from deepspeed_trainer.weights import stored_tensors, write_weights
@@ -29,7 +28,6 @@ class Tuning:
         self.folder = storage / "export"
         self.workload = open_workload("vit", settings(**options), storage)
         self.model = initial_model(self.workload)
-        init_buffers(self.model, self.workload.initial_weight)
         self.samples = self.workload.training_samples()
         self.files = [storage / "images" / key for key in self.samples.split.keys]
 

@@ -15,6 +15,8 @@ from dsjob_runtime.wire.urls import is_url, source_problem
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 FilePath = Annotated[Text, Field(min_length=1, max_length=1024)]
 Name = Annotated[Text, Field(min_length=1, max_length=256)]  # of a field or a column
+# With no user or password, which would be stored with the run.
+ServerUrl = Annotated[str, Field(pattern=r"^https?://[^\s/@]+(/\S*)?$", max_length=1024)]
 
 
 def _check_encoding(name: str) -> str:

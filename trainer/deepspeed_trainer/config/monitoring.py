@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from deepspeed_trainer.config.base import Model, Text
+from deepspeed_trainer.config.base import Model, ServerUrl, Text
 from deepspeed_trainer.config.span import Interval, Span
 
 
@@ -69,14 +69,26 @@ class Wandb(Model):
     """Whether to log only to the run's folder, for a later `wandb sync`."""
 
 
+class Mlflow(Model):
+    """Log to MLflow. Set MLFLOW_TRACKING_TOKEN or other credentials in spec.env."""
+
+    tracking_uri: ServerUrl
+    """URL of the tracking server."""
+    experiment: Text = Field("Default", min_length=1, max_length=256)
+    """Experiment name. It is created if it is missing."""
+    name: Text | None = Field(None, min_length=1, max_length=128)
+    """Run name. Defaults to the name of the run's folder."""
+
+
 class Logging(Model):
     """Logging in addition to metrics.jsonl, which records every step."""
 
     tensorboard: bool = False
     """Whether to write TensorBoard event files to the run's folder."""
     wandb: Wandb | None = None
+    mlflow: Mlflow | None = None
     every: Span = Span(steps=10)
-    """How often to log to TensorBoard and wandb. Defaults to every 10 steps. Validation results are
+    """How often to log to the trackers. Defaults to every 10 steps. Validation results are
     always logged."""
     histograms: Span | None = None
     """How often to log histograms of the weights and gradients. Disabled by default."""

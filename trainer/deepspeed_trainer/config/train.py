@@ -14,6 +14,7 @@ from deepspeed_trainer.config.gpt import Gpt
 from deepspeed_trainer.config.monitoring import EarlyStop, Logging, Profile, Validation
 from deepspeed_trainer.config.optimizer import LossScale, Optimizer, Schedule
 from deepspeed_trainer.config.parallel import Offload, Parallel
+from deepspeed_trainer.config.push import Push
 from deepspeed_trainer.config.span import Span, Stop
 from deepspeed_trainer.config.vit import Vit
 from deepspeed_trainer.config.vlm import Vlm
@@ -93,6 +94,7 @@ class Export(Model):
     """Precision of the exported weights."""
     adapter_only: bool = False
     """Whether to export only the adapter of `gpt.lora`, and not the merged model."""
+    hub: Push | None = None
 
 
 class Train(Model):

@@ -1,10 +1,11 @@
 """Settings of the `vlm` workload."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from deepspeed_trainer.config.base import (
+    Cel,
     Encoding,
     FilePath,
     Location,
@@ -26,6 +27,10 @@ Part = Literal["vision", "connector", "qformer", "queries", "projection", "langu
 
 _ONE_MODEL = one_of("pretrained", "layers")
 _ONE_SOURCE = one_of("path", "paths")
+_WHOLE_OR_PARTS = Cel(
+    "has(self.vision) == has(self.language) && has(self.vision) != has(self.pretrained)",
+    "give either pretrained, or both vision and language",
+)
 
 
 class Vision(SizedModel, Pretrained):
@@ -94,7 +99,7 @@ class VlmData(Model):
     frames: int = Field(32, ge=1, le=4096)
     """Maximum number of frames to sample from a video, evenly spaced."""
     augment: list[Literal["crop", "flip"]] = Field(["crop", "flip"], max_length=2)
-    """Training augmentations."""
+    """Training augmentations. `vlm.pretrained` has none."""
     chat_template: Text | None = Field(None, min_length=1, max_length=65536)
     """Jinja chat template that overrides the tokenizer's."""
     allow_dropped: bool = False
@@ -107,8 +112,11 @@ class VlmData(Model):
         return self
 
 
-class Vlm(WorkloadSettings):
-    """A vision encoder, a connector and a Llama-, Mistral- or Qwen-style language model."""
+class Vlm(WorkloadSettings, Pretrained):
+    """A whole pretrained Qwen-VL, Gemma or SmolVLM model, or else a vision encoder, a connector and
+    a Llama-, Mistral- or Qwen-style language model."""
+
+    cel = (_WHOLE_OR_PARTS,)
 
     changeable_on_resume = (
         "data.path",
@@ -118,9 +126,12 @@ class Vlm(WorkloadSettings):
         "tokenizer",
     )
 
-    vision: Vision
+    image_processor: dict[str, Any] | None = None
+    """Settings that override those of the image processor of `pretrained`, by their names in
+    transformers, such as do_image_splitting."""
+    vision: Vision | None = None
     connector: Connector = Connector()
-    language: GptModel
+    language: GptModel | None = None
     freeze: list[Part] = Field(["vision"], max_length=6)
     """Parts of the model to freeze. `connector` covers `qformer`, `queries` and `projection`."""
     lora: Lora | None = None
@@ -129,20 +140,49 @@ class Vlm(WorkloadSettings):
     """Tokenizer folder or Hugging Face Hub ID. Defaults to the language model's tokenizer, or else
     a byte-level one."""
 
+    @property
+    def is_whole_model(self) -> bool:
+        return bool(self.pretrained)
+
+    @property
+    def language_model(self) -> GptModel:
+        """The source or the size of the model that has the language model."""
+        return self.language or GptModel(pretrained=self.pretrained, revision=self.revision)
+
     def is_frozen(self, part: Part) -> bool:
         in_connector = part in ("qformer", "queries", "projection")
         return part in self.freeze or (in_connector and "connector" in self.freeze)
 
     def parallelism_error(self, split: Parallelism, degree: int) -> str | None:
+        if not self.language:
+            return "can't be used with vlm.pretrained"
         if split == "pipeline":
             return self.language.pipeline_error(degree)
         return super().parallelism_error(split, degree)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not bool(self.vision) == bool(self.language) != bool(self.pretrained):
+            raise _WHOLE_OR_PARTS.error()
+        if self.pretrained:
+            self._check_whole_model()
+        elif fields := self.changed("revision", "image_processor"):
+            raise field_error("needs pretrained", fields[0])
         parts: list[Part] = ["vision", "projection", "language"]
         if self.connector.type == "qformer":
             parts += ["qformer", "queries"]
-        if all(map(self.is_frozen, parts)) and not (self.lora or self.vision.train_positions):
+        trains_positions = self.vision and self.vision.train_positions
+        if all(map(self.is_frozen, parts)) and not (self.lora or trains_positions):
             raise field_error("leaves nothing to train", "freeze")
         return self
+
+    def _check_whole_model(self) -> None:
+        if "augment" not in self.data.model_fields_set:
+            self.__dict__["data"] = self.data.model_copy(update={"augment": []})
+        unused = self.changed("connector", "tokenizer")
+        unused += [f"data.{name}" for name in self.data.changed("frames")]
+        unused += ["data.augment"] if self.data.augment else []
+        if unused:
+            raise field_error("can't be used with pretrained", unused[0])
+        if not set(self.freeze) <= {"vision", "connector", "language"}:
+            raise field_error("with pretrained, can have vision, connector and language", "freeze")

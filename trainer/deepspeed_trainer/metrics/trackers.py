@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. Rank 0 writes to them, and their errors never stop a run."""
+"""The experiment trackers. Rank 0 writes to them, and their errors never stop a run."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ import numpy as np
 from deepspeed_trainer.checkpoint.run_directory import RunIdentity
 from deepspeed_trainer.config.monitoring import Logging, Wandb
 from deepspeed_trainer.metrics.histograms import Histogram
+from deepspeed_trainer.metrics.mlflow_tracker import MlflowTracker
 from dsjob_runtime.rank import records
 
 
@@ -33,6 +34,9 @@ class Trackers:
         if config.wandb:
             with self._disable_on_error("Weights & Biases"):
                 self._active["Weights & Biases"] = _Wandb(config.wandb, run, folder)
+        if config.mlflow:
+            with self._disable_on_error("MLflow"):
+                self._active["MLflow"] = MlflowTracker(config.mlflow, run, folder.name)
 
     def log(self, step: int, scalars: dict[str, float], histograms: dict[str, Histogram]) -> None:
         for name, tracker in list(self._active.items()):

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from deepspeed_trainer.checkpoint import formats
+from deepspeed_trainer.checkpoint import formats, push
 from deepspeed_trainer.checkpoint.export import Part
 from deepspeed_trainer.checkpoint.run_directory import RESULT
 from deepspeed_trainer.contracts import Workload
@@ -11,8 +11,21 @@ from deepspeed_trainer.engines.base import Engine
 from deepspeed_trainer.memory import free_memory
 from deepspeed_trainer.storage import transfer
 from deepspeed_trainer.training.run import Run
+from dsjob_runtime import failures
+from dsjob_runtime.failures import JobError
 from dsjob_runtime.perf.device import device_name
 from dsjob_runtime.rank import records
+
+
+def check_push(run: Run) -> None:
+    """Fail now if the final export could not be pushed. Only rank 0 calls this."""
+    if not (hub := run.config.export.hub):
+        return
+    if not run.env.shares_output:
+        problem = "the workers share no output folder, so there would be no model to push"
+        raise JobError(failures.INVALID_SPEC, f"spec.train.export.hub: {problem}")
+    # An outage of the Hub must not keep a run from resuming.
+    push.check_repository(hub, may_be_unreachable=run.state.position.step > 0)
 
 
 def export_model(run: Run) -> None:
@@ -70,6 +83,10 @@ def write_result(run: Run, engine: Engine, summary: dict[str, Any], reason: str)
         except Exception as error:  # the model is written, and a retry would fail the same way
             message = f"result.json lacks the workload's entries: {error!r}"
             records.send(records.Notice("ResultIncomplete", message, warning=True))
+        if hub := run.config.export.hub:
+            with transfer.reading(directory.model, directory.local_cache.local_path()) as folder:
+                run.fence.check()
+                result["hub"] = push.push(hub, folder, step)
     directory.abort_uploads(run.fence.check)
     formats.save(directory.root, RESULT, result, run.fence.check)
     directory.cache.remove_all()

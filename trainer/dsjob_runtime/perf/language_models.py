@@ -78,8 +78,6 @@ def products(module: torch.nn.Module, config: Any) -> Iterator[tuple[torch.Tenso
 
 def attention_flops(config: Any, forward_only: int) -> dict[int | None, float]:
     """Return `Formula.per_pair`. No gradient reaches the first `forward_only` layers."""
-    heads = getattr(config, "num_attention_heads", 0)
-    width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     window = getattr(config, "sliding_window", None)
     default = "sliding_attention" if window else "full_attention"
     kinds = getattr(config, "layer_types", None) or [default] * config.num_hidden_layers
@@ -87,8 +85,16 @@ def attention_flops(config: Any, forward_only: int) -> dict[int | None, float]:
     per_pair: dict[int | None, float] = dict.fromkeys(windows.values(), 0)
     for layer, kind in enumerate(kinds):
         if kind in windows:
-            per_pair[windows[kind]] += width * (4 if layer < forward_only else 12)
+            cost = 4 if layer < forward_only else 12
+            per_pair[windows[kind]] += cost * _attention_width(config, layer)
     return per_pair
+
+
+def _attention_width(config: Any, layer: int) -> int:
+    if getattr(config, "is_heterogeneous", False):  # as in Gemma 4, whose heads differ in size
+        config = config.per_layer_config[layer]
+    heads = getattr(config, "num_attention_heads", 0)
+    return heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
 
 
 def _shape(weight: torch.Tensor) -> torch.Size:

@@ -61,8 +61,8 @@ class LanguageModel:
             self._is_frozen = bool(options.lora)
             self._mlp_tiles = options.mlp_tiles
         else:
-            self._workload, self._field = "vlm", "vlm.language"
-            self._settings = options.language
+            self._workload, self._field = "vlm", "vlm.language" if options.language else "vlm"
+            self._settings = options.language_model
             self._new_tokens = []
             self._is_frozen = bool(options.lora) or options.is_frozen("language")
             self._mlp_tiles = 1

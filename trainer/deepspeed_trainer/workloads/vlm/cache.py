@@ -23,7 +23,7 @@ from deepspeed_trainer.data.text.conversations import Conversation
 from deepspeed_trainer.data.text.corpus import INDEX, Summary
 from deepspeed_trainer.data.text.findings import BadRecord, refuse_losses
 from deepspeed_trainer.data.text.labels import IGNORED
-from deepspeed_trainer.workloads.vlm.conversations import Sample, SampleEncoder, parse_record
+from deepspeed_trainer.workloads.vlm.conversations import Encoder, Sample, parse_record
 from deepspeed_trainer.workloads.vlm.media import MediaFile, probe
 
 _RECORDS_PER_CHUNK = 256
@@ -64,7 +64,7 @@ def write(
     sources: list[Source],
     data: VlmData,
     storage: Path,
-    encoder: SampleEncoder,
+    encoder: Encoder,
     folder: Path,
 ) -> None:
     """Write the tokenized samples to `folder`."""
@@ -104,7 +104,7 @@ def write(
 
 
 def _read(
-    source: Source, data: VlmData, storage: Path, encoder: SampleEncoder, summary: Summary
+    source: Source, data: VlmData, storage: Path, encoder: Encoder, summary: Summary
 ) -> Iterator[Sample]:
     """Yield a file's samples, and count its records and their findings in `summary`."""
     is_local = source.name == source.path

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -124,6 +124,19 @@ class Sample:
     def loss_mask(self) -> NDArray[np.bool_]:
         mask: NDArray[np.bool_] = self.labels != IGNORED
         return mask
+
+
+class Encoder(Protocol):
+    """Tokenizes conversations for a model."""
+
+    run_version: int
+
+    def encode(
+        self, conversation: Conversation, media: list[MediaFile]
+    ) -> tuple[Sample, list[Finding]]: ...
+
+    def truncate(self, sample: Any, length: int) -> Sample | None:
+        """Truncate a result of `encode` after the last answer token within `length`, if any."""
 
 
 class SampleEncoder:

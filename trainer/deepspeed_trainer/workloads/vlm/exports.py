@@ -10,7 +10,7 @@ from deepspeed_trainer.weights import WeightFiles, stored_tensors
 from deepspeed_trainer.workloads.common.causal_lm import architecture
 from deepspeed_trainer.workloads.vlm.model import Design, VisionLanguageModel
 
-_CONFIG_FILE = "vlm.json"
+CONFIG_FILE = "vlm.json"
 _CONFIGS = ("vision", "qformer", "language")
 
 
@@ -20,12 +20,12 @@ def describe(folder: Path, design: Design, language: Any) -> None:
     for name in (name for name in _CONFIGS if parts[name]):
         config = json.loads(parts[name].to_json_string(use_diff=False)) | {"_name_or_path": ""}
         parts[name] = {"class": type(parts[name]).__name__, "config": config}
-    (folder / _CONFIG_FILE).write_text(json.dumps(parts, indent=2))
+    (folder / CONFIG_FILE).write_text(json.dumps(parts, indent=2))
 
 
 def load(folder: Path) -> tuple[VisionLanguageModel, Design, Any]:
     """Return the model in fp32, its vision settings and its tokenizer."""
-    parts = json.loads((folder / _CONFIG_FILE).read_bytes())
+    parts = json.loads((folder / CONFIG_FILE).read_bytes())
     for name in (name for name in _CONFIGS if parts[name]):
         parts[name] = getattr(transformers, parts[name]["class"]).from_dict(parts[name]["config"])
     language = architecture.build(parts.pop("language"))

@@ -15,6 +15,7 @@ from deepspeed_trainer.data.loader import map_samples, offload
 from deepspeed_trainer.data.preview import IMAGE_TOKEN
 from deepspeed_trainer.data.sources import bad_data
 from deepspeed_trainer.workloads.vlm.cache import SampleCache
+from deepspeed_trainer.workloads.vlm.conversations import Sample
 from deepspeed_trainer.workloads.vlm.flops import Flops
 from deepspeed_trainer.workloads.vlm.media import MediaFile, normalized, read_frames
 from deepspeed_trainer.workloads.vlm.model import Design
@@ -32,6 +33,22 @@ def model_inputs(tokens: NDArray[np.int64], images: list[Any], design: Design) -
         "places": np.flatnonzero(tokens == IMAGE_TOKEN),
     }
     return {name: torch.from_numpy(values) for name, values in arrays.items()}
+
+
+def padded(samples: Sequence[Sample], extra: int = 0) -> tuple[NDArray[np.int64], Tensors]:
+    """Return rows of input tokens, with `extra` more columns, and the positions' targets.
+
+    The padding is on the right, where a causal model needs no attention mask.
+    """
+    lengths = [len(sample.tokens) - 1 for sample in samples]
+    inputs = np.zeros((len(samples), max(lengths) + extra), np.int64)
+    chosen = np.zeros_like(inputs, bool)
+    for row, sample in enumerate(samples):
+        inputs[row, : lengths[row]] = sample.tokens[:-1]
+        chosen[row, : lengths[row]] = sample.loss_mask[1:]
+    targets = np.concatenate([sample.labels[1:][sample.loss_mask[1:]] for sample in samples])
+    answers = {"chosen": np.flatnonzero(chosen), "targets": targets}
+    return inputs, {name: torch.from_numpy(values) for name, values in answers.items()}
 
 
 @dataclass(frozen=True)
@@ -56,29 +73,19 @@ class MediaConversations(Samples):
         return dataclasses.replace(self, augmentations=())
 
     def batch(self, indices: Sequence[int], epoch: int) -> Batch:
-        """Pad on the right, where a causal model needs no attention mask."""
         samples = [self.cache[index] for index in indices]
         lengths = [len(sample.tokens) - 1 for sample in samples]
-        inputs = np.zeros((len(samples), max(lengths)), np.int64)
-        chosen = np.zeros_like(inputs, bool)
-        for row, sample in enumerate(samples):
-            inputs[row, : lengths[row]] = sample.tokens[:-1]
-            chosen[row, : lengths[row]] = sample.loss_mask[1:]
+        inputs, answers = padded(samples)
         media = [
             (file, [self.seed, epoch, index, number])
             for index, sample in zip(indices, samples, strict=True)
             for number, file in enumerate(sample.media if self.needs_pixels else ())
         ]
         images = [image for frames in map_samples(self._read, media) for image in frames]
-        targets = np.concatenate([sample.labels[1:][sample.loss_mask[1:]] for sample in samples])
-        answers = {
-            "chosen": torch.from_numpy(np.flatnonzero(chosen)),
-            "targets": torch.from_numpy(targets),
-        }
         count = sum(file.images for sample in samples for file in sample.media)
         return Batch(
             model_inputs(inputs, images, self.design) | answers,
-            self.flops.work(lengths, targets=len(targets), images=count),
+            self.flops.work(lengths, targets=len(answers["targets"]), images=count),
         )
 
     def _read(self, media: tuple[MediaFile, list[int]]) -> list[NDArray[np.float32]]:

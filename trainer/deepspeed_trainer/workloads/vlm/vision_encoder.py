@@ -42,12 +42,13 @@ class VisionEncoder:
     """Configures the vision encoder and the connector from a spec. Loads lazily."""
 
     def __init__(self, options: Vlm, context: Context) -> None:
-        self._options, self._context = options, context
+        assert options.vision
+        self._options, self._settings, self._context = options, options.vision, context
 
     @cached_property
     def design(self) -> Design:
         vision = self._vision_config()
-        requested = self._options.vision.image_size
+        requested = self._settings.image_size
         resizes = isinstance(vision, transformers.Dinov2Config)  # it interpolates positions
         size = requested or (_DEFAULT_IMAGE_SIZE if resizes else vision.image_size)
         if not resizes and size != vision.image_size:
@@ -81,7 +82,7 @@ class VisionEncoder:
         is_clip = isinstance(self.design.vision, transformers.CLIPVisionConfig)
         if "mask_token" in name or (is_clip and "post_layernorm" in name):
             return False
-        if self._options.vision.train_positions and "position_embedding" in name:
+        if self._settings.train_positions and "position_embedding" in name:
             return True
         part = next(part for prefix, part in _PARTS.items() if name.startswith(prefix))
         return not self._options.is_frozen(part)
@@ -101,7 +102,7 @@ class VisionEncoder:
         return json.loads(file.read_bytes()) if file.exists() else {}
 
     def _vision_config(self) -> Any:
-        settings = self._options.vision
+        settings = self._settings
         if sizes := settings.sizes:
             size = settings.image_size or _DEFAULT_IMAGE_SIZE
             return transformers.ViTConfig(
@@ -140,7 +141,7 @@ class VisionEncoder:
     @cached_property
     def _folders(self) -> dict[str, Path]:
         parts: dict[str, Pretrained] = {
-            "vlm.vision": self._options.vision,
+            "vlm.vision": self._settings,
             "vlm.connector": self._options.connector,
         }
         found = {

@@ -6,89 +6,37 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from deepspeed_trainer.config.vlm import Vlm
-from deepspeed_trainer.contracts import Context, Layer, Samples, Segment, Tensors, Workload
-from deepspeed_trainer.data import datasets, preview, records
-from deepspeed_trainer.data.sources import find_splits
-from deepspeed_trainer.data.text import format_1
-from deepspeed_trainer.data.text.cache import files_key
+from deepspeed_trainer.contracts import Context, Layer, Samples, Segment, Tensors
+from deepspeed_trainer.data import preview
 from deepspeed_trainer.weights import LazyWeights
 from deepspeed_trainer.workloads.common import lora
 from deepspeed_trainer.workloads.common.causal_lm import attention, layers
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
-from deepspeed_trainer.workloads.vlm import cache, conversations, exports
+from deepspeed_trainer.workloads.vlm import conversations, exports
+from deepspeed_trainer.workloads.vlm.conversational import TRAINING, Conversational
 from deepspeed_trainer.workloads.vlm.flops import Flops, count_flops
 from deepspeed_trainer.workloads.vlm.model import VisionLanguageModel
 from deepspeed_trainer.workloads.vlm.samples import MediaConversations
 from deepspeed_trainer.workloads.vlm.vision_encoder import VisionEncoder
 
-_TRAINING, _VALIDATION = "vlm.data", "vlm.data.validationPath"
 _LANGUAGE = "language."
 _COST_SAMPLES = 256  # used to estimate the cost of a pipeline's layers
 
 
-class VlmWorkload(Workload):
+class VlmWorkload(Conversational):
     """Trains a vision-language model on conversations about images and videos."""
-
-    name = "vlm"
-    weights_by_name = True
-    options: Vlm
 
     def __init__(self, options: Vlm, context: Context) -> None:
         super().__init__(options, context)
-        transformers.logging.disable_progress_bar()
         self._vision = VisionEncoder(options, context)
         self._language = LanguageModel(
             options, context, adapt_tokenizer=conversations.with_chat_template
         )
-        self._folders: dict[str, Path] = {}  # only on the rank that prepares
-
-    def prepare(self) -> None:
-        data, storage = self.options.data, self.context.storage
-        # Find the data first: a wrong path should fail before a model is downloaded.
-        version = self.context.run_version
-        suffixes = format_1.SUFFIXES[1:] if version == 1 else records.SUFFIXES
-        found = datasets.select_saved_splits(find_splits(_TRAINING, data, storage, suffixes))
-        self._check()
-        tokenizer = self._language.tokenizer
-        image_tokens = self._vision.design.image_tokens
-        eos_token_ids = self._language.eos_token_ids
-        encoder = conversations.SampleEncoder(tokenizer, image_tokens, eos_token_ids, version)
-        settings = data.as_json(), self.model_fingerprints(), tokenizer.chat_template, image_tokens
-        for name, sources in found.items():
-            # Named by its contents, so that a job with other data does not overwrite it.
-            folder = self.context.cache / f"{name}-{files_key(sources, settings)}"
-            if not cache.is_complete(folder):
-                cache.write(name, sources, data, storage, encoder, folder)
-            self._folders[name] = folder
-
-    def open(self) -> None:
-        group = self.context.group
-        folders = group.run_on_first(lambda: self._folders)
-        self._caches = {name: cache.SampleCache(folder) for name, folder in folders.items()}
-        for name, cached in self._caches.items():
-            group.warn(cached.index.summary.warnings(name, self.options.data.sequence_length))
-        index = self._caches[_TRAINING].index
-        special = index.tokens_used & set(self._language.tokenizer.get_added_vocab().values())
-        self._language.use_tokens(special, index.summary.stop_tokens, max(index.tokens_used))
-        self._check()
-
-    def data_fingerprints(self) -> dict[str, str]:
-        return {name: cached.index.digest for name, cached in self._caches.items()}
 
     def model_fingerprints(self) -> dict[str, str]:
         return self._vision.fingerprints() | self._language.fingerprints()
-
-    def training_samples(self) -> Samples:
-        return self._samples(_TRAINING)
-
-    def validation_samples(self) -> Samples | None:
-        return self._samples(_VALIDATION).for_validation() if _VALIDATION in self._caches else None
-
-    def describe_data(self) -> dict[str, dict[str, Any]]:
-        return {name: cached.describe() for name, cached in self._caches.items()}
 
     def show_sample(self, tensors: Tensors) -> list[Segment]:
         inputs, targets = preview.inputs_and_targets(tensors)
@@ -110,7 +58,7 @@ class VlmWorkload(Workload):
         def embed(_: object, tensors: Tensors) -> Any:
             return model.embed(tensors["inputs"], tensors["pixels"], tensors["places"])
 
-        cached = self._caches[_TRAINING]
+        cached = self._caches[TRAINING]
         stride = -(-len(cached.lengths) // _COST_SAMPLES)
         subset = [cached[index] for index in range(0, len(cached.lengths), stride)]
         images = sum(file.images for sample in subset for file in sample.media) / len(subset)
@@ -131,9 +79,6 @@ class VlmWorkload(Workload):
         loss: torch.Tensor = model(**tensors)
         return loss
 
-    def exported_name(self, name: str) -> str | None:
-        return lora.base_name(name)
-
     def exported_weight(self, name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
         if not name.startswith(_LANGUAGE):
             return weights[name]
@@ -147,17 +92,19 @@ class VlmWorkload(Workload):
         exports.describe(folder, self._vision.design, self._language.config)
         self._language.save_tokens(folder)
 
-    def finish_import(
-        self, source: Path, weights: Mapping[str, torch.Tensor], frozen: Path
-    ) -> None:
-        self._language.inherit_tokens(source, frozen)
-
     def _check(self) -> None:
         layers.check_supported(
             "vlm.language", self._language.config, self.options.data.sequence_length
         )
         self._language.check()
         self._vision.check()
+
+    def _encoder(self) -> tuple[conversations.Encoder, object]:
+        language, image_tokens = self._language, self._vision.design.image_tokens
+        encoder = conversations.SampleEncoder(
+            language.tokenizer, image_tokens, language.eos_token_ids, self.context.run_version
+        )
+        return encoder, image_tokens
 
     def _samples(self, name: str) -> Samples:
         return MediaConversations(

@@ -1,0 +1,1 @@
+"""`vlm.pretrained`: fine-tuning a whole image-text model of transformers."""
