@@ -13,6 +13,8 @@ _CROPPED = {"size": {"shortest_edge": 40}, "crop_size": {"height": SIDE, "width"
 _CONVNEXT = "ConvNext", {"size": {"shortest_edge": SIDE}}
 _STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 _SWIN = {"image_size": SIDE, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2]}
+_PVT = {"image_size": SIDE, "depths": [1] * 4, "hidden_sizes": [8] * 4, "num_labels": 4}
+_PVT |= {"num_attention_heads": [1] * 4}
 _TEXT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 # By model type: its config, and the class and the settings of its image processor.
 FAMILIES = {
@@ -24,6 +26,7 @@ FAMILIES = {
     "dinov2": (_VIT, "Bit", _CROPPED),
     "swin": (_SWIN | {"window_size": 2}, "ViT", _SQUARE),
     "mobilenet_v2": ({"depth_multiplier": 0.1, "image_size": SIDE}, "MobileNetV2", _CROPPED),
+    "pvt": (_PVT, "Pvt", _SQUARE),
     "clip": ({"vision_config": _VIT, "text_config": _TEXT}, "CLIP", _CROPPED),
     "siglip": ({"vision_config": _VIT, "text_config": _TEXT}, "Siglip", _SQUARE),
 }

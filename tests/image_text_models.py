@@ -125,6 +125,7 @@ def save_image_text_model(folder, family):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer().backend_tokenizer, extra_special_tokens=tokens, **usual
     )
+    tokenizer.pad_token = tokenizer.eos_token
     tokenizer.add_tokens(recipe["others"], special_tokens=True)
     tokenizer.add_tokens(["\n\n", "\n\n\n"])  # as in Gemma's, where an image's text begins so
     tokenizer.chat_template = (TEMPLATES / f"{recipe['template']}.jinja").read_text()

@@ -693,8 +693,23 @@ spec:
                     description: A vision transformer that classifies images or volumes.
                     properties:
                       model:
-                        description: 'The model: a ViT from a preset or explicit sizes, or a Mix Transformer.'
+                        description: 'The model: a ViT from a preset or explicit sizes, a Mix Transformer,
+                          or any pretrained image classifier of transformers.'
                         properties:
+                          pretrained:
+                            maxLength: 1024
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Model folder, its URL, or a Hugging Face Hub ID. Set HF_TOKEN
+                              for private or gated models.
+                          revision:
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Branch, tag or commit on the Hub. A run stays pinned to the commit
+                              that it started with.
                           layers:
                             maximum: 1024
                             minimum: 1
@@ -771,10 +786,26 @@ spec:
                             minimum: 0
                             type: number
                             maximum: 1
+                          imageSize:
+                            maximum: 65536
+                            minimum: 1
+                            type: integer
+                            description: Side length of a pretrained model's inputs. Defaults to that
+                              of its image processor.
+                          freeze:
+                            items:
+                              maxLength: 256
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            maxItems: 256
+                            type: array
+                            description: Modules of a pretrained model that are not trained, such as vit.embeddings.
+                              Names can have the wildcards of a shell.
                         type: object
                         x-kubernetes-validations:
-                        - message: give exactly one of preset, layers and mit
-                          rule: '[has(self.preset), has(self.layers), has(self.mit)].exists_one(given,
+                        - message: give exactly one of preset, layers, mit and pretrained
+                          rule: '[has(self.preset), has(self.layers), has(self.mit), has(self.pretrained)].exists_one(given,
                             given)'
                         - message: layers, hidden and heads must be set together
                           rule: has(self.layers) == has(self.hidden) && has(self.layers) == has(self.heads)
@@ -1043,9 +1074,28 @@ spec:
                     - data
                     type: object
                   vlm:
-                    description: A vision encoder, a connector and a Llama-, Mistral- or Qwen-style language
-                      model.
+                    description: A whole pretrained Qwen-VL, Gemma or SmolVLM model, or else a vision
+                      encoder, a connector and a Llama-, Mistral- or Qwen-style language model.
                     properties:
+                      pretrained:
+                        maxLength: 1024
+                        minLength: 1
+                        pattern: ^[^\x00]*$
+                        type: string
+                        description: Model folder, its URL, or a Hugging Face Hub ID. Set HF_TOKEN for
+                          private or gated models.
+                      revision:
+                        maxLength: 256
+                        minLength: 1
+                        pattern: ^[^\x00]*$
+                        type: string
+                        description: Branch, tag or commit on the Hub. A run stays pinned to the commit
+                          that it started with.
+                      imageProcessor:
+                        type: object
+                        description: Settings that override those of the image processor of `pretrained`,
+                          by their names in transformers, such as do_image_splitting.
+                        x-kubernetes-preserve-unknown-fields: true
                       vision:
                         description: 'The vision encoder: a pretrained DINOv2, ViT, CLIP, SigLIP or BLIP-2,
                           or a new ViT.'
@@ -1345,7 +1395,8 @@ spec:
                             minimum: 1
                             type: integer
                           augment:
-                            description: 'Training augmentations. Default: ["crop", "flip"].'
+                            description: 'Training augmentations. `vlm.pretrained` has none. Default:
+                              ["crop", "flip"].'
                             items:
                               enum:
                               - crop
@@ -1376,10 +1427,11 @@ spec:
                         description: Tokenizer folder or Hugging Face Hub ID. Defaults to the language
                           model's tokenizer, or else a byte-level one.
                     required:
-                    - vision
-                    - language
                     - data
                     type: object
+                    x-kubernetes-validations:
+                    - message: give either pretrained, or both vision and language
+                      rule: has(self.vision) == has(self.language) && has(self.vision) != has(self.pretrained)
                   custom:
                     description: A user-defined workload.
                     properties:
@@ -2005,6 +2057,27 @@ spec:
                         description: 'Whether to export only the adapter of `gpt.lora`, and not the merged
                           model. Default: false.'
                         type: boolean
+                      hub:
+                        description: Push the final export to the Hugging Face Hub. Set a write token
+                          as HF_TOKEN in spec.env.
+                        properties:
+                          repository:
+                            description: Model repository, as owner/name. It is created if it is missing.
+                            maxLength: 193
+                            pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*$
+                            type: string
+                          private:
+                            description: 'Whether the repository must be private. An existing one''s visibility
+                              is never changed. Default: true.'
+                            type: boolean
+                          endpoint:
+                            maxLength: 1024
+                            pattern: ^https?://[^\s/@]+(/\S*)?$
+                            type: string
+                            description: URL of the Hub. Defaults to HF_ENDPOINT, or else to https://huggingface.co.
+                        required:
+                        - repository
+                        type: object
                     type: object
                   logging:
                     description: Logging in addition to metrics.jsonl, which records every step.
@@ -2042,9 +2115,33 @@ spec:
                         required:
                         - project
                         type: object
+                      mlflow:
+                        description: Log to MLflow. Set MLFLOW_TRACKING_TOKEN or other credentials in
+                          spec.env.
+                        properties:
+                          trackingUri:
+                            description: URL of the tracking server.
+                            maxLength: 1024
+                            pattern: ^https?://[^\s/@]+(/\S*)?$
+                            type: string
+                          experiment:
+                            description: 'Experiment name. It is created if it is missing. Default: "Default".'
+                            maxLength: 256
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                          name:
+                            maxLength: 128
+                            minLength: 1
+                            pattern: ^[^\x00]*$
+                            type: string
+                            description: Run name. Defaults to the name of the run's folder.
+                        required:
+                        - trackingUri
+                        type: object
                       every:
-                        description: How often to log to TensorBoard and wandb. Defaults to every 10 steps.
-                          Validation results are always logged.
+                        description: How often to log to the trackers. Defaults to every 10 steps. Validation
+                          results are always logged.
                         properties:
                           steps:
                             minimum: 1
@@ -2537,6 +2634,7 @@ spec:
                             - StorageNotWritable
                             - StorageUnavailable
                             - UnusableImage
+                            - UploadFailed
                             - ValidationLossTooHigh
                             type: string
                           maxItems: 32

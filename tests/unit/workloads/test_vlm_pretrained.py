@@ -105,7 +105,7 @@ def test_lora_is_merged_into_an_export_of_the_same_class_and_predict_agrees(tmp_
     prompt = plain_inputs(processor, tmp_path, ["1.png"], ["<image>?"], add_generation_prompt=True)
     tokens = model.generate(**prompt, max_new_tokens=4, do_sample=False)[0, -4:]
     [row] = predictions(run.folder, tmp_path / "1.png", question="?", tokens=4)
-    assert row["answer"] == processor.tokenizer.decode(tokens).strip()
+    assert row["answer"] == processor.tokenizer.decode(tokens, skip_special_tokens=True).strip()
 
 
 @pytest.mark.slow

@@ -77,6 +77,8 @@ class PretrainedClassifier:
                 name in self._head or _is_position_grid(name, tensor)
             ):
                 raise bad_spec(SIZE_FIELD, f"{name} depends on the size, and can't be resized")
+        if not self._head:
+            raise bad_data(FIELD, "its head does not depend on the number of classes")
         _ = self.weights, self._frozen
 
     def build(self) -> Any:
@@ -117,7 +119,10 @@ class PretrainedClassifier:
     def _base_model(self) -> Any:
         """The model as its files describe it. A backbone's config may have no classes."""
         config = self._base_config
-        return _on_meta(config if config.num_labels else _with_classes(config, ["", " "]))
+        try:
+            return _on_meta(config if config.num_labels else _with_classes(config, ["", " "]))
+        except ImportError as error:  # a few families need another package
+            raise bad_data(FIELD, " ".join(str(error).split())) from error
 
     @cached_property
     def _head(self) -> set[str]:
@@ -190,6 +195,7 @@ def _is_position_grid(name: str, tensor: torch.Tensor) -> bool:
 
 def _with_classes(config: Any, classes: list[str]) -> Any:
     config = copy.deepcopy(config)
+    config.num_labels = len(classes)  # which PVT does not take from id2label
     config.id2label = dict(enumerate(classes))
     config.label2id = {name: number for number, name in enumerate(classes)}
     config.problem_type = "single_label_classification"

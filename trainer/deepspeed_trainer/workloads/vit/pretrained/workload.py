@@ -63,6 +63,10 @@ class VitWorkload(Classification):
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> None:
         pretrained.save_config(self._model.meta_model, folder, dtype, self._model.folder)
+        if count := vars(self._model.meta_model.config).get("num_labels"):  # PVT reads only this
+            file = folder / "config.json"
+            stored = json.loads(file.read_bytes()) | {"num_labels": count}
+            file.write_text(json.dumps(stored, indent=2, sort_keys=True))
         self._model.preprocessing.processor.save_pretrained(folder)
 
     def read_export(self, folder: Path) -> Mapping[str, torch.Tensor]:
