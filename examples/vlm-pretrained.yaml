@@ -1,4 +1,4 @@
-# Fine-tunes SmolVLM with LoRA to read digits. On a CPU, a step takes about half a minute.
+# Fine-tunes SmolVLM with LoRA to read digits. On a CPU core, an image takes several seconds.
 #   pip install scikit-learn && python examples/digits.py runs/digits
 #   dsjob run examples/vlm-pretrained.yaml --storage runs
 #   dsjob predict runs/vlm-pretrained runs/digits/test/7/0240.png --question 'Which digit is this?'

@@ -91,10 +91,16 @@ FAMILIES = {
         "config": {
             "text_config": _GEMMA
             | {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8}
+            | {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+            # Its attention is unscaled, so the default heads of 512 would magnify rounding errors.
+            | {"global_head_dim": 8}
+            | {"layer_types": 2 * _GEMMA["layer_types"]}
             | {"final_logit_softcapping": 3.0, "use_bidirectional_attention": "vision"},
             "vision_config": _SIZES
             | {"num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 16, "patch_size": 2}
             | {"position_embedding_size": 64},
+            "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+            | {"output_proj_dims": 16},
         },
         "images": ("Gemma4", {"patch_size": 2, "max_soft_tokens": 70}),
     },

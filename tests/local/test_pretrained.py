@@ -56,7 +56,8 @@ CASES = {
     "smolvlm-zero2": vlm("smolvlm", lora={}, freeze=[]) | zero(2),
     "smolvlm-zero3": vlm("smolvlm") | zero(3),
 }
-SIMULATED = ["resnet-zero0", "clip-zero2", "qwen2_5_vl-zero3", "gemma3-torch", "smolvlm-zero2"]
+# Gemma builds its masks under vmap, which the simulation can't follow.
+SIMULATED = ["resnet-zero0", "clip-zero2", "qwen2_5_vl-zero3", "smolvlm-zero2"]
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +77,7 @@ def runs(module_runner):
         cases[name], cases[f"{name}-half"] = case, case | {"stopAt": 2}
         cases[f"{name}-resumed"] = case | {"copy": f"{name}-half"}
     for name in ("resnet-zero0", "smolvlm-zero3"):
-        again = COMMON | CASES[name] | {"initFrom": f"{name}/model", "optimizer": {"lr": 1e-9}}
+        again = COMMON | CASES[name] | {"initFrom": name, "optimizer": {"lr": 1e-9}}
         cases[f"{name}-again"] = {"train": again, "needs": [name]}
     module_runner.define(cases, ranksPerWorker=2, env=ONE_THREAD)
     module_runner.define({f"{name}-gpu": cases[name] for name in SIMULATED}, **TWO_GPUS)
@@ -107,7 +108,7 @@ def test_it_trains_as_on_one_rank_resumes_and_exports_what_it_validated(runs, na
 
 
 @pytest.mark.parametrize("name", ["resnet-zero0", "smolvlm-zero3"])
-def test_another_run_starts_from_the_export(runs, name):
+def test_another_run_starts_from_its_checkpoint(runs, name):
     files, before = runs.files(f"{name}-again"), runs.files(name).result["validation"]
     assert "PartialInit" not in files.seen["notices"]
     assert files.result["validation"] == close_to(before, 1e-5)
