@@ -34,7 +34,7 @@ from deepspeed_trainer.training import oom_backoff, output, restore
 from deepspeed_trainer.training.init_from import initial_weights
 from deepspeed_trainer.training.loop import Loop
 from deepspeed_trainer.training.reference import with_reference
-from deepspeed_trainer.training.result import export_model, write_result
+from deepspeed_trainer.training.result import check_push, export_model, write_result
 from deepspeed_trainer.training.run import Run
 from deepspeed_trainer.training.tokens import resume_token_count
 from dsjob_runtime import failures
@@ -60,6 +60,7 @@ def train(
 
 def _train(run: Run, engine_overrides: dict[str, Any]) -> bool:
     config, comm = run.config, run.comm
+    comm.run_on_rank_zero(lambda: check_push(run))
     engine = RebuildableEngine(lambda: start_engine(run, engine_overrides))
     run = with_reference(run, engine)
     restore.load_newest(run, engine)
