@@ -105,10 +105,12 @@ def test_the_export_goes_to_a_new_repository(hub, train, settings, is_private):
 
 
 def test_an_earlier_model_is_replaced_and_its_card_is_kept(hub, train):
-    earlier = ["README.md", "model-00001.safetensors", "model.safetensors.index.json"]
+    earlier = ["README.md", "scores.json", "model-00001-of-00002.safetensors"]
+    earlier.append("model.safetensors.index.json")
     hub.repositories["us/model"] = {"private": True, "files": dict.fromkeys(earlier, b"old")}
     files = train()
-    assert hub.repositories["us/model"]["files"] == exported(files) | {"README.md": b"old"}
+    kept = dict.fromkeys(["README.md", "scores.json"], b"old")
+    assert hub.repositories["us/model"]["files"] == exported(files) | kept
 
 
 @pytest.mark.parametrize(
