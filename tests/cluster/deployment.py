@@ -196,7 +196,8 @@ class Space:
     def copy(self, folder):
         """Copy the contents of a local folder to the volume."""
         self.write("copy.tar.gz", Path(shutil.make_archive(folder, "gztar", folder)).read_bytes())
-        self.deployment.shell('cd "$1" && tar -xzf copy.tar.gz --no-overwrite-dir', self._folder)
+        unpack = 'cd "$1" && tar -xzf copy.tar.gz --no-overwrite-dir && chmod -R a+rX ./*'
+        self.deployment.shell(unpack, self._folder)
 
     def read(self, path):
         return self.deployment.shell('cat "$1" 2>/dev/null || true', f"{self._folder}/{path}")
