@@ -151,6 +151,8 @@ class Context:
     shared_cache: Path | None = None  # a folder that outlives the run, and that other jobs use too
     group: CacheGroup = field(default_factory=CacheGroup)
     downloads: Path | None = None  # where to cache models and data sets, if not in `storage`
+    compiles: bool = False  # whether `train.compile` is on
+    only_exports: bool = False  # the model is built to export a checkpoint, and never runs
 
 
 class Segment(NamedTuple):

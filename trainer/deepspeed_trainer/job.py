@@ -214,6 +214,7 @@ def _workload_context(
         shared_cache=env.storage_dir / TOKEN_CACHE if caches_in_storage else None,
         group=_RankGroup(env, comm, shares_cache=env.shares_output and directory.root.is_posix),
         downloads=downloads,
+        compiles=bool(config.compile),
     )
 
 

@@ -72,8 +72,15 @@ def test_validation_has_no_such_loss_and_a_layout_that_drops_it_says_so(tmp_path
         validated, {"loss": sums["loss"] - COEFFICIENT * sums["loadBalancingLoss"]}
     )
     assert "NoLoadBalancing" not in run.notices
-    for name, context in {"sliced": {"sequence": Share(0, 2)}, "old": {"run_version": 1}}.items():
+    contexts = {
+        "sliced": {"sequence": Share(0, 2)},
+        "compiled": {"compiles": True},
+        "old": {"fingerprints": run.workload.data_fingerprints()},
+    }
+    for name, context in contexts.items():
         assert "NoLoadBalancing" in Run(tmp_path, name, context=context).notices
+    with pytest.raises(JobError, match="compile: can't be used with this run's load-balancing"):
+        Run(tmp_path, "resumed", context={"compiles": True, "pins": run.workload.context.pins})
 
 
 @pytest.mark.slow

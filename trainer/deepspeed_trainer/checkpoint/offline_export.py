@@ -57,6 +57,7 @@ def export_checkpoint(
             run_version=manifest.run.version,
             frozen=directory.local_frozen.local_path(),
             downloads=downloads,
+            only_exports=True,
         )
         workload = make_workload(config, context)
         for setting, digest in workload.model_fingerprints().items():

@@ -25,6 +25,8 @@ def conflicts(train: Train, ranks: int) -> Iterator[Conflict]:
             yield section, f"needs engine: {engine}"
     yield from _sharding_conflicts(train)
     yield from _parallel_conflicts(train, ranks)
+    if train.compile and train.gpt and train.gpt.load_balancing:
+        yield "gpt.loadBalancing", "can't be used with compile"
     if train.parallel.expert > 1:
         yield from _expert_conflicts(train)
     if train.activation_checkpointing_policy == "selective":

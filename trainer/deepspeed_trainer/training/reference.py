@@ -49,6 +49,10 @@ def with_reference(run: Run, engine: Engine) -> Run:
     """
     if not run.workload.reference_scores:
         return run
+    if added := run.workload.data_fingerprints().keys() - run.identity.data.keys():
+        raise run.directory.conflict(
+            f"began without train.{min(added)}, so it has no reference log-probabilities for that"
+        )
     if not (run.checkpoints.latest or run.state.position.step):
         run.comm.run_on_rank_zero(lambda: _remove_outdated(run))
     return dataclasses.replace(

@@ -45,7 +45,8 @@ class ExpertSlices:
         if kind not in PRESETS:
             raise _invalid(f"supports the model types {', '.join(PRESETS)}, and this is a {kind}")
         self._shapes = {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}
-        counts = {shape[0] for name, shape in self._shapes.items() if ".experts." in name}
+        own = (name for name in self._shapes if name.startswith("model."))  # not a teacher's
+        counts = {self._shapes[name][0] for name in own if ".experts." in name}
         if not counts or any(count % degree for count in counts):
             raise _invalid(f"must divide the model's {max(counts, default=0)} experts")
         self._rank = torch.distributed.get_rank() % degree

@@ -4,6 +4,7 @@ This is the loss of Switch Transformer, as transformers computes it, but for eac
 a micro-batch it would depend on the number of ranks and the size of the micro-batches.
 """
 
+import json
 from typing import Any
 
 import torch
@@ -20,26 +21,32 @@ _TOKENS = "expertTokens"
 
 
 def choose_coefficient(config: Any, given: float | None, context: Context) -> float | None:
-    """Return the weight of the loss, or None if the run has no such loss."""
+    """Return the weight of the loss, or None if the run has none. That stays on a resume."""
     text = config.get_text_config()
     configured = getattr(text, "router_aux_loss_coef", None)
-    if configured is None or not getattr(text, "num_experts_per_tok", None):
+    # Doge's routers score pairs of keys, and not experts.
+    if (
+        configured is None
+        or not getattr(text, "num_experts_per_tok", 0)
+        or text.model_type == "doge"
+    ):
         if given:
-            raise bad_spec(_FIELD, "the model's config has no router_aux_loss_coef")
+            raise bad_spec(_FIELD, "this model has no load-balancing loss that dsjob knows")
         return None
-    obstacles = {
-        "parallel.sequence": context.sequence.ranks > 1,
-        "a run that an earlier release began": context.run_version == 1,
-    }
-    if not (obstacle := next(filter(obstacles.get, obstacles), None)):
-        return configured if given is None else given
-    if configured and given is None:
-        message = (
-            f"The model's load-balancing loss is left out, because it can't be added with "
-            f"{obstacle}. Some experts may fall out of use."
-        )
+    # Compiled blocks would be cut at each router, to record its logits.
+    obstacles = {"parallel.sequence": context.sequence.ranks > 1, "compile": context.compiles}
+    obstacle = next(filter(obstacles.get, obstacles), None)
+    is_resumed = bool(context.fingerprints)  # if it has no pin, it began without this loss
+    wanted = configured if given is None else given
+    pinned = context.pins.setdefault(_FIELD, json.dumps(None if obstacle or is_resumed else wanted))
+    coefficient: float | None = json.loads(pinned)
+    if obstacle and (coefficient or given):
+        raise bad_spec(obstacle, "can't be used with this run's load-balancing loss")
+    if coefficient is None and wanted:
+        cause = f"it can't be used with {obstacle}" if obstacle else "the run began without it"
+        message = f"The model's load-balancing loss is left out, because {cause}."
         context.group.warn([records.Notice("NoLoadBalancing", message, warning=True)])
-    return None
+    return None if obstacle else coefficient
 
 
 class LoadBalancing:

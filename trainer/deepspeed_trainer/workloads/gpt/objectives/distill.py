@@ -61,9 +61,11 @@ class Distill(Objective):
         return dataclasses.replace(rows, flops=rows.flops.plus(teaching))
 
     def models(self) -> list[LanguageModel]:
-        return [self.model, self._teacher]
+        return [self.model] if self.context.only_exports else [self.model, self._teacher]
 
     def adapt(self, model: Any) -> None:
+        if self.context.only_exports:
+            return
         model.teacher = teacher = self._teacher.build().requires_grad_(False).eval()
         if self.can_pack:
             attention.enable(teacher)

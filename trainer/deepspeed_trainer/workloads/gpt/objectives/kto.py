@@ -120,9 +120,7 @@ class Kto(Preference):
         """Average each kind of reward over its own answers. A step may have none of a kind."""
         chosen = means["rewards/chosen"] / (means["desirable"] or math.nan)
         rejected = means["rewards/rejected"] / (1 - means["desirable"] or math.nan)
-        return {
-            "loss": means["loss"],
-            "kl": means["kl"],
+        return {name: mean for name, mean in means.items() if name != "desirable"} | {
             "rewards/chosen": chosen,
             "rewards/rejected": rejected,
             "rewards/margins": chosen - rejected,

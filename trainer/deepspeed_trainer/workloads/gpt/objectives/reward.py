@@ -98,7 +98,7 @@ class Reward(preference.Preference):
     def initial_weight(self, name: str, shape: torch.Size) -> torch.Tensor | None:
         if name != _SCORE:
             return super().initial_weight(name, shape)
-        if folder := self.model.folder:  # it may be a reward model already
+        if folder := self.model.folder:  # with tied embeddings, it may be a reward model already
             files = WeightFiles(folder, entry_files(folder))
             if name in files and files.shapes[name] == shape:
                 return files[name]
