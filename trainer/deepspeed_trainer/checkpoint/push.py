@@ -13,6 +13,7 @@ from dsjob_runtime.failures import JobError
 from dsjob_runtime.rank import records
 
 _FIELD = "spec.train.export.hub"
+CHECK_SECONDS, _PUSH_SECONDS = 30, 600  # for each answer of the server
 # An earlier model's files could be loaded in place of this one's, such as model.safetensors in
 # place of shards. The repository's other files stay.
 _MODEL_FILES = [
@@ -31,6 +32,9 @@ _MODEL_FILES = [
     "special_tokens_map.json",
     "tokenizer.*",
     "tokenizer_config.json",
+    "video_preprocessor_config.json",
+    "vit.json",
+    "vlm.json",
     "vocab.*",
 ]
 
@@ -38,7 +42,7 @@ _MODEL_FILES = [
 def check_repository(config: Push, may_be_unreachable: bool) -> None:
     """Create the repository if it is missing, and raise JobError unless a push would be allowed."""
     try:
-        with _connect(config):
+        with _connect(config, CHECK_SECONDS):
             pass
     except JobError as error:
         if not (may_be_unreachable and error.failure.reason == failures.UPLOAD_FAILED):
@@ -48,7 +52,7 @@ def check_repository(config: Push, may_be_unreachable: bool) -> None:
 
 def push(config: Push, folder: Path, step: int) -> dict[str, str]:
     """Replace the repository's model with the one in `folder`. Return the entry of result.json."""
-    with _connect(config) as api:
+    with _connect(config, _PUSH_SECONDS) as api:
         commit = api.upload_folder(
             repo_id=config.repository,
             folder_path=folder,
@@ -60,11 +64,12 @@ def push(config: Push, folder: Path, step: int) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _connect(config: Push) -> Iterator["huggingface_hub.HfApi"]:
+def _connect(config: Push, timeout: float) -> Iterator["huggingface_hub.HfApi"]:
     """Yield a client that may write to the repository, and translate its errors."""
     if not (token := huggingface_hub.get_token()):
         raise JobError(failures.ACCESS_DENIED, f"{_FIELD}: needs a write token in HF_TOKEN")
     disable_progress_bars()
+    huggingface_hub.get_session().timeout = timeout  # by default it would wait for ever
     api, name = huggingface_hub.HfApi(config.endpoint, token), config.repository
     try:
         api.create_repo(name, private=config.private, exist_ok=True)

@@ -206,6 +206,14 @@ class Train(Model):
             raise field_error("needs gpt.lora", "export.adapterOnly")
         if self.export.adapter_only and self.gpt and self.gpt.objective.name == "reward":
             raise field_error("can't be used with the objective reward", "export.adapterOnly")
+        pushed_to = self.export.hub and self.export.hub.repository
+        if (
+            self.export.adapter_only
+            and self.gpt
+            and pushed_to
+            and pushed_to == self.gpt.model.pretrained
+        ):
+            raise field_error("would replace the adapter's own base model", "export.hub.repository")
         explicit = self.schedule.model_fields_set
         if self.forecast and "name" not in explicit:
             # The name stays marked as unset, so that a DeepSpeed config can still override it.

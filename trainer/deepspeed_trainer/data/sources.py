@@ -134,7 +134,7 @@ def find_sources(
     warning about its other files.
     """
     is_url = bool(_URL.match(location))
-    display_name = _redact(location) if is_url else str(storage / location)
+    display_name = redact_url(location) if is_url else str(storage / location)
     with _translate_errors(field, display_name):
         try:
             filesystem, path = (
@@ -153,7 +153,7 @@ def find_sources(
             filesystem.info(path)  # raises the underlying error
 
     def source(file: str) -> Source:
-        name = _redact(filesystem.unstrip_protocol(file)) if is_url else file
+        name = redact_url(filesystem.unstrip_protocol(file)) if is_url else file
         return Source(field, name, filesystem, file, encoding)
 
     sources = [source(file) for file in sorted(found)]
@@ -198,7 +198,8 @@ def _data_files(
     return [source for source in visible if source.suffix in suffixes]
 
 
-def _redact(url: str) -> str:
+def redact_url(url: str) -> str:
+    """Remove the credentials that a URL may have: a user and password, or a signed query."""
     return re.sub(r"(?<=://)[^/@]*@|\?.*=.*", "", url)
 
 
@@ -218,7 +219,7 @@ def _translate_errors(field: str, name: str) -> Iterator[None]:
         if not (is_remote or isinstance(error, (OSError, *permanent))):
             raise
         description = "No such file" if isinstance(error, FileNotFoundError) else str(error)
-        cause = _redact(getattr(error, "strerror", None) or description)
+        cause = redact_url(getattr(error, "strerror", None) or description)
         is_permanent = type(error).__name__ in ("NoCredentialsError", "BadGzipFile")
         if is_remote and not (isinstance(error, permanent) or is_permanent):
             message = f"spec.train.{field}: can't read {name}: {cause}"

@@ -106,8 +106,9 @@ class MlflowTracker:
 
 
 def _key(name: str) -> str:
-    """Replace the characters that MLflow refuses in a name."""
-    return re.sub(r"[^\w\-. /]", "_", name)[:250]
+    """Replace what MLflow refuses in a name: some characters, and a path that is not normalized."""
+    parts = re.sub(r"[^\w\-. /]", "_", name)[:240].split("/")
+    return "/".join(part.lstrip(".") or "_" for part in parts)
 
 
 def _warn(message: str) -> None:

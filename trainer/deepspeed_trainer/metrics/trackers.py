@@ -1,15 +1,18 @@
 """The experiment trackers. Rank 0 writes to them, and their errors never stop a run."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+from torch.utils._pytree import tree_map_only
 
 from deepspeed_trainer.checkpoint.run_directory import RunIdentity
 from deepspeed_trainer.config.monitoring import Logging, Wandb
+from deepspeed_trainer.data.sources import redact_url
 from deepspeed_trainer.metrics.histograms import Histogram
 from deepspeed_trainer.metrics.mlflow_tracker import MlflowTracker
 from dsjob_runtime.rank import records
@@ -23,11 +26,17 @@ class _Tracker(Protocol):
     def close(self, failed: bool) -> None: ...
 
 
+def without_credentials(settings: Any) -> Any:
+    """Return settings whose URLs are fit to be shown on a shared server."""
+    return tree_map_only(str, lambda text: redact_url(text) if "://" in text else text, settings)
+
+
 class Trackers:
     """The trackers that `train.logging` enables. One that fails is disabled with a warning."""
 
     def __init__(self, config: Logging, run: RunIdentity, folder: Path, resumed_step: int) -> None:
         self._active: dict[str, _Tracker] = {}
+        run = dataclasses.replace(run, train=without_credentials(run.train))
         if config.tensorboard:
             with self._disable_on_error("TensorBoard"):
                 self._active["TensorBoard"] = _TensorBoard(folder, resumed_step)

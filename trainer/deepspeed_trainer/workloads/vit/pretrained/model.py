@@ -160,7 +160,9 @@ class PretrainedClassifier:
             frozen.update(found)
         if frozen.issuperset(names):
             raise bad_spec(_FREEZE_FIELD, "leaves nothing to train")
-        if (head := frozen & self._head) and not (self._head_rows or self._context.init_from):
+        head = frozen & self._head
+        is_missing = self.weights and any(self.weights.get(name) is None for name in head)
+        if head and not self._context.init_from and (is_missing or not self._head_rows):
             raise bad_spec(_FREEZE_FIELD, f"{min(head)} is new for these classes, so it must train")
         return frozen
 

@@ -1,5 +1,6 @@
 """A model's own processor, for text and images alone."""
 
+import copy
 import functools
 import inspect
 import json
@@ -61,10 +62,14 @@ class Processor:
             shutil.copyfile(file, folder / file.name)
         if self._changes:
             self._processor.image_processor.save_pretrained(folder)
-            file = folder / "processor_config.json"
-            if file.exists() and "image_processor" in (stored := json.loads(file.read_bytes())):
-                own = json.loads(self._processor.image_processor.to_json_string())
-                file.write_text(json.dumps(stored | {"image_processor": own}, indent=2))
+        if (file := folder / "processor_config.json").exists():
+            stored = json.loads(file.read_bytes())
+            stored.pop("chat_template", None)  # it would override the one that was trained with
+            if self._changes and "image_processor" in stored:
+                stored["image_processor"] = json.loads(
+                    self._processor.image_processor.to_json_string()
+                )
+            file.write_text(json.dumps(stored, indent=2))
 
     def _image_text(self, size: Size) -> str:
         """Return the text that replaces the placeholder of an image of this size."""
@@ -102,7 +107,10 @@ def _load(folder: Path, config: Any, tokenizer: Any, changes: dict[str, Any]) ->
     lenient = type(own.__name__, (own,), {"check_argument_for_proper_class": check_part})
     stored, _ = own.get_processor_dict(folder)
     images = transformers.AutoImageProcessor.from_pretrained(
-        folder, backend="pil", trust_remote_code=False, **changes
+        folder,
+        backend="pil",
+        trust_remote_code=False,
+        **copy.deepcopy(changes),  # it edits them
     )
     accepted = inspect.signature(own.__init__).parameters
     settings = {name: value for name, value in stored.items() if name in accepted}
