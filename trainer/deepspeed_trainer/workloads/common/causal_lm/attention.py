@@ -30,6 +30,8 @@ class Layout:
     longest: int = 0
     group: SequenceGroup | None = None  # whose ranks each have a slice of every row
     group_size: int = 1
+    # If the model gets only a row's distinct tokens: their indices, and each token's among them.
+    shared: tuple[torch.Tensor, torch.Tensor] | None = None
 
 
 def enable(model: Any) -> None:
@@ -97,7 +99,7 @@ def _attend_fused(
         attend = layout.group.across(attend)
         if key.shape[2] % layout.group_size:  # each rank needs the keys of its own query heads
             key, value = _repeat_heads(query, key, value)
-    return attend(query, key, value).contiguous(), None
+    return _on_full_row(attend, layout, query, key, value).contiguous(), None
 
 
 def _attend_eager(
@@ -119,10 +121,19 @@ def _attend_eager(
         return eager(module, *(t.transpose(1, 2) for t in inputs), mask[None, None], **options)[0]
 
     inputs = [t.transpose(1, 2) for t in (query, key, value)]
-    return _each_sample(attend, layout, *inputs) if layout.lengths else attend(*inputs), None
+    by_sample = functools.partial(_each_sample, attend, layout) if layout.lengths else attend
+    return _on_full_row(by_sample, layout, *inputs), None
 
 
 # From here on, tensors are (batch, tokens, heads, head size).
+
+
+def _on_full_row(attend: Callable[..., Any], layout: Layout, *inputs: torch.Tensor) -> Any:
+    """Attend with the tokens that samples share repeated in each of them."""
+    if not layout.shared:
+        return attend(*inputs)
+    distinct, sources = layout.shared
+    return attend(*(t.index_select(1, sources) for t in inputs)).index_select(1, distinct)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator] # or each batch would be compiled anew

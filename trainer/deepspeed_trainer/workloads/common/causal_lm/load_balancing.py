@@ -82,6 +82,8 @@ class LoadBalancing:
         loads = []
         for logits in layers:
             routing = logits.reshape(-1, experts).float().softmax(-1)
+            if "sources" in tensors:  # the model got a pair's common tokens only once
+                routing = routing.index_select(0, tensors["sources"])
             top = routing.detach().topk(self._top_k).indices
             selections = by_sample(torch.zeros_like(routing).scatter(1, top, 1.0))
             probabilities, chosen = probabilities + by_sample(routing), chosen + selections

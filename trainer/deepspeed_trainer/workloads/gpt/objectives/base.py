@@ -86,6 +86,13 @@ class Objective(ABC):
 
 def model_inputs(tensors: Tensors, **layout: Any) -> dict[str, Any]:
     """Return the arguments with which a model computes the summed loss of a batch of rows."""
+    if "distinct" in tensors:  # see shared_prompts.py
+        distinct, sources = layout["shared"] = tensors["distinct"], tensors["sources"]
+        tensors = tensors | {
+            "inputs": tensors["inputs"].index_select(1, distinct),
+            "positions": tensors["positions"].index_select(1, distinct),
+            "chosen": sources.index_select(0, tensors["chosen"]),
+        }
     return {
         "input_ids": tensors["inputs"],
         "targets": tensors["targets"],

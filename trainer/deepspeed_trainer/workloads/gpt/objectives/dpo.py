@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch.nn.functional import logsigmoid
 
-from deepspeed_trainer.contracts import REFERENCE, Tensors
+from deepspeed_trainer.contracts import REFERENCE, Samples, Tensors
 from deepspeed_trainer.workloads.gpt.objectives.preference import Preference, log_probs, pair_sums
+from deepspeed_trainer.workloads.gpt.objectives.shared_prompts import SharedPrompts
+from deepspeed_trainer.workloads.gpt.samples import TokenSamples
 
 
 def _pair_log_probs(model: Callable[..., Any], tensors: Tensors) -> torch.Tensor:
@@ -19,6 +21,9 @@ class Dpo(Preference):
     """Makes the chosen answer gain more probability over the reference than the rejected one."""
 
     reference_scores = staticmethod(_pair_log_probs)
+
+    def samples(self, rows: TokenSamples) -> Samples:
+        return SharedPrompts(rows) if rows.packs else super().samples(rows)
 
     def summed_loss(self, model: Callable[..., Any], tensors: Tensors) -> Tensors:
         policy = _pair_log_probs(model, tensors)
