@@ -287,3 +287,18 @@ def test_dpo_starts_at_the_loss_of_a_coin_and_never_has_all_the_logits(tmp_path)
     assert loss.item() == pytest.approx(math.log(2))
     shapes = [s for event in profile.events() for s in event.input_shapes if s and 260 in s]
     assert max(math.prod(shape) for shape in shapes) == 260 * 100 < 260 * len(batch.tensors["rows"])
+
+
+@pytest.mark.slow
+def test_dpo_computes_a_pairs_prompt_once(tmp_path):
+    write_inputs(tmp_path)
+    workload = open_gpt(tuning("dpo"), tmp_path)
+    samples, model, widths = workload.training_samples(), initial_model(workload), []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: widths.append(inputs[0].shape[1])
+    )
+    batch = samples.batch(range(17), 0)
+    workload.reference_scores(model, batch.tensors)
+    prompts = (batch.tensors["inputCounts"] - batch.tensors["targetCounts"])[:17].sum()
+    assert widths == [samples.lengths()[:17].sum()]
+    assert widths[0] <= batch.work.tokens - prompts

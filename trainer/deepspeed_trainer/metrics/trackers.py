@@ -36,7 +36,8 @@ class Trackers:
 
     def __init__(self, config: Logging, run: RunIdentity, folder: Path, resumed_step: int) -> None:
         self._active: dict[str, _Tracker] = {}
-        run = dataclasses.replace(run, train=without_credentials(run.train))
+        if config.wandb or config.mlflow:
+            run = dataclasses.replace(run, train=without_credentials(run.train))
         if config.tensorboard:
             with self._disable_on_error("TensorBoard"):
                 self._active["TensorBoard"] = _TensorBoard(folder, resumed_step)
