@@ -71,7 +71,11 @@ def files_key(sources: list[Source], *settings: object) -> str:
         [source.stamp() for source in sources],
         sampled_digest(local, probes=8),  # a copy may have kept the size and time of another file
         settings,
-        [transformers.__version__, tokenizers.__version__, *(file.read_text() for file in code)],
+        [
+            transformers.__version__,
+            tokenizers.__version__,
+            *(file.read_text("utf-8") for file in code),
+        ],
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
