@@ -124,7 +124,8 @@ def test_an_adapter_is_trained_further_or_merged(tmp_path, name):
     theirs.save_pretrained(tmp_path / "resaved", save_embedding_layers=False)
     model = first.workload.options.model.as_given()
     for adapter in ("run", "resaved"):
-        again = Run(tmp_path, "again", model=model, lora={"adapter": adapter})
+    # peft's side has no load-balancing loss.
+        again = Run(tmp_path, loadBalancing=0.0, "again", model=model, lora={"adapter": adapter})
         assert_close_logits(again.model, first.model)
     if name != "stored":
         merged = Run(tmp_path, "merged", context={"init_from": "run/model"})
