@@ -86,7 +86,9 @@ def losses(model, steps=4):
     found = []
     for _ in range(steps):
         optimizer.zero_grad()
-        loss = model.train()(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss
+        # Given labels, transformers would add a load-balancing loss for dsjob's router logits.
+        logits = model.train()(input_ids=TOKENS, use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), TOKENS[:, 1:])
         loss.backward()
         optimizer.step()
         found.append(loss.item())
@@ -124,8 +126,7 @@ def test_an_adapter_is_trained_further_or_merged(tmp_path, name):
     theirs.save_pretrained(tmp_path / "resaved", save_embedding_layers=False)
     model = first.workload.options.model.as_given()
     for adapter in ("run", "resaved"):
-    # peft's side has no load-balancing loss.
-        again = Run(tmp_path, loadBalancing=0.0, "again", model=model, lora={"adapter": adapter})
+        again = Run(tmp_path, "again", model=model, lora={"adapter": adapter})
         assert_close_logits(again.model, first.model)
     if name != "stored":
         merged = Run(tmp_path, "merged", context={"init_from": "run/model"})
