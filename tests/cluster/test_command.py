@@ -87,10 +87,10 @@ def test_a_job_is_followed_through_its_life(user, space):
     user("scale", "j", "--workers", 2, "--dry-run")  # so it goes on with one
     assert "spec.workers" in user("scale", "j", "--workers", 9999, code=1).stderr
     user("resume", "j")
-    eventually(lambda: followed().count("began") == 2, what=followed)
+    eventually(lambda: followed().count("began rank") == 2, what=followed)
     user("scale", "j", "--workers", 2)
     of_rank_1, followed_1 = user.start("logs", "j", "-f", "--rank", "1")
-    eventually(lambda: "began" in followed_1(), what=followed_1)
+    eventually(lambda: "began rank" in followed_1(), what=followed_1)
     space.wait("j", lambda status: status.get("progress"), phase="Running")
     space.write("j/finish")
     assert user("wait", "j").stdout == "j succeeded, loss 0.5, validation loss 0.25\n"

@@ -186,7 +186,8 @@ def test_uninstalling_keeps_jobs_and_roles_alone_can_serve_them(space, restored,
         namespaces=[space.name],
         **{"crd.install": False, "rbac.aggregate": False, "jobs.podTemplate": template},
     )
-    assert "dsjob" not in own_cluster.kubectl("get", "clusterroles,clusterrolebindings")
+    roles = own_cluster.kubectl("get", "clusterroles,clusterrolebindings", "-o", "name")
+    assert "dsjob" not in roles.replace("dsjob-test-prometheus", "")  # which another test made
     space.write("j/finish")
     space.apply(small_job("second", ["true"]))
     space.wait("j", phase="Succeeded")
