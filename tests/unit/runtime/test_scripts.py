@@ -1,5 +1,6 @@
 """Users' own scripts: their commands, their FLOPs, and the calls that they may make."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -9,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dsjob_runtime import job
 from dsjob_runtime.hook.flop_counter import FlopCounts
+from dsjob_runtime.hook.models import language_model
 from dsjob_runtime.perf.language_models import training_flops
 from dsjob_runtime.rank.command import CommandError, parse_rank_command
 
@@ -126,6 +128,25 @@ def test_an_moe_model_with_unknown_routing_has_no_formula():
     assert training_flops(model).per_token - with_two == 6 * 3 * 32 * 48
     model.model.layers[0].mlp.experts = nn.ModuleList([mlp(), mlp()])  # as older versions have it
     assert training_flops(model) is None
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_qlora_has_the_flops_of_lora(tmp_path, bits):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 9}
+    config = transformers.LlamaConfig(num_attention_heads=2, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+
+    def adapted(**options):
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+        return peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
+
+    plain = adapted(attn_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        plain(torch.zeros(1, 16, dtype=torch.int64)).logits.sum().backward()
+    quantization = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+    quantized = language_model(adapted(quantization_config=quantization, device_map="cpu"))
+    assert quantized == language_model(plain)
+    assert quantized.training(16) == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
 class OwnKernel(torch.autograd.Function):

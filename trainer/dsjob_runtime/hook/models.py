@@ -52,7 +52,11 @@ def language_model(model: Any) -> LanguageModel | None:
     is_causal = kind.__name__.endswith(("ForCausalLM", "LMHeadModel"))
     if not (is_causal and kind.__module__.startswith("transformers.")):
         return None
-    if getattr(model.config, "quantization_config", None) or not (formula := training_flops(model)):
+    # Other methods pack their weights in ways that the formula can't read.
+    is_quantized = getattr(model.config, "quantization_config", None)
+    if is_quantized and getattr(model, "quantization_method", None) != "bitsandbytes":
+        return None
+    if not (formula := training_flops(model)):
         return None
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     weights = list(products(head, config)) if head else []

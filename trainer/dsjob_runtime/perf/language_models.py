@@ -69,6 +69,9 @@ def products(module: torch.nn.Module, config: Any) -> Iterator[tuple[torch.Tenso
     """Yield a module's own weight matrices, each with the number of weights used per token."""
     if isinstance(module, torch.nn.Embedding):  # a tied head is another module
         return
+    if isinstance(module, torch.nn.Linear) and type(module).__module__.startswith("bitsandbytes."):
+        yield module.weight, module.in_features * module.out_features  # its weight is packed
+        return
     top_k = _experts_per_token(config)
     for weight in module.parameters(recurse=False):
         if len(shape := _shape(weight)) > 1:
