@@ -7,6 +7,7 @@ A case has `train`, and may have:
   output            its run directory or URL, if that is not NAME. It is copied there afterwards.
   ownStorage        gives each rank a storage root of its own, as without spec.storage
   flips             the files to create in the folder of flipped.py's workloads
+  nanAt             steps in which rank 0 computes a NaN, the first time, with any workload
   crashAt           the step in which all ranks fail, with no save
   jobId             the job's ID, if it is to be another job
   freeMemory        the bytes that the snapshots find free
@@ -25,6 +26,7 @@ import collections
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import shutil
 import signal
@@ -86,6 +88,16 @@ def request_flips(names):
         (storage / "flips" / name).touch()
 
 
+def spoil_next_output():
+    def spoil(_module, _inputs, output):
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            hook.remove()
+            return output * math.nan
+        return output
+
+    hook = torch.nn.modules.module.register_module_forward_hook(spoil)
+
+
 class FakeClock:
     """Advances only when a step or an export starts. Each rank's has a different origin."""
 
@@ -134,8 +146,13 @@ def run(name, case):
     export.SHARD_BYTES = case.get("exportFileBytes", SHARD_BYTES)
     reference.SAMPLES_PER_FILE = case.get("referenceFile", SAMPLES_PER_FILE)
     snapshots.free_memory = lambda: case.get("freeMemory") or free_memory()
+    nan_steps = set(case.get("nanAt", []) if comm.rank == 0 else [])
 
     def on_record(record):
+        is_training = isinstance(record, records.Beat) and record.phase == heartbeat.TRAINING
+        if is_training and record.step in nan_steps:
+            nan_steps.remove(record.step)
+            spoil_next_output()
         if isinstance(record, records.Beat) and clock:
             clock.observe(record)
         if isinstance(record, records.Notice):
