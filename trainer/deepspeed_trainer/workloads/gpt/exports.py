@@ -58,17 +58,17 @@ class Exports:
         weights = model.dequantized(weights)
         revision = context.pins.get(f"gpt.model.pretrained={base}")
         # peft would tie the rows of a head that the base's config wrongly calls tied.
-        is_misread = model.is_untied_by_files and model.trained_tokens
+        is_misread = model.is_untied_by_files and model.tokens.trained
         if context.init_from and context.frozen and (context.frozen / "config.json").exists():
             base, revision = self._in_storage(context.frozen), None
         elif context.init_from or is_misread or not base:
             names = {key: name for name in weights if (key := lora.base_name(name))}
             self._write_base(folder / "base", LazyWeights(names, lambda key: weights[names[key]]))
             base, revision = self._in_storage(folder / "base"), None
-        model.adapter.write(folder, weights, model.trained_tokens, base, revision)
+        model.adapter.write(folder, weights, model.tokens.trained, base, revision)
         if model.quantization:
             model.quantization.save(folder)
-        model.save_tokens(folder)
+        model.tokens.save(folder)
 
     def read(self, folder: Path) -> Weights:
         """Return the weights of an export, a model or an adapter, by this model's names."""
@@ -87,7 +87,7 @@ class Exports:
 
             names = [name for name in tensors if name in imported or read(name) is not None]
             self._write_base(frozen, LazyWeights(names, read))
-        self.model.inherit_tokens(source, frozen)
+        self.model.tokens.inherit(source, frozen)
 
     def _read_model(self, folder: Path) -> Weights:
         model, tensors = self.model, stored_tensors(self.model.meta_model)
@@ -144,7 +144,7 @@ class Exports:
 
     def _save_configs(self, folder: Path, dtype: torch.dtype) -> None:
         model = self.model
-        model.save_tokens(folder)
+        model.tokens.save(folder)
         for file in model.folder.glob("*processor_config.json") if model.folder else ():
             shutil.copyfile(file, folder / file.name)
         if model.folder and not model.tokenizer.chat_template:  # only the processor has one

@@ -82,7 +82,7 @@ class Conversational(Workload):
     def finish_import(
         self, source: Path, weights: Mapping[str, torch.Tensor], frozen: Path
     ) -> None:
-        self._language.inherit_tokens(source, frozen)
+        self._language.tokens.inherit(source, frozen)
 
     @property
     def _image_token(self) -> int:

@@ -90,7 +90,7 @@ class VlmWorkload(Conversational):
         self, folder: Path, weights: Mapping[str, torch.Tensor], dtype: torch.dtype
     ) -> None:
         exports.describe(folder, self._vision.design, self._language.config)
-        self._language.save_tokens(folder)
+        self._language.tokens.save(folder)
 
     def _check(self) -> None:
         layers.check_supported(

@@ -1,6 +1,5 @@
 """A whole image-text model: a language model whose own class also encodes the images."""
 
-import contextlib
 import copy
 import re
 from functools import cached_property
@@ -16,9 +15,8 @@ from deepspeed_trainer.data.sources import bad_data, bad_spec
 from deepspeed_trainer.workloads.common import processors
 from deepspeed_trainer.workloads.common.causal_lm import head
 from deepspeed_trainer.workloads.common.language_model import LanguageModel
-from deepspeed_trainer.workloads.common.pretrained import PretrainedWeights, read_config
+from deepspeed_trainer.workloads.common.pretrained import read_config
 from deepspeed_trainer.workloads.vlm.pretrained.processor import FIELD, Processor
-from dsjob_runtime.failures import JobError
 from dsjob_runtime.perf.language_models import text_parts
 
 # Families differ in what their inputs mean, so only those that are tested are accepted.
@@ -46,7 +44,7 @@ class ImageTextModel(LanguageModel):
     @cached_property
     def processor(self) -> Processor:
         assert self.folder
-        return Processor(self.folder, self._base_config, self._vlm.image_processor)
+        return Processor(self.folder, self.base_config, self._vlm.image_processor)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -55,20 +53,6 @@ class ImageTextModel(LanguageModel):
         if not tokenizer.chat_template:
             raise bad_spec("vlm.data.chatTemplate", f"is required, because {FIELD} has none")
         return tokenizer
-
-    @cached_property
-    def meta_model(self) -> Any:
-        with torch.device("meta"):
-            return _build(self.config)
-
-    @cached_property
-    def weights(self) -> PretrainedWeights | None:
-        assert self.folder
-        with torch.device("meta"):
-            model = _build(self._base_config)
-        with contextlib.suppress(*([] if self._context.needs_weights else [JobError])):
-            return PretrainedWeights(FIELD, self.folder, model)
-        return None
 
     def check(self) -> None:
         super().check()
@@ -81,9 +65,9 @@ class ImageTextModel(LanguageModel):
 
     def build(self) -> Any:
         """Build the model with uninitialized weights. Other towers, as for audio, are frozen."""
-        model = _build(self.config)
+        model = self._new_model(self.config)
         if self.adapter:
-            self.adapter.add_to(model, self.trained_tokens)
+            self.adapter.add_to(model, self.tokens.trained)
         elif self._vlm.is_frozen("language"):
             model.requires_grad_(False)
         head.fuse(model, self._cross_entropy)
@@ -95,7 +79,7 @@ class ImageTextModel(LanguageModel):
         return model
 
     @cached_property
-    def _base_config(self) -> Any:
+    def base_config(self) -> Any:
         assert self.folder
         config = read_config(FIELD, self.folder)
         if config.model_type not in MODEL_TYPES:
@@ -103,18 +87,17 @@ class ImageTextModel(LanguageModel):
             raise bad_data(FIELD, problem)
         return config
 
+    def _new_model(self, config: Any) -> Any:
+        with no_init_weights():
+            model = transformers.AutoModelForImageTextToText.from_config(
+                copy.deepcopy(config), dtype=torch.float32
+            )
+        model.tie_weights()
+        return model
+
 
 def part_of(name: str) -> Part | None:
     """Return the part that a weight outside the language model belongs to, if images reach it."""
     if _CONNECTOR.search(name):  # first, because Qwen's is inside its encoder
         return "connector"
     return "vision" if _VISION.search(name) else None
-
-
-def _build(config: Any) -> Any:
-    with no_init_weights():
-        model = transformers.AutoModelForImageTextToText.from_config(
-            copy.deepcopy(config), dtype=torch.float32
-        )
-    model.tie_weights()
-    return model

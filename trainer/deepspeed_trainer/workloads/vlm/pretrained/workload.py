@@ -69,7 +69,7 @@ class VlmWorkload(Conversational):
         model = self._language
         pretrained.save_config(model.meta_model, folder, dtype, model.folder)
         model.processor.save(folder)
-        model.save_tokens(folder)
+        model.tokens.save(folder)
 
     def read_export(self, folder: Path) -> Mapping[str, torch.Tensor] | None:
         if not (folder / "config.json").exists():
