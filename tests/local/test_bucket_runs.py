@@ -16,8 +16,10 @@ from deepspeed_trainer.training.init_from import initial_weights
 from dsjob_runtime.failures import JobError
 from tests import s3, s3_proxy
 from tests.helpers import ONE_THREAD, eventually, job
+from tests.image_classifiers import write_images
 from tests.local.runner import Runner
 from tests.local.synchronization import scrape, wait_for_output
+from tests.media import vlm, write_media
 from tests.train_jobs import TEXT, RunFiles, close_to, gpt, spirals
 
 pytestmark = pytest.mark.slow
@@ -141,6 +143,31 @@ def test_workers_that_share_only_the_output_all_get_the_weights_at_a_url(runs, n
     assert runs.files(name).each("loss") == close_to(runs.files("from-export").each("loss"), 1e-4)
     if name == "unshared-export":  # on one machine, rank 1 could read rank 0's storage too
         assert not list(runs.storage.glob(f"{name}-0/.dsjob-downloads"))
+
+
+@pytest.mark.parametrize("workload", ["vit", "vlm"])
+def test_workers_with_no_shared_volume_train_on_images_at_a_url(runs, bucket, workload):
+    def train(root):
+        model = {"layers": 1, "hidden": 8, "heads": 2, "patch": 4}
+        options = {
+            "vit": {"model": model, "data": {"path": f"{root}images", "size": [8, 8]}},
+            "vlm": vlm(data={"path": f"{root}media/records.json", "mediaRoot": f"{root}media"}),
+        }
+        return {workload: options[workload], "globalBatchSize": 4, "stop": {"steps": 4}}
+
+    write_images(runs.storage / "images")
+    write_media(runs.storage)
+    for folder in ("images", "media"):
+        bucket.put(f"{runs.storage / folder}/", f"data/{folder}/", recursive=True)
+    unshared = {"train": train("s3://data/"), "ownStorage": True}
+    stored = unshared | {"output": f"s3://data/{workload}"}
+    cases = {"local": {"train": train("")}, "half": stored | {"stopAt": 2}, "resumed": stored}
+    cases["shared-output"] = unshared
+    runs.many({f"{workload}-{name}": case for name, case in cases.items()}, workers=2)
+    expected = runs.files(f"{workload}-local").each("loss")
+    assert runs.files(f"{workload}-resumed").seen["notices"]["Resumed"] == "Resumed from step 2."
+    assert runs.files(f"{workload}-resumed").each("loss") == expected
+    assert runs.files(f"{workload}-shared-output").each("loss") == expected
 
 
 def test_init_from_a_folder_that_a_worker_lacks_is_an_error(tmp_path):

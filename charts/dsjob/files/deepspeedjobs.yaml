@@ -933,8 +933,8 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Image folder, or a .npy or .npz file. `set.npz#name` selects
-                              one array.
+                            description: Image folder, or a .npy or .npz file, relative to the storage
+                              root or as a URL. `set.npz#name` selects one array.
                           labels:
                             maxLength: 1024
                             minLength: 1
@@ -1510,8 +1510,9 @@ spec:
                             minLength: 1
                             pattern: ^[^\x00]*$
                             type: string
-                            description: Folder that the records' media paths are relative to. Defaults
-                              to the data file's folder.
+                            description: Folder or URL that the records' media paths are relative to.
+                              Defaults to the data file's folder, or to the storage root if that file
+                              is at a URL.
                           sequenceLength:
                             description: 'Maximum tokens per sample, including image tokens. Longer samples
                               are truncated, but never inside an image. Default: 2048.'

@@ -115,7 +115,8 @@ class VitData(Model):
     cel = (_ONE_SOURCE,)
 
     path: FilePath | None = None
-    """Image folder, or a .npy or .npz file. `set.npz#name` selects one array."""
+    """Image folder, or a .npy or .npz file, relative to the storage root or as a URL.
+    `set.npz#name` selects one array."""
     labels: FilePath | None = None
     """Array of labels, for array data. Defaults to the only 1D array in the same .npz file."""
     synthetic: VitSynthetic | None = None

@@ -92,7 +92,8 @@ class VlmData(Model):
     """Encoding of the data files, such as cp1251 or shift_jis. Defaults to UTF-8 or what a
     byte-order mark says."""
     media_root: FilePath | None = None
-    """Folder that the records' media paths are relative to. Defaults to the data file's folder."""
+    """Folder or URL that the records' media paths are relative to. Defaults to the data file's
+    folder, or to the storage root if that file is at a URL."""
     sequence_length: int = Field(2048, ge=2, le=1 << 24)
     """Maximum tokens per sample, including image tokens. Longer samples are truncated, but never
     inside an image."""

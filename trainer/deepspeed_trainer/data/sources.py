@@ -1,6 +1,7 @@
 """Resolve a path, folder, glob or URL to data files."""
 
 import contextlib
+import errno
 import glob
 import hashlib
 import os
@@ -41,7 +42,7 @@ class Source:
         """Return metadata that changes when the contents do, for use in a cache key."""
         with self.reading():
             info = self.filesystem.info(self.path)
-        stamp = [self.name, *(str(info[key]) for key in ("size", *_VERSION_KEYS) if key in info)]
+        stamp = [self.name, *version(info)]
         return [*stamp, self.encoding] if self.encoding else stamp
 
     def is_versioned(self) -> bool:
@@ -69,7 +70,7 @@ class Source:
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """Turn I/O errors raised in the context into JobErrors that name this file."""
-        with _translate_errors(self.field, self.name):
+        with translate_errors(self.field, self.name):
             yield
 
 
@@ -135,13 +136,10 @@ def find_sources(
     """
     is_url = bool(_URL.match(location))
     display_name = redact_url(location) if is_url else str(storage / location)
-    with _translate_errors(field, display_name):
-        try:
-            filesystem, path = (
-                fsspec.url_to_fs(location) if is_url else (fsspec.filesystem("file"), display_name)
-            )
-        except (ImportError, ValueError) as error:
-            raise bad_data(field, f"can't read {display_name}: {error}") from error
+    with translate_errors(field, display_name):
+        filesystem, path = (
+            open_url(field, location) if is_url else (fsspec.filesystem("file"), display_name)
+        )
         if filesystem.isfile(path):
             return [Source(field, display_name, filesystem, path, encoding)]
         if is_folder := filesystem.isdir(path):
@@ -198,13 +196,27 @@ def _data_files(
     return [source for source in visible if source.suffix in suffixes]
 
 
+def open_url(field: str, url: str) -> tuple[Any, str]:
+    """Return fsspec's file system for a URL, and the path in it."""
+    try:
+        filesystem, path = fsspec.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise bad_data(field, f"can't read {redact_url(url)}: {error}") from error
+    return filesystem, path
+
+
+def version(info: dict[str, Any]) -> list[str]:
+    """Return a file's size, and whatever else in fsspec's details changes with its contents."""
+    return [str(info[key]) for key in ("size", *_VERSION_KEYS) if key in info]
+
+
 def redact_url(url: str) -> str:
     """Remove the credentials that a URL may have: a user and password, or a signed query."""
     return re.sub(r"(?<=://)[^/@]*@|\?.*=.*", "", url)
 
 
 @contextlib.contextmanager
-def _translate_errors(field: str, name: str) -> Iterator[None]:
+def translate_errors(field: str, name: str) -> Iterator[None]:
     """Raise InvalidData for permanent errors, and DownloadFailed for network errors.
 
     A missing, forbidden or corrupt file stays so, but a network may recover.
@@ -216,7 +228,8 @@ def _translate_errors(field: str, name: str) -> Iterator[None]:
     except Exception as error:
         permanent = FileNotFoundError, PermissionError, EOFError, ValueError, zlib.error
         is_remote = bool(_URL.match(name))
-        if not (is_remote or isinstance(error, (OSError, *permanent))):
+        is_disk_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if is_disk_full or not (is_remote or isinstance(error, (OSError, *permanent))):
             raise
         description = "No such file" if isinstance(error, FileNotFoundError) else str(error)
         cause = redact_url(getattr(error, "strerror", None) or description)

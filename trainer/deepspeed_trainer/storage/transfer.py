@@ -15,7 +15,7 @@ from dsjob_runtime import failures
 from dsjob_runtime.failures import JobError
 
 _BUFFER_BYTES = 128 << 20
-_CACHE = ".dsjob-downloads"
+DOWNLOADS = ".dsjob-downloads"
 _ORIGIN = ".dsjob-origin"  # the suffix of a file beside a folder, which says what it is a copy of
 
 Listing = Mapping[str, FileInfo]
@@ -64,7 +64,7 @@ def clear(target: Storage, guard: Guard, marker: str = "") -> None:
 def url_cache(source: Storage, files: Listing, root: Path) -> Path:
     """Return the folder under `root` to download to. It is another one if any file changes."""
     key = hashlib.sha256(json.dumps([str(source), sorted(files.items())]).encode()).hexdigest()
-    return root / _CACHE / key[:32] / source.name
+    return root / DOWNLOADS / key[:32] / source.name
 
 
 def refresh(source: Storage, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Read arrays from .npy and .npz files, memory-mapped unless they are compressed."""
 
+import re
 import struct
 import zipfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from deepspeed_trainer.config.vit import VitData
 from deepspeed_trainer.data.images import BrokenFile
 
 SUFFIXES = (".npy", ".npz")
+_SELECTION = re.compile(r"(.*\.npz(?:\?[^#]*)?)(#[^#]*)", re.IGNORECASE)  # a URL may have a query
 _LOCAL_HEADER = struct.Struct("<26xHH")  # a zip member's name length and extra-field length
 
 
@@ -54,8 +56,14 @@ def channels_last(path: str | Path, array: Any, data: VitData, stacked: bool) ->
 
 def file_and_name(location: str | Path) -> tuple[Path, str]:
     """Split `file.npz#name` into its path and array name. The name may be empty."""
-    file, mark, name = str(location).rpartition("#")
-    return (Path(file), name) if mark and file.lower().endswith(".npz") else (Path(location), "")
+    file, selection = split_selection(str(location))
+    return Path(file), selection.removeprefix("#")
+
+
+def split_selection(location: str) -> tuple[str, str]:
+    """Split the `#name` off an .npz file's path or URL, if it has one."""
+    match = _SELECTION.fullmatch(location)
+    return (match[1], match[2]) if match else (location, "")
 
 
 def _read_member(path: Path, archive: zipfile.ZipFile, name: str, labels: bool) -> Any:

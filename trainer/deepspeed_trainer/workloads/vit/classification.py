@@ -11,9 +11,10 @@ import torch
 
 from deepspeed_trainer.config.vit import Augmentation, Vit
 from deepspeed_trainer.contracts import Samples, Tensors, Workload
+from deepspeed_trainer.data import downloads
 from deepspeed_trainer.data.images import BrokenFile
 from deepspeed_trainer.data.sources import bad_data
-from deepspeed_trainer.workloads.vit import dataset
+from deepspeed_trainer.workloads.vit import arrays, dataset
 from deepspeed_trainer.workloads.vit.dataset import SampleList, SampleReader
 
 _TRAINING, _VALIDATION = "vit.data.path", "vit.data.validationPath"
@@ -71,7 +72,7 @@ class Classification(Workload):
         label_ids = {label: number for number, label in enumerate(self.classes)}
         self._samples: dict[str, Samples] = {}
         self._digests = {}
-        for field, (path, _) in self.splits.items():
+        for field, (path, _) in self.context.group.run_on_first(lambda: self.splits).items():
             keys, labels, self._digests[field] = json.loads(
                 (self.context.cache / field).read_bytes()
             )
@@ -125,14 +126,22 @@ class Classification(Workload):
 
     @cached_property
     def splits(self) -> dict[str, tuple[Path, Path | None]]:
-        """The data path and any labels path of each split, by spec field."""
-        data, storage = self.options.data, self.context.storage
-        paths = {
-            _TRAINING: (data.path, data.labels),
-            _VALIDATION: (data.validation_path, data.validation_labels),
+        """The data path and any labels path of each split, by spec field. Downloads any URLs."""
+        data = self.options.data
+        locations = {
+            _TRAINING: (data.path, "vit.data.labels", data.labels),
+            _VALIDATION: (
+                data.validation_path,
+                "vit.data.validationLabels",
+                data.validation_labels,
+            ),
         }
         return {
-            field: (storage / path, storage / labels if labels else None)
-            for field, (path, labels) in paths.items()
+            field: (self._local(field, path), self._local(labels_field, labels) if labels else None)
+            for field, (path, labels_field, labels) in locations.items()
             if path
         }
+
+    def _local(self, field: str, location: str) -> Path:
+        file, selection = arrays.split_selection(location)
+        return Path(f"{downloads.local_path(field, file, self.context)}{selection}")

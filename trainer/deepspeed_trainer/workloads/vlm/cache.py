@@ -60,21 +60,18 @@ _INDEX = TypeAdapter(Index)
 
 
 def write(
-    field: str,
-    sources: list[Source],
-    data: VlmData,
-    storage: Path,
-    encoder: Encoder,
-    folder: Path,
+    field: str, sources: list[tuple[Source, Path]], data: VlmData, encoder: Encoder, folder: Path
 ) -> None:
-    """Write the tokenized samples to `folder`."""
+    """Write the tokenized samples to `folder`. Each source comes with the root of its media."""
     folder.mkdir(parents=True, exist_ok=True)
     digest, summary = hashlib.sha256(), Summary()
     ends, lengths, full_lengths = [0], [], []
     used: set[int] = set()
     trained = 0
     with (folder / "samples").open("wb") as file:
-        samples = (s for source in sources for s in _read(source, data, storage, encoder, summary))
+        samples = (
+            s for source, root in sources for s in _read(source, root, data, encoder, summary)
+        )
         for full in samples:
             full_lengths.append(len(full.tokens) - 1)
             cut = int(full.loss_mask[data.sequence_length + 1 :].sum())
@@ -104,12 +101,9 @@ def write(
 
 
 def _read(
-    source: Source, data: VlmData, storage: Path, encoder: Encoder, summary: Summary
+    source: Source, root: Path, data: VlmData, encoder: Encoder, summary: Summary
 ) -> Iterator[Sample]:
     """Yield a file's samples, and count its records and their findings in `summary`."""
-    is_local = source.name == source.path
-    default_root = Path(source.path).parent if is_local else storage
-    root = storage / data.media_root if data.media_root else default_root
     numbered = enumerate(read_records(source), 1)
     with ThreadPoolExecutor(torch.get_num_threads() + 1) as pool:
         while chunk := list(itertools.islice(numbered, _RECORDS_PER_CHUNK)):

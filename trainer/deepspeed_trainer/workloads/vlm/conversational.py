@@ -10,8 +10,8 @@ import transformers
 
 from deepspeed_trainer.config.vlm import Vlm
 from deepspeed_trainer.contracts import Context, Samples, Workload
-from deepspeed_trainer.data import datasets, preview, records
-from deepspeed_trainer.data.sources import find_splits
+from deepspeed_trainer.data import datasets, downloads, preview, records
+from deepspeed_trainer.data.sources import Source, find_splits
 from deepspeed_trainer.data.text import format_1
 from deepspeed_trainer.data.text.cache import files_key
 from deepspeed_trainer.workloads.common import lora
@@ -41,15 +41,19 @@ class Conversational(Workload):
         version = self.context.run_version
         suffixes = format_1.SUFFIXES[1:] if version == 1 else records.SUFFIXES
         found = datasets.select_saved_splits(find_splits(TRAINING, data, storage, suffixes))
+        root = None
+        if data.media_root:
+            root = downloads.local_path("vlm.data.mediaRoot", data.media_root, self.context)
         self._check()
         encoder, encoder_settings = self._encoder()
         template = self._language.tokenizer.chat_template
-        settings = data.as_json(), self.model_fingerprints(), template, encoder_settings
+        settings = data.as_json(), self.model_fingerprints(), template, encoder_settings, str(root)
         for name, sources in found.items():
             # Named by its contents, so that a job with other data does not overwrite it.
             folder = self.context.cache / f"{name}-{files_key(sources, settings)}"
             if not cache.is_complete(folder):
-                cache.write(name, sources, data, storage, encoder, folder)
+                roots = [(source, root or _default_root(source, storage)) for source in sources]
+                cache.write(name, roots, data, encoder, folder)
             self._folders[name] = folder
 
     def open(self) -> None:
@@ -99,3 +103,8 @@ class Conversational(Workload):
 
     @abstractmethod
     def _samples(self, name: str) -> Samples: ...
+
+
+def _default_root(source: Source, storage: Path) -> Path:
+    is_local = source.name == source.path
+    return Path(source.path).parent if is_local else storage
