@@ -63,6 +63,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.tokenization
 	$(BIN)/python -m benchmarks.image_loading
 	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.preflight
 	$(BIN)/python -m benchmarks.checkpoint_stall
 	$(BIN)/python -m benchmarks.bucket_transfer
 	$(BIN)/python -m benchmarks.export_scale
