@@ -159,6 +159,7 @@ def test_a_changed_label_is_changed_data(open_records):
         ("kto", {"messages": [Q, GOOD]}, "needs a `label`"),
         ("kto", {"messages": [Q, GOOD], "label": 3}, "`label` must be true or false"),
         ("kto", {"messages": [Q, GOOD, Q], "label": True}, "the last turn must be"),
+        ("kto", {"prompt": "", "completion": "Low", "label": True}, "there is no prompt"),
         ("reward", PAIR | {"margin": "wide"}, "`margin` must be a number"),
     ],
 )

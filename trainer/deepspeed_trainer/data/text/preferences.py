@@ -101,6 +101,8 @@ class UnpairedTokenization(PairTokenization):
             prompt, completion = _turns(record, "prompt", "user"), _turns(record, "completion")
         else:
             prompt, completion = text_of(record, "prompt"), text_of(record, "completion")
+        if not prompt:
+            raise BadRecord("there is no prompt for the `completion` that the label judges")
         return [_answer(record, prompt, completion)], [label], []
 
 
