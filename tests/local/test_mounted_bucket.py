@@ -97,7 +97,9 @@ job.report(step=1)
 def test_a_scripts_logs_move_into_its_folder(run, mounted):
     run(job(command=python(SAVES_LATE)), env=mounted)
     folder = run.storage / "job"
-    assert {path.name for path in folder.iterdir()} == {"_logs", "dsjob-log.jsonl", "model"}
+    logs = {"_logs", "dsjob-log.jsonl", "dsjob-metrics.jsonl", "metrics.jsonl"}
+    assert {path.name for path in folder.iterdir()} == {"model", *logs}
+    assert run.files().each("step") == [1]
     assert not (run.storage / ".job_logs").exists()
     assert run.dsjob("logs", folder, "--rank", "0") == "[rank 0] found []\n"
     lines = (folder / "dsjob-log.jsonl").read_text().splitlines()
