@@ -4,6 +4,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 SIDE = 32
 _VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": SIDE}
@@ -62,6 +63,6 @@ def plain_logits(folder, files, **options):
         folder, output_loading_info=True
     )
     assert not any(report.values()), report
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
     inputs = processor([Image.open(file) for file in files], return_tensors="pt")
     return model(**inputs, **options).logits

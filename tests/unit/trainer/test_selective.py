@@ -115,7 +115,7 @@ def test_blocks_that_are_hard_to_replay_get_the_same_gradients(function):
 def test_variable_length_attention_runs_once():
     def attend(block, x):
         heads = (x @ block.weight).view(6, 1, 8)
-        bounds = torch.tensor([0, 2, 6], dtype=torch.int32)
+        bounds = torch.tensor([0, 2, 6], dtype=torch.int32, device=x.device)
         return varlen.varlen_attn(heads, heads, heads, bounds, bounds, 4, 4)
 
     for policy, count in (("full", 2), ("selective", 1)):

@@ -41,7 +41,8 @@ CASES = {
     "saved-tied-conv1d": ("gpt2", None, {"modulesToSave": ["lm_head", "h.1.mlp"]}),
     "saved-tower": ("gemma3", None, {"modulesToSave": ["q_proj"]}),
     "saved-router": ("mixtral", None, {"modulesToSave": ["gate"]}),
-    "all": ("qwen3", "on loading", DORA | {"modulesToSave": ["norm", "down_proj"]}),
+    "saved-norm": ("qwen3", None, {"modulesToSave": ["norm"]}),  # and not q_norm
+    "all": ("qwen3", "on loading", DORA | {"modulesToSave": ["model.norm", "down_proj"]}),
 }
 NO_DROPOUT = {"gpt2": dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)}
 

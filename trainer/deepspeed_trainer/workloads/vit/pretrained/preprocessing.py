@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import transformers
 from PIL import Image
 
 from deepspeed_trainer.contracts import Tensors
 from deepspeed_trainer.data.images import Size
 from deepspeed_trainer.data.sources import bad_data, bad_spec
+from deepspeed_trainer.workloads.common.processors import load_image_processor
 
 FIELD = "vit.model.pretrained"
 SIZE_FIELD = "vit.model.imageSize"
@@ -28,9 +28,7 @@ class Preprocessing:
     @staticmethod
     def load(folder: Path, config: Any, **changes: Any) -> "Preprocessing":
         try:
-            processor = transformers.AutoImageProcessor.from_pretrained(
-                folder, backend="pil", trust_remote_code=False, **changes
-            )
+            processor = load_image_processor(folder, **changes)
         except Exception as error:  # transformers raises many types
             cause = str(error).strip().splitlines()[0]
             raise bad_data(FIELD, f"can't load the image processor in {folder}: {cause}") from error

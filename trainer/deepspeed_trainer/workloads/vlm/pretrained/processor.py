@@ -17,7 +17,7 @@ from deepspeed_trainer.contracts import Tensors
 from deepspeed_trainer.data.images import Size
 from deepspeed_trainer.data.sources import bad_data, bad_spec
 from deepspeed_trainer.data.text.tokenizers import load_tokenizer
-from deepspeed_trainer.workloads.common.processors import processor_files
+from deepspeed_trainer.workloads.common.processors import load_image_processor, processor_files
 
 FIELD = "vlm.pretrained"
 _CHANGES_FIELD = "vlm.imageProcessor"
@@ -106,12 +106,7 @@ def _load(folder: Path, config: Any, tokenizer: Any, changes: dict[str, Any]) ->
 
     lenient = type(own.__name__, (own,), {"check_argument_for_proper_class": check_part})
     stored, _ = own.get_processor_dict(folder)
-    images = transformers.AutoImageProcessor.from_pretrained(
-        folder,
-        backend="pil",
-        trust_remote_code=False,
-        **copy.deepcopy(changes),  # it edits them
-    )
+    images = load_image_processor(folder, **copy.deepcopy(changes))  # it edits them
     accepted = inspect.signature(own.__init__).parameters
     settings = {name: value for name, value in stored.items() if name in accepted}
     parts = dict.fromkeys(own.get_attributes()) | {
