@@ -139,6 +139,9 @@ def test_a_rotated_log_is_whole_and_is_followed_with_no_repeat(user, space):
     space.wait("j", phase="Running")
     (worker,) = space.pod_names("j", "worker")
     eventually(lambda: "Starting" not in space.kubectl("logs", worker, "--limit-bytes=99"))
+    # What the kubelet has rotated away is readable only once the worker has stored it.
+    live = eventually(lambda: counted(space.kubectl("logs", worker, "--limit-bytes=4000")))
+    eventually(lambda: stored(space, f"] 1 {max(12001, *live[1])} x"))
     follower, followed = user.start("logs", "j", "-f", "-r", "0")
     done = user("logs", "j", "-r", 0)
     (numbers,) = counted(done.stdout).values()
