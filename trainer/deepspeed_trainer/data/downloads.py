@@ -36,7 +36,7 @@ def local_path(field: str, location: str, context: Context) -> Path:
     versions = [sources.version(info) for info in listing.values()]
     key = hashlib.sha256(json.dumps([url, list(files), versions]).encode()).hexdigest()[:32]
     # A web server may give only sizes, by which a later job could not tell that a file changed.
-    outlives_run = context.shared_cache and all(len(version) > 1 for version in versions)
+    outlives_run = context.shared_cache and all(map(sources.is_versioned, listing.values()))
     folder = (context.storage if outlives_run else context.cache) / DOWNLOADS / key
     if not folder.exists():
         print(f"Downloading {len(files):,} file(s) from {url}")

@@ -46,9 +46,8 @@ class Source:
         return [*stamp, self.encoding] if self.encoding else stamp
 
     def is_versioned(self) -> bool:
-        """Return whether the stamp has more than the size. A web server may give nothing else."""
         with self.reading():
-            return any(key in self.filesystem.info(self.path) for key in _VERSION_KEYS)
+            return is_versioned(self.filesystem.info(self.path))
 
     def size(self) -> int | None:
         with self.reading():
@@ -208,6 +207,11 @@ def open_url(field: str, url: str) -> tuple[Any, str]:
 def version(info: dict[str, Any]) -> list[str]:
     """Return a file's size, and whatever else in fsspec's details changes with its contents."""
     return [str(info[key]) for key in ("size", *_VERSION_KEYS) if key in info]
+
+
+def is_versioned(info: dict[str, Any]) -> bool:
+    """Return whether `version` has more than the size. A web server may give nothing else."""
+    return any(key in info for key in _VERSION_KEYS)
 
 
 def redact_url(url: str) -> str:

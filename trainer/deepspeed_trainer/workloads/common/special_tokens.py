@@ -49,9 +49,8 @@ class SpecialTokens:
         `largest` is the largest id of any token in the data. Call this before the model is built.
         """
         special, stop = sorted(set(map(int, special))), sorted(set(map(int, stop)))
-        if (
-            token := max([largest, *special, *stop])
-        ) >= self.base.config.get_text_config().vocab_size:
+        token = max([largest, *special, *stop])
+        if token >= self.base.config.get_text_config().vocab_size:
             name = self.base.tokenizer.convert_ids_to_tokens(int(token))
             raise bad_data(
                 self.base.pretrained_field, self.base.too_many_tokens(f"The data has {name}")
